@@ -1,0 +1,135 @@
+"""Programs written against 0.1.0 keep working, and get the same numbers. Never change the files in 0.1.0/.
+
+Tolerances allow for another processor's rounding, and no more.
+"""
+
+import json
+import sys
+import urllib.request
+from pathlib import Path
+
+import pytest
+import release_facts as facts
+
+from carla_rl import CarlaRLError, train
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+PINNED = Path(__file__).resolve().parent / "0.1.0"
+
+
+def pinned(name):
+    return json.loads((PINNED / f"{name}.json").read_text())
+
+
+def assert_close(found, expected, rel, where=""):
+    """Nested values are equal, floats to within `rel`."""
+    if isinstance(expected, dict):
+        assert found.keys() == expected.keys(), where
+        for key, value in expected.items():
+            assert_close(found[key], value, rel, f"{where}/{key}")
+    elif isinstance(expected, list):
+        assert len(found) == len(expected), where
+        for index, value in enumerate(expected):
+            assert_close(found[index], value, rel, f"{where}/{index}")
+    elif isinstance(expected, float):
+        assert found == pytest.approx(expected, rel=rel, abs=1e-7), where
+    else:
+        assert found == expected, where
+
+
+def assert_still_there(found, expected):
+    """Names may be added, but none may go."""
+    for group, names in expected.items():
+        assert set(names) - set(found[group]) == set(), group
+
+
+def test_public_names_and_environment_ids():
+    assert_still_there(facts.names(), pinned("interface")["names"])
+
+
+def test_signatures():
+    found = facts.signatures()
+    for name, parameters in pinned("interface")["signatures"].items():
+        assert found[name] == parameters, name
+
+
+@pytest.mark.parametrize("command", facts.COMMANDS)
+def test_flags(command):
+    assert set(pinned("interface")["flags"][command]) <= set(facts.flags(command))
+
+
+def test_json_keys():
+    assert_still_there(facts.json_keys(), pinned("interface")["json_keys"])
+
+
+@pytest.mark.parametrize("name", facts.CONFIGS)
+def test_a_printed_config_means_the_same_as_todays_defaults(name):
+    assert facts.printed_by(train.main, "--config", PINNED / f"{name}.toml", "--print-config") == facts.config_text(
+        name
+    )
+
+
+def leaves(values, prefix=""):
+    for key, value in values.items():
+        if isinstance(value, dict) and value:
+            yield from leaves(value, f"{prefix}{key}.")
+        else:
+            yield prefix + key, value
+
+
+@pytest.mark.parametrize("name", facts.CONFIGS)
+def test_every_setting_key_is_taken_by_set_and_checked(name):
+    settings = dict(leaves(tomllib.loads((PINNED / f"{name}.toml").read_text())))
+    del settings["format"]
+    arguments = [*facts.CONFIGS[name].split(), *facts.PLACEMENT, "--print-config"]
+    plain = {key: value for key, value in settings.items() if key != "task.listed"}
+    assignments = [part for key, value in plain.items() for part in ("--set", f"{key}={json.dumps(value)}")]
+    assert facts.printed_by(train.main, *arguments, *assignments) == facts.config_text(name)
+
+    for key in (key for key, value in settings.items() if type(value) in (int, float)):
+        with pytest.raises(CarlaRLError) as refusal:
+            train.main([*arguments, "--set", f"{key}=plenty"])
+        assert "unknown setting" not in str(refusal.value), key
+
+
+@pytest.mark.parametrize("name", facts.ROLLOUTS)
+def test_rollouts(name):
+    found = facts.rollout(name)
+    expected = pinned("rollouts")[name]
+    assert set(expected.pop("info")) <= set(found.pop("info"))
+    assert_close(found, expected, rel=1e-5)
+
+
+@pytest.mark.parametrize("name", facts.LEGACY_ROLLOUTS)
+def test_legacy_rollouts(name):
+    assert_close(facts.legacy_rollout(name), pinned("legacy_rollouts")[name], rel=1e-5)
+
+
+@pytest.mark.parametrize("name", facts.UPDATES)
+def test_updates(name, tmp_path):
+    found = facts.updates(name, tmp_path / "run")
+    expected = pinned("updates")[name]
+    assert_still_there(found.pop("keys"), expected.pop("keys"))
+    assert_close(found, expected, rel=2e-3)
+
+
+@pytest.mark.parametrize("name", ["dsac", "maddpg", "ppo"])
+def test_a_stored_run_scores_and_resumes(name, tmp_path):
+    assert_close(facts.stored_run(name, tmp_path), pinned("stored_runs")[name], rel=2e-3)
+
+
+def test_stored_runs_are_reviewed(review):
+    address = review(facts.STORED).rstrip("/")
+
+    def get(path):
+        with urllib.request.urlopen(f"{address}/api/{path}") as response:
+            return response.read().decode()
+
+    assert all(name in get("runs") for name in ("dsac", "maddpg", "ppo"))
+    for run in range(3):
+        assert json.loads(get(f"gallery/{run}/step-000000200"))
+        assert json.loads(get(f"episode/{run}/step-000000200/0"))
