@@ -18,10 +18,10 @@ import numpy as np
 from common import HEADER, isolate, lite_servers, meets_straight, row, scores, train
 
 import carla_rl
-from carla_rl.env.episode import Seeds
-from carla_rl.env.scores import summarise
-from carla_rl.env.task_files import load_task
-from carla_rl.env.track import Track
+from carla_rl.env.config.files import load_task
+from carla_rl.evaluation.envs import Track
+from carla_rl.evaluation.metrics import summarise
+from carla_rl.runs.episode import Seeds
 
 
 def control(driver: Callable[[Any], np.ndarray]) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from common import isolate, meets_straight
 from rows import spread, training
 
 from carla_rl.runs.metrics import read_rows
-from carla_rl.training.plan import SERVERS
+from carla_rl.training.config.resolve import SERVERS
 
 
 def steps_needed(out: Path, ratio: float, seed: int) -> float:

@@ -14,11 +14,11 @@ from carla_rl.env.registration import register_tasks as _register_tasks
 from carla_rl.errors import CarlaRLError, SimulatorError
 
 if TYPE_CHECKING:
-    from carla_rl.agents.policy import Policy
+    from carla_rl.agents.policy.policy import Policy
     from carla_rl.env.expert import Expert
-    from carla_rl.env.moment import Moment
-    from carla_rl.env.parallel import parallel_env
+    from carla_rl.env.pettingzoo_env import parallel_env
     from carla_rl.env.plugins import register_observation, register_reward
+    from carla_rl.env.step_context import Moment
     from carla_rl.runs.policies import load_policy
 
 __version__ = "0.1.0"
@@ -39,10 +39,10 @@ __all__ = [
 # Imported on first use: torch and numba take seconds to load.
 _LAZY = {
     "Expert": "env.expert",
-    "Policy": "agents.policy",
+    "Policy": "agents.policy.policy",
     "load_policy": "runs.policies",
-    "parallel_env": "env.parallel",
-    "Moment": "env.moment",
+    "parallel_env": "env.pettingzoo_env",
+    "Moment": "env.step_context",
     "register_observation": "env.plugins",
     "register_reward": "env.plugins",
 }

@@ -44,7 +44,7 @@ def _check_out(path: Path) -> None:
 def main(arguments: Sequence[str] | None = None) -> int:
     flags = _parser().parse_args(arguments)
     from carla_rl.files import write_bytes
-    from carla_rl.fleet.choice import check_servers
+    from carla_rl.fleet.selection import check_servers
     from carla_rl.sim import calibration
     from carla_rl.sim.carla.address import Server
     from carla_rl.sim.carla.simulator import CarlaSimulator

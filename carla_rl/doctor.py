@@ -30,7 +30,7 @@ def _python(flags: argparse.Namespace) -> Iterator[Finding]:
 
 def _torch(flags: argparse.Namespace) -> Iterator[Finding]:
     from carla_rl.fleet.gpus import installed_gpus
-    from carla_rl.training import machine
+    from carla_rl.training.runtime import resources as machine
 
     usable, installed = machine.usable_gpus(), installed_gpus()
     summary = f"{importlib.metadata.version('torch')} with {machine.cores()} cores"
@@ -43,11 +43,12 @@ def _torch(flags: argparse.Namespace) -> Iterator[Finding]:
 
 
 def _shared_memory(flags: argparse.Namespace) -> Iterator[Finding]:
-    from carla_rl.agents.memory import Block
-    from carla_rl.agents.replay import transition_bytes
-    from carla_rl.env.task import Task
-    from carla_rl.training import machine, plan
-    from carla_rl.training.problems import TaskProblem
+    from carla_rl.agents.replay.buffer import transition_bytes
+    from carla_rl.agents.shared_memory import Block
+    from carla_rl.env.config.task import Task
+    from carla_rl.runs.env_spec import TaskProblem
+    from carla_rl.training.config import resolve as plan
+    from carla_rl.training.runtime import resources as machine
 
     each = transition_bytes(TaskProblem(Task()).layout())
     size = plan.default_replay_size(each)
@@ -125,7 +126,7 @@ def _video(flags: argparse.Namespace) -> Iterator[Finding]:
     import av
     import numpy as np
 
-    from carla_rl.review.video import encode
+    from carla_rl.evaluation.videos import encode
 
     with tempfile.TemporaryDirectory() as folder:
         encode(Path(folder, "test.mp4"), [np.zeros((64, 64, 3), np.uint8)] * 2)

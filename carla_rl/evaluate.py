@@ -18,11 +18,11 @@ from typing import TYPE_CHECKING, Any
 
 from carla_rl import cli
 from carla_rl.errors import CarlaRLError
-from carla_rl.training.wording import describe_in_full
+from carla_rl.evaluation.summary import describe_in_full
 
 if TYPE_CHECKING:
-    from carla_rl.training.examiners import DriverFor
-    from carla_rl.training.problems import Problem
+    from carla_rl.evaluation.suites import DriverFor
+    from carla_rl.runs.env_spec import Problem
 
 SCRIPTED = {"expert": "Scripted expert", "heedless": "Heedless of traffic", "random": "Random actions"}
 LATEST_LEADERBOARD = "2.1"
@@ -66,11 +66,11 @@ def _scripted(name: str, seed: int) -> tuple[DriverFor, str]:
 
 def _driver(flags: argparse.Namespace, changes: Mapping[str, Any]) -> tuple[Problem, DriverFor, str]:
     """What to drive, a function that makes the driver for an environment, and a caption."""
-    from carla_rl.env.task import senses_of
-    from carla_rl.env.task_files import read_task
+    from carla_rl.env.config.files import read_task
+    from carla_rl.env.config.task import senses_of
+    from carla_rl.runs.env_spec import problem_in
     from carla_rl.settings import merge
-    from carla_rl.training.layers import check_trust, named_problem
-    from carla_rl.training.problems import problem_in
+    from carla_rl.training.config.layers import check_trust, named_problem
 
     def changed(values: Mapping[str, Any]) -> Problem:
         if stray := changes.keys() - values.keys():
@@ -107,12 +107,12 @@ def _driver(flags: argparse.Namespace, changes: Mapping[str, Any]) -> tuple[Prob
 
 def main(arguments: Sequence[str] | None = None) -> int:
     flags = _parser().parse_args(arguments)
-    from carla_rl.env.episode import Seeds
-    from carla_rl.env.task_files import with_own_towns
-    from carla_rl.fleet.choice import check_servers, choose_servers, first_free
+    from carla_rl.env.config.files import with_own_towns
+    from carla_rl.evaluation.outputs import Outputs
+    from carla_rl.fleet.selection import check_servers, choose_servers, first_free
+    from carla_rl.runs.episode import Seeds
     from carla_rl.settings import merge, parse_assignment
-    from carla_rl.training.config import Config
-    from carla_rl.training.outputs import Outputs
+    from carla_rl.training.config.schema import Config
 
     changes = merge({} if flags.town is None else {"task": {"towns": flags.town}}, *map(parse_assignment, flags.set))
     for key, value in changes.items():

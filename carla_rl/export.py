@@ -25,7 +25,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     path = flags.onnx.expanduser()
     if path.is_dir() or (path.exists() and path.suffix.lower() != ".onnx"):
         raise CarlaRLError(f"{path} exists and is no .onnx file. Give --onnx a name such as policy.onnx.")
-    from carla_rl.agents.portable import to_onnx
+    from carla_rl.agents.policy.onnx_export import to_onnx
     from carla_rl.files import write_bytes
     from carla_rl.runs.policies import load_policy
 

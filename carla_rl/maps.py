@@ -22,7 +22,7 @@ def _list(flags: argparse.Namespace) -> None:
 
 def _show(flags: argparse.Namespace) -> None:
     from carla_rl.files import atomic
-    from carla_rl.review.survey import draw_map, survey
+    from carla_rl.review.town_summary import draw_map, survey
     from carla_rl.roads import catalog
 
     town = catalog.load(flags.town)
@@ -47,7 +47,7 @@ def _show(flags: argparse.Namespace) -> None:
 
 def _pull(flags: argparse.Namespace) -> None:
     from carla_rl.files import write_bytes
-    from carla_rl.fleet.choice import check_servers
+    from carla_rl.fleet.selection import check_servers
     from carla_rl.roads import catalog
     from carla_rl.sim.carla import towns
     from carla_rl.sim.carla.address import Server

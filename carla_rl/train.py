@@ -57,7 +57,7 @@ def _parser() -> cli.Parser:
 def main(arguments: Sequence[str] | None = None) -> int:
     flags = _parser().parse_args(arguments)
     from carla_rl.runs.folder import RunFolder
-    from carla_rl.training import layers
+    from carla_rl.training.config import layers
 
     with contextlib.ExitStack() as stack:
         out, resumed = flags.out and Path(flags.out).expanduser(), None
@@ -72,9 +72,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
             out, resumed = None, stack.enter_context(contextlib.closing(RunFolder.reopen(path)))
             config = layers.resumed_config(resumed, vars(flags), flags.set)
 
+        from carla_rl.training.config.resolve import make_plan
         from carla_rl.training.display import Display
-        from carla_rl.training.plan import make_plan
-        from carla_rl.training.run import train
+        from carla_rl.training.trainer import train
 
         plan = make_plan(config, warn=lambda message: print(message, file=sys.stderr))
         if flags.print_config:

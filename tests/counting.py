@@ -6,7 +6,7 @@ import sys
 
 import numpy as np
 
-from carla_rl.agents.layout import Field, Layout
+from carla_rl.agents.spaces import Field, Layout
 from carla_rl.errors import SimulatorError
 from carla_rl.training.actor import Actor
 

@@ -13,15 +13,16 @@ import numpy as np
 import psutil
 
 from carla_rl import Expert
-from carla_rl.env.episode import Seeds
-from carla_rl.env.scores import summarise
-from carla_rl.env.task_files import load_task
-from carla_rl.env.track import Track
+from carla_rl.env.config.files import load_task
+from carla_rl.evaluation.envs import Track
+from carla_rl.evaluation.metrics import summarise
 from carla_rl.fleet.control import taken_port
+from carla_rl.runs.episode import Seeds
 from carla_rl.sim.carla.address import Server
 
 ROOT = Path(__file__).resolve().parent.parent
 PATIENCE = 480  # only ever a guard against hanging
+WITH_HELPERS = {**os.environ, "PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "tests")])}
 
 
 def settings(**values):

@@ -12,7 +12,7 @@ import support
 
 import carla_rl
 from carla_rl.env.expert import Heedless
-from carla_rl.training.config import Config
+from carla_rl.training.config.schema import Config
 
 PAGES = [support.ROOT / "README.md", *sorted((support.ROOT / "docs").glob("*.md"))]
 LAYERS = ["roads", "sim", "server", "fleet", "env", "legacy", "agents", "runs", "review", "training"]

@@ -13,9 +13,9 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from carla_rl.agents import weights
-from carla_rl.env.task import Task
-from carla_rl.runs.finding import read_policy
+from carla_rl.agents import serialization as weights
+from carla_rl.env.config.task import Task
+from carla_rl.runs.policy_files import read_policy
 from carla_rl.settings import read_toml
 
 MODELS = Path(__file__).resolve().parent.parent / "models"

@@ -49,10 +49,13 @@ def alone(seconds: float) -> float:
     import numpy as np
     import torch
 
-    from carla_rl.agents.feed import to_batch
-    from carla_rl.env.task_files import read_task
-    from carla_rl.training import actor, learner, machine, plan, shared
-    from carla_rl.training.config import Config
+    from carla_rl.agents.replay.loader import to_batch
+    from carla_rl.env.config.files import read_task
+    from carla_rl.training import actor, learner
+    from carla_rl.training import shared_state as shared
+    from carla_rl.training.config import resolve as plan
+    from carla_rl.training.config.schema import Config
+    from carla_rl.training.runtime import resources as machine
 
     machine.keep_freed_memory()
     run = shared.Shared(made := plan.make_plan(Config.parse({"task": read_task("Straight"), "device": "cpu"}), print))

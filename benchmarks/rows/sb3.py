@@ -15,13 +15,13 @@ from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from stable_baselines3.common.vec_env import VecEnv
 from torch import Tensor, cat, nn
 
-from carla_rl.agents.settings import Agent
-from carla_rl.env.episode import Seeds
-from carla_rl.env.scores import summarise
-from carla_rl.env.task_files import load_task
-from carla_rl.env.track import Track
-from carla_rl.training.machine import keep_freed_memory
-from carla_rl.training.plan import BUILTIN
+from carla_rl.agents.config import Agent
+from carla_rl.env.config.files import load_task
+from carla_rl.evaluation.envs import Track
+from carla_rl.evaluation.metrics import summarise
+from carla_rl.runs.episode import Seeds
+from carla_rl.training.config.resolve import BUILTIN
+from carla_rl.training.runtime.resources import keep_freed_memory
 
 LIVE = {"view": {"channels": "road,markings,route"}}  # it is spared the seven channels that Straight leaves blank
 

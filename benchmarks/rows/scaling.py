@@ -31,9 +31,9 @@ def _step_microseconds(env: gym.vector.VectorEnv) -> float:
 
 def replay(factor: int, folder: Path) -> float:
     """From `vector`: ten times the usual replay of views would take 20 GB."""
-    from carla_rl.agents.replay import Replay
-    from carla_rl.env.task_files import load_task
-    from carla_rl.training.problems import TaskProblem
+    from carla_rl.agents.replay.buffer import Replay
+    from carla_rl.env.config.files import load_task
+    from carla_rl.runs.env_spec import TaskProblem
 
     store = Replay(TaskProblem(load_task("Straight", {"obs": "vector"})).layout(), 300_000 * factor, 1, 1000)
     for _ in range(300 * factor):

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from carla_rl.env import goals
-from carla_rl.env.driving import steer_scale
-from carla_rl.env.situation import Situation
+from carla_rl.env.core import steer_scale
+from carla_rl.env.state import Situation
+from carla_rl.env.tasks import goals
 from carla_rl.errors import CarlaRLError
 from carla_rl.sim import vehicle
 

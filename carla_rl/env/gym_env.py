@@ -11,12 +11,13 @@ from gymnasium.utils import seeding
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
-from carla_rl.env import endings, goals
-from carla_rl.env.driving import INFO, Driving
-from carla_rl.env.observations import action_space, observation_space
-from carla_rl.env.opening import open_driving
-from carla_rl.env.window import MOST_WORLDS, Window
+from carla_rl.env import termination as endings
+from carla_rl.env.core import INFO, Driving
+from carla_rl.env.factory import open_driving
+from carla_rl.env.obs import action_space, observation_space
+from carla_rl.env.tasks import goals
 from carla_rl.errors import CarlaRLError, unknown
+from carla_rl.rendering.window import MOST_WORLDS, Window
 from carla_rl.sim.scene import STEP
 
 METADATA: dict[str, Any] = {"render_modes": ["human", "rgb_array"], "render_fps": round(1 / STEP)}
@@ -44,7 +45,7 @@ class _Renderer:
             self._window.show(self._draw(driving, min(len(driving.now.places), MOST_WORLDS)), title)
 
     def _draw(self, driving: Driving, worlds: int) -> tuple[np.ndarray, ...]:
-        from carla_rl.env.picture import draw_scene  # OpenCV is loaded only by those who render
+        from carla_rl.env.drawing import draw_scene  # OpenCV is loaded only by those who render
 
         return tuple(draw_scene(driving.simulator.town, driving.now, world) for world in range(worlds))
 

@@ -15,9 +15,9 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from carla_rl.env.moment import Moment, moment_of
-from carla_rl.env.situation import Situation
-from carla_rl.env.task import Task
+from carla_rl.env.config.task import Task
+from carla_rl.env.state import Situation
+from carla_rl.env.step_context import Moment, moment_of
 from carla_rl.errors import CarlaRLError
 
 Function = TypeVar("Function", bound=Callable[[Moment], Any])

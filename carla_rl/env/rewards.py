@@ -7,9 +7,10 @@ from collections.abc import Callable
 
 import numpy as np
 
-from carla_rl.env import endings, plugins
-from carla_rl.env.situation import Situation
-from carla_rl.env.task import Task
+from carla_rl.env import plugins
+from carla_rl.env import termination as endings
+from carla_rl.env.config.task import Task
+from carla_rl.env.state import Situation
 from carla_rl.errors import CarlaRLError
 from carla_rl.jit import inner
 

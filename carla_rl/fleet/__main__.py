@@ -16,7 +16,8 @@ from collections.abc import Sequence
 
 from carla_rl import cli
 from carla_rl.errors import CarlaRLError
-from carla_rl.fleet import control, recipes, record
+from carla_rl.fleet import control, record
+from carla_rl.fleet import launch_commands as recipes
 from carla_rl.fleet.gpus import installed_gpus
 from carla_rl.fleet.record import Entry, Kind
 from carla_rl.sim.carla.address import PORTS

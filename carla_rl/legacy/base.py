@@ -6,10 +6,10 @@ import abc
 from collections.abc import Callable
 from typing import Any
 
-from carla_rl.env.driving import Driving
+from carla_rl.env.config.task import Task
+from carla_rl.env.core import Driving
+from carla_rl.env.factory import open_simulator
 from carla_rl.env.gym_env import DrivingEnv
-from carla_rl.env.opening import open_simulator
-from carla_rl.env.task import Task
 from carla_rl.legacy.params import Params
 from carla_rl.sim.scene import Simulator
 
@@ -59,7 +59,7 @@ class FourValues(abc.ABC):
 
     def render(self, mode: str = "human") -> Any:
         """A picture from above for "rgb_array"; otherwise nothing, as in the ancestors."""
-        from carla_rl.env.picture import draw_scene
+        from carla_rl.env.drawing import draw_scene
 
         driving = self._env.driving
         return draw_scene(driving.simulator.town, driving.now, 0) if mode == "rgb_array" else None

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from carla_rl.roads.picture import Camera, draw_town, fill, stroke
+from carla_rl.rendering.town import Camera, draw_town, fill, stroke
 from carla_rl.roads.shapes import boxes
 from carla_rl.roads.town import LEVEL_GAP, Town
 from carla_rl.sim.scene import Kind

@@ -12,11 +12,11 @@ import numpy as np
 import pydantic
 from gymnasium import spaces
 
-from carla_rl.env.driving import Driving
-from carla_rl.env.observations import photograph
-from carla_rl.env.situation import Situation
-from carla_rl.env.task import Task
-from carla_rl.env.task_files import load_task
+from carla_rl.env.config.files import load_task
+from carla_rl.env.config.task import Task
+from carla_rl.env.core import Driving
+from carla_rl.env.obs import photograph
+from carla_rl.env.state import Situation
 from carla_rl.errors import CarlaRLError
 from carla_rl.legacy.base import AncestorEnv, FourValues
 from carla_rl.legacy.birdeye import Birdeye

@@ -12,9 +12,9 @@ import numpy as np
 import pydantic
 from gymnasium import spaces
 
-from carla_rl.env.situation import Situation
-from carla_rl.env.task import Task
-from carla_rl.env.task_files import load_task, read_task
+from carla_rl.env.config.files import load_task, read_task
+from carla_rl.env.config.task import Task
+from carla_rl.env.state import Situation
 from carla_rl.errors import CarlaRLError, unknown
 from carla_rl.legacy.base import AncestorEnv, FourValues
 from carla_rl.legacy.moon_rules import GOAL_RADIUS, MoonDriving, Rules

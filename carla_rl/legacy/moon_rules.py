@@ -7,11 +7,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from carla_rl.env import endings, rewards
-from carla_rl.env.course import SHORTEST_DRIVE
-from carla_rl.env.driving import Driving
-from carla_rl.env.situation import Situation
-from carla_rl.env.task import Task
+from carla_rl.env import rewards
+from carla_rl.env import termination as endings
+from carla_rl.env.config.task import Task
+from carla_rl.env.core import Driving
+from carla_rl.env.route_set import SHORTEST_DRIVE
+from carla_rl.env.state import Situation
 from carla_rl.sim.scene import Simulator
 
 LEEWAY = {"Straight": 30.0, "Curve": 45.0, "Long": 60.0, "Lane": 60.0}  # how far on a training episode may start

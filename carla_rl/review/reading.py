@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 from carla_rl.errors import CarlaRLError
 from carla_rl.files import check_format
 from carla_rl.runs import folder
-from carla_rl.runs.episodes import Archive
+from carla_rl.runs.episode_archive import Archive
 from carla_rl.runs.metrics import read_rows
 from carla_rl.settings import read_toml
 

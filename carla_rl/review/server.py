@@ -19,13 +19,13 @@ from starlette.requests import Request
 from starlette.responses import FileResponse, HTMLResponse, PlainTextResponse, Response
 from starlette.routing import Route
 
-from carla_rl.env.episode import Episode
 from carla_rl.errors import CarlaRLError
+from carla_rl.evaluation.frames import frames
+from carla_rl.evaluation.videos import encode
 from carla_rl.review import report, views
-from carla_rl.review.frames import frames
 from carla_rl.review.reading import RunReader
-from carla_rl.review.video import encode
-from carla_rl.runs.episodes import Archive
+from carla_rl.runs.episode import Episode
+from carla_rl.runs.episode_archive import Archive
 
 HOSTS = ["127.0.0.1", "localhost"]  # with any port, so that a tunnel works
 POLICY = "default-src 'self'; style-src 'self' 'unsafe-inline'; img-src 'self' data: blob:; frame-ancestors 'none'"

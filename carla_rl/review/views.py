@@ -10,16 +10,16 @@ from typing import Any
 
 import numpy as np
 
-from carla_rl.env import scores
-from carla_rl.env.episode import Episode, drive
+from carla_rl.env.config.task import Spawn
 from carla_rl.env.expert import Expert
 from carla_rl.env.gym_env import DrivingVectorEnv
-from carla_rl.env.task import Spawn
 from carla_rl.errors import CarlaRLError
+from carla_rl.evaluation import metrics as scores
 from carla_rl.review.reading import RunReader
 from carla_rl.roads.graph import SPACING
 from carla_rl.roads.town import Town
-from carla_rl.runs.episodes import Archive, simplified
+from carla_rl.runs.episode import Episode, drive
+from carla_rl.runs.episode_archive import Archive, simplified
 from carla_rl.sim.scene import STEP, Light
 
 EXPERT = "Scripted expert"

@@ -17,7 +17,8 @@ import numpy as np
 
 from carla_rl.errors import CarlaRLError
 from carla_rl.files import write_bytes
-from carla_rl.roads import opendrive, phasing
+from carla_rl.roads import light_phases as phasing
+from carla_rl.roads import opendrive
 from carla_rl.roads.town import LANE, MARKING, POINT, STOP_LINE, Signal, Surface, Town
 
 SAMPLING = 0.5  # metres between samples, before thinning

@@ -10,10 +10,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from carla_rl.agents.replay import Replay
+from carla_rl.agents.replay.buffer import Replay
 from carla_rl.errors import CarlaRLError
 from carla_rl.files import atomic, check_format
-from carla_rl.runs.segments import DAMAGE, ReplayArchive
+from carla_rl.runs.replay_archive import DAMAGE, ReplayArchive
 
 FORMAT = 1
 _STATE = "state.json"

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import os
 
-from carla_rl.agents.policy import Policy, decode_policy
-from carla_rl.runs.finding import read_policy
+from carla_rl.agents.policy.policy import Policy, decode_policy
+from carla_rl.runs.policy_files import read_policy
 
 
 def load_policy(source: str | os.PathLike[str]) -> Policy:

@@ -7,19 +7,19 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from carla_rl.agents import weights
-from carla_rl.agents.exploration import Explorer
-from carla_rl.agents.history import History
-from carla_rl.agents.memory import Latest
-from carla_rl.agents.policy import blank_network, load_arrays
-from carla_rl.agents.replay import Shard
-from carla_rl.env.episode import Seeds
+from carla_rl.agents import serialization as weights
+from carla_rl.agents.policy.exploration import Explorer
+from carla_rl.agents.policy.history import History
+from carla_rl.agents.policy.policy import blank_network, load_arrays
+from carla_rl.agents.replay.buffer import Shard
+from carla_rl.agents.shared_memory import Latest
 from carla_rl.env.gym_env import DrivingVectorEnv
 from carla_rl.errors import RunError
-from carla_rl.training.examiners import Vector
-from carla_rl.training.messages import Ready, Tally
-from carla_rl.training.plan import Plan
-from carla_rl.training.problems import describe
+from carla_rl.evaluation.suites import Vector
+from carla_rl.runs.env_spec import describe
+from carla_rl.runs.episode import Seeds
+from carla_rl.training.config.resolve import Plan
+from carla_rl.training.runtime.messages import Ready, Tally
 
 
 class Briefing(Protocol):

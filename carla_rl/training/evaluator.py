@@ -6,22 +6,22 @@ import time
 from pathlib import Path
 from typing import Any
 
-from carla_rl.agents import weights
-from carla_rl.agents.bias import Appraised, measure_bias
-from carla_rl.agents.methods import METHODS
-from carla_rl.agents.policy import decode_policy
-from carla_rl.env.episode import Seeds
-from carla_rl.env.track import Pulse
+from carla_rl.agents import serialization as weights
+from carla_rl.agents.algorithms import METHODS
+from carla_rl.agents.policy.policy import decode_policy
 from carla_rl.errors import CarlaRLError
+from carla_rl.evaluation.envs import Pulse
+from carla_rl.evaluation.suites import Sitting
+from carla_rl.evaluation.value_bias import Appraised, measure_bias
 from carla_rl.files import write_bytes
 from carla_rl.review.report import refresh_report
-from carla_rl.runs.episodes import Archive
+from carla_rl.runs.env_spec import describe
+from carla_rl.runs.episode import Seeds
+from carla_rl.runs.episode_archive import Archive
 from carla_rl.runs.folder import RunPaths
 from carla_rl.runs.policies import load_policy
-from carla_rl.training.examiners import Sitting
-from carla_rl.training.messages import Evaluated, Ready
-from carla_rl.training.problems import describe
-from carla_rl.training.shared import Shared
+from carla_rl.training.runtime.messages import Evaluated, Ready
+from carla_rl.training.shared_state import Shared
 
 REPORT_SECONDS = 120.0  # the least time between refreshes of report.html
 
@@ -85,7 +85,7 @@ class Evaluator:
         """From its stored episodes if there are any, since a server would not repeat them."""
         count, stem = self._config.eval.final_videos, self._paths.videos / f"best-{step:09d}"
         if sitting is None and self._config.task and self._archive(step).exists():
-            from carla_rl.review import video
+            from carla_rl.evaluation import videos as video
 
             archive = Archive(self._archive(step))
             return video.record(

@@ -6,19 +6,19 @@ import collections
 
 import torch
 
-from carla_rl.agents import weights
-from carla_rl.agents.algorithm import ALONE
-from carla_rl.agents.cutting import cutter_for
-from carla_rl.agents.feed import Feed
-from carla_rl.agents.methods import METHODS
-from carla_rl.agents.methods.ppo import Ppo
-from carla_rl.agents.policy import encode_policy
-from carla_rl.agents.rollouts import RolloutFeed
-from carla_rl.agents.team import Team
+from carla_rl.agents import serialization as weights
+from carla_rl.agents.algorithms import METHODS
+from carla_rl.agents.algorithms.base import ALONE
+from carla_rl.agents.algorithms.ppo import Ppo
+from carla_rl.agents.distributed import Team
+from carla_rl.agents.policy.policy import encode_policy
+from carla_rl.agents.replay.loader import Feed
+from carla_rl.agents.replay.rollout_loader import RolloutFeed
+from carla_rl.agents.replay.samplers import cutter_for
 from carla_rl.errors import DivergedError
 from carla_rl.runs.policies import load_policy
-from carla_rl.training.messages import Tally
-from carla_rl.training.shared import Shared
+from carla_rl.training.runtime.messages import Tally
+from carla_rl.training.shared_state import Shared
 
 PUBLISH_EVERY = {"cpu": 10, "cuda": 50}  # updates; publishing waits for a GPU, and its updates are quick
 

@@ -1,0 +1,37 @@
+"""How actors choose actions while they train."""
+
+from __future__ import annotations
+
+import numpy as np
+import torch
+
+from carla_rl.agents.config import Exploration
+from carla_rl.agents.networks import GaussianActor, PolicyNetwork
+from carla_rl.agents.networks.inputs import CPU, to_inputs
+from carla_rl.agents.policy.spec import Design
+from carla_rl.agents.spaces import Packed
+
+
+class Explorer:
+    """A stochastic policy is sampled; a deterministic one gets noise. Actions are from -1 to 1."""
+
+    def __init__(self, design: Design, settings: Exploration, worlds: int, seed: int) -> None:
+        self._design, self._settings = design, settings
+        self.generator = torch.Generator().manual_seed(seed)
+        self.drift = np.zeros((worlds, design.layout.actions), np.float32)  # the Ornstein-Uhlenbeck state
+
+    def at_random(self) -> np.ndarray:
+        return (2 * torch.rand(self.drift.shape, generator=self.generator) - 1).numpy()
+
+    @torch.inference_mode()
+    def act(self, network: PolicyNetwork, observations: Packed, progress: float) -> np.ndarray:
+        features = network.encoder(to_inputs(self._design.inputs, observations, CPU))
+        noise, settings = torch.randn(self.drift.shape, generator=self.generator), self._settings
+        if isinstance(network.actor, GaussianActor):
+            return network.actor.sample(features, noise)[0].numpy()
+        kept = 1 - settings.theta if settings.kind == "ou" else 0.0
+        self.drift[:] = kept * self.drift + settings.scale * (1 - progress * (1 - settings.final_share)) * noise.numpy()
+        return np.clip(network.actor(features).numpy() + self.drift, -1, 1)
+
+    def restart(self, worlds: np.ndarray) -> None:
+        self.drift[worlds] = 0

@@ -1,0 +1,94 @@
+"""A trained policy."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from carla_rl.agents import serialization as weights
+from carla_rl.agents.networks import PolicyNetwork
+from carla_rl.agents.networks.inputs import CPU, Inputs, to_inputs
+from carla_rl.agents.policy.history import History
+from carla_rl.agents.policy.spec import Design
+from carla_rl.agents.spaces import Packed
+from carla_rl.errors import CarlaRLError
+
+
+class Policy:
+    """Maps an observation, or a batch of them, to deterministic actions. `carla_rl.load_policy` makes one."""
+
+    def __init__(self, network: PolicyNetwork, design: Design, notes: Mapping[str, Any]) -> None:
+        self._network, self._design, self._notes = network, design, notes
+        self._history: History | None = None
+        self._fresh = np.zeros(0, bool)
+
+    @property
+    def task(self) -> dict[str, Any]:
+        """The settings of the task it learnt: `gym.make("CarlaRL/Straight-v0", **policy.task)` poses that task.
+
+        Empty for a policy that was trained with `--env`. It leaves out `plugins`, so that it runs no stored code.
+        """
+        return {key: value for key, value in self._notes.get("task", {}).items() if key != "plugins"}
+
+    @property
+    def steps(self) -> int:
+        """How many environment steps had been taken when it was saved."""
+        return int(self._notes["steps"])
+
+    def reset(self, mask: Any = None) -> None:
+        """Says that the next observation begins an episode: everywhere, or in the worlds of a boolean mask.
+
+        Only a policy with an observation history needs to be told.
+        """
+        if self._history is not None:
+            self._fresh |= True if mask is None else np.asarray(mask, bool)
+
+    def __call__(self, observation: Any) -> np.ndarray:
+        layout = self._design.layout
+        batch, single = layout.batch(observation)
+        packed = layout.pack(batch)
+        if self._design.senses.history > 1:
+            count = len(next(iter(packed.values())))
+            if self._history is None or count != len(self._fresh):
+                self._history = History(self._design.senses.steps_back, packed)
+            else:
+                self._history.push(packed, self._fresh)
+            packed, self._fresh = self._history.stacked(), np.zeros(count, bool)
+        actions = self._act_on(packed)
+        return actions[0] if single else actions
+
+    @torch.inference_mode()
+    def _act_on(self, packed: Packed) -> np.ndarray:
+        return self._design.layout.to_env(self._act(to_inputs(self._design.inputs, packed, CPU)).numpy())
+
+    def _act(self, inputs: Inputs) -> torch.Tensor:
+        return self._network(inputs)
+
+
+def encode_policy(network: PolicyNetwork, design: Design, notes: Mapping[str, Any]) -> bytes:
+    """A policy file's bytes. Actors and the evaluator receive their weights in this form too."""
+    arrays = {name: value.cpu().numpy() for name, value in network.state_dict().items()}
+    return weights.encode("policy", arrays, {**notes, **design.as_notes()})
+
+
+def decode_policy(data: bytes, source: str) -> Policy:
+    arrays, notes = weights.decode("policy", data, source)
+    try:
+        design = Design.from_notes(notes)
+        network = blank_network(design)
+        load_arrays(network, arrays)
+    except (KeyError, TypeError, ValueError, RuntimeError, CarlaRLError):
+        raise CarlaRLError(f"{source} is damaged: its weights do not fit its description. Copy it again.") from None
+    return Policy(network, design, notes)
+
+
+def blank_network(design: Design) -> PolicyNetwork:
+    with torch.random.fork_rng(devices=[]):  # initial weights must not use up the caller's random numbers
+        return PolicyNetwork(design).requires_grad_(False)
+
+
+def load_arrays(network: PolicyNetwork, arrays: Mapping[str, np.ndarray]) -> None:
+    network.load_state_dict({name: torch.tensor(array) for name, array in arrays.items()})

@@ -1,0 +1,1 @@
+"""The settings of a task or of another Gymnasium environment, and the files that hold them."""

@@ -1,0 +1,246 @@
+"""A task posed on a batch of worlds. The Gymnasium environments are thin shells around this."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from carla_rl.env import rewards
+from carla_rl.env import termination as endings
+from carla_rl.env.config.task import Task
+from carla_rl.env.obs import observer_for
+from carla_rl.env.randomization import Conditions
+from carla_rl.env.route_set import Course, course_for
+from carla_rl.env.state import PAST_STEPS, Infraction, Situation
+from carla_rl.errors import CarlaRLError
+from carla_rl.jit import inner
+from carla_rl.roads.town import Town
+from carla_rl.sim.scene import STEP, Simulator
+from carla_rl.sim.traffic.model import TrafficModel
+from carla_rl.sim.traffic.network import network_of
+
+HALF_STEER_SPEED = 6.0
+INFO = ("x", "y", "yaw", "speed", "target_speed", "lateral_error", "heading_error", "progress")
+SAME_COLLISION = round(5.0 / STEP)  # steps within which touching the same kind of thing again is no new collision
+_SIGNALS = np.array([0, Infraction.RED_LIGHT, Infraction.STOP_SIGN])  # by a CAR's `ran`
+
+
+def steer_scale(speed: np.ndarray, raw: bool = False) -> np.ndarray:
+    """CARLA's steer for a full steering action.
+
+    It falls with the square of the speed, so that a full action asks for a little more than the tyres' grip. Unscaled,
+    nine tenths of the action's range would mean the same skid at 15 m/s.
+    """
+    return 1 / (1 + (0.0 if raw else 1.0) * (speed / HALF_STEER_SPEED) ** 2)
+
+
+_steer_scale: Any = inner(steer_scale)
+
+
+class Driving:
+    def __init__(self, task: Task, simulator: Simulator, evaluating: bool) -> None:
+        self.task, self.simulator, self.evaluating = task, simulator, evaluating
+        town, scene = simulator.town, simulator.scene
+        self.course, self.observer, self._pay = (
+            self.course_in(task, town),
+            observer_for(task, town),
+            rewards.reward_for(task),
+        )
+        self.now = Situation.empty(self.course, scene)
+        self._conditions = Conditions(task, evaluating)
+        self.terms: rewards.Terms = {}
+        self.traffic: TrafficModel | None = None
+        if not task.traffic.is_still:
+            itineraries, self._scripts = self.course.itineraries(network_of(town).link_of_lane)
+            self.traffic = TrafficModel(task.traffic, town, len(scene.bodies), task.target_speed, itineraries)
+        self._recent = np.zeros((PAST_STEPS + 1, *scene.bodies.shape), scene.bodies.dtype)  # a ring of scenes
+        self._turns = np.zeros(1, int)  # of that ring
+        self._touched = np.zeros((len(scene.bodies), 4), int)  # by Kind, the step until which a touch is not new
+
+    @staticmethod
+    def course_in(task: Task, town: Town) -> Course:
+        return course_for(task, town)
+
+    def state(self) -> list[np.ndarray]:
+        """The live arrays that, with the simulator's own, decide all that follows."""
+        scene = self.now.scene
+        own = [*self.now.columns().values(), scene.bodies, scene.collided, scene.lights]
+        own += [self._recent, self._turns, self._touched]
+        return own + (self.traffic.state() if self.traffic else [])
+
+    def reset(self, worlds: np.ndarray, generators: Sequence[np.random.Generator]) -> None:
+        """Starts new episodes in these worlds, each drawn from its own generator (one for every world)."""
+        now, waiting, conditions = self.now, worlds, self._conditions
+        for world in worlds if conditions.has_weather else ():
+            self.simulator.set_weather(conditions.sky(generators[world]))
+        for _ in range(self.task.spawn.max_tries):
+            starts = self._draw(waiting, generators)
+            waiting = waiting[~self.simulator.place(waiting, starts, self.traffic.lights() if self.traffic else None)]
+            if not len(waiting):
+                break
+        else:
+            raise CarlaRLError(
+                f"the ego could not be spawned in {self.simulator.town.name}: all {self.task.spawn.max_tries} starts "
+                "tried were taken or refused. Clear other vehicles from the route, or raise spawn.max_tries."
+            )
+        if conditions.has_own_car:
+            self.simulator.set_cars(worlds, conditions.cars([generators[world] for world in worlds]))
+        self._sense(worlds)
+        _own_velocities(now.scene.bodies, now.velocity)
+        now.places["start"][worlds] = now.places["s"][worlds]
+        self._recent[:, worlds] = now.scene.bodies[worlds]
+        now.past = self._recent[(self._turns[0] + 1) % len(self._recent)]
+        motion = now.action, now.earlier_action, now.control, now.acceleration, now.gained
+        counters = now.hit, now.ran, now.steps, now.standing, now.allowed, now.ending, self._touched
+        self.terms = self.terms or {name: np.zeros(len(now.places)) for name in self._pay(now)}
+        for array in (*motion, *counters, *self.terms.values()):
+            array[worlds] = 0
+
+    def _draw(self, worlds: np.ndarray, generators: Sequence[np.random.Generator]) -> np.ndarray:
+        """Sets these worlds' places, and returns a START for every slot."""
+        leader = self.task.traffic.leader
+        draws = np.array([generators[world].random(5 + leader) for world in worlds])
+        places, ego = self._start(draws)
+        self.now.places[worlds] = places
+        if self.traffic is None:
+            return ego[:, None]
+        routed = [(places["index"], ego), *([self.course.draw_leaders(places, draws[:, 5])] if leader else [])]
+        points, starts = (np.stack(column, 1) for column in zip(*routed, strict=True))
+        return self.traffic.populate(worlds, generators, starts, self._scripts[points])
+
+    def _start(self, draws: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return self.course.draw_starts(draws, self.evaluating)
+
+    def _decide(self) -> None:
+        endings.decide(self.now)
+
+    def _shift(self, controls: np.ndarray) -> None:
+        """A task with a reverse gear changes the ego's controls here."""
+
+    def over(self) -> np.ndarray:
+        """The worlds that are due a reset."""
+        return np.flatnonzero(self.now.ending)
+
+    def step(self, actions: np.ndarray) -> None:
+        """Advances every world by one decision. If the simulator fails, the situation has not changed."""
+        now, traffic = self.now, self.traffic
+        controls = traffic.controls(now.scene) if traffic else np.empty((len(actions), 1, 3))
+        clipped, control = np.empty((len(actions), 2)), np.empty((len(actions), 2))
+        if not _take_actions(actions, now.velocity, self.task.raw_steer, clipped, control, controls):
+            raise CarlaRLError("an action is NaN or infinite. Actions are two numbers from -1 to 1: pedal and steer.")
+        self._shift(controls)
+        for change in traffic.turnover(now.scene) if traffic else ():
+            self.simulator.replace(*change)
+        self.simulator.step(controls, traffic.lights(STEP) if traffic else None)
+
+        now.earlier_action, now.action, now.control = now.action, clipped, control
+        if now.past.shape[1] > 1:
+            self._turns += 1
+            self._recent[self._turns[0] % len(self._recent)] = now.scene.bodies
+            now.past = self._recent[(self._turns[0] + 1) % len(self._recent)]
+        before = now.places["s"].copy()
+        self._sense()
+        _keep_accounts(
+            now.places, now.scene.bodies, before, now.limit, now.velocity, now.acceleration, now.gained, now.allowed,
+            now.steps, STEP,
+        )  # fmt: skip
+        if now.past.shape[1] > 1 or traffic:
+            self._note_infractions()
+        self._decide()
+        self.terms = self._pay(now)
+
+    def _sense(self, reset: np.ndarray | None = None) -> None:
+        now = self.now
+        self.course.locate(now.places, now.scene.bodies)
+        if self.traffic:
+            self.traffic.look(now.scene, reset)
+            now.limit[:], now.clearance[:] = self.traffic.cars["limit"][:, 0], self.traffic.cars["clearance"][:, 0]
+            np.minimum(now.places["target"], now.limit, out=now.places["target"])
+
+    def _note_infractions(self) -> None:
+        now, kinds = self.now, self.now.scene.collided
+        now.hit[:] = 0
+        for world in kinds.nonzero()[0].tolist():
+            now.hit[world] = kinds[world] * (now.steps[world] > self._touched[world, kinds[world]])
+            self._touched[world, kinds[world]] = now.steps[world] + SAME_COLLISION
+        if self.traffic:
+            now.ran = _SIGNALS[self.traffic.cars["ran"][:, 0]]
+
+    def observe(self) -> Any:
+        return self.observer(self.now)
+
+    def reward(self) -> np.ndarray:
+        return np.add.reduce(list(self.terms.values()))
+
+    def info(self) -> dict[str, np.ndarray]:
+        """The measurements reported at every step, as copies."""
+        return dict(zip(INFO, self.measurements(), strict=True))
+
+    def measurements(self) -> np.ndarray:
+        """The same as (INFO, worlds)."""
+        values = np.empty((len(INFO), len(self.now.places)))
+        _measure(self.now.places, self.now.scene.bodies, values)
+        return values
+
+
+@inner
+def _take_actions(
+    actions: np.ndarray, velocity: np.ndarray, raw: bool, clipped: np.ndarray, control: np.ndarray, controls: np.ndarray
+) -> bool:
+    """Fills the last three, the ego's slot of `controls` alone. False if an action is not finite."""
+    for world in range(len(actions)):
+        if not (math.isfinite(actions[world, 0]) and math.isfinite(actions[world, 1])):
+            return False
+        pedal, steer = min(max(actions[world, 0], -1.0), 1.0), min(max(actions[world, 1], -1.0), 1.0)
+        clipped[world, 0], clipped[world, 1], control[world, 0] = pedal, steer, pedal
+        control[world, 1] = controls[world, 0, 1] = steer * _steer_scale(velocity[world, 0], raw)
+        controls[world, 0, 0], controls[world, 0, 2] = max(pedal, 0.0), max(-pedal, 0.0)
+    return True
+
+
+@inner
+def _own_velocities(bodies: np.ndarray, velocity: np.ndarray) -> None:
+    for world in range(len(bodies)):
+        ego = bodies[world, 0]
+        cos, sin = math.cos(ego.yaw), math.sin(ego.yaw)
+        velocity[world, 0], velocity[world, 1] = ego.vx * cos + ego.vy * sin, ego.vy * cos - ego.vx * sin
+
+
+@inner
+def _keep_accounts(
+    places: np.ndarray,
+    bodies: np.ndarray,
+    before: np.ndarray,
+    limit: np.ndarray,
+    velocity: np.ndarray,
+    acceleration: np.ndarray,
+    gained: np.ndarray,
+    allowed: np.ndarray,
+    steps: np.ndarray,
+    seconds: float,
+) -> None:
+    """Brings a Situation's arrays from `velocity` on up to date. `before` is each one's `s` before the step."""
+    for world in range(len(places)):
+        place, was = places[world], velocity[world, 0]
+        _own_velocities(bodies[world : world + 1], velocity[world : world + 1])
+        # Taken from velocities, not from the simulator, whose own figure spikes after a reset.
+        acceleration[world, 0] = (velocity[world, 0] - was) / seconds
+        acceleration[world, 1] = velocity[world, 0] * bodies[world, 0].yaw_rate
+        gained[world], due = place.s - before[world], place.target * seconds
+        # How far back a driver stays from a hazard is its own choice.
+        allowed[world] += min(max(gained[world], 0.0), due) if limit[world] <= place.target else due
+        steps[world] += 1
+
+
+@inner
+def _measure(places: np.ndarray, bodies: np.ndarray, values: np.ndarray) -> None:
+    for world in range(len(places)):
+        place, ego = places[world], bodies[world, 0]
+        progress = min(max((place.s - place.start) / (place.goal - place.start), 0.0), 1.0)
+        for row, value in enumerate(
+            (ego.x, ego.y, ego.yaw, place.speed, place.target, place.lateral, place.heading, progress)
+        ):
+            values[row, world] = value

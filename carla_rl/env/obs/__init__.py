@@ -1,0 +1,209 @@
+"""What the policy observes. Numbers are divided by fixed scales, so that they are of order 1 for any learner."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from carla_rl.env import plugins
+from carla_rl.env.config.task import SEATS, Task
+from carla_rl.env.obs.bev import ROUTE_BITS, BirdsEye
+from carla_rl.env.state import SIGHT, Situation
+from carla_rl.env.tasks import goals
+from carla_rl.jit import inner, kernel
+from carla_rl.roads.town import LEVEL_GAP, Town
+from carla_rl.sim.scene import Kind, Light, Scene
+from carla_rl.sim.settings import Mount
+
+BOUND = 10.0
+SPEED, ACCELERATION, DISTANCE = 10.0, 10.0, 25.0  # the scales, in m/s, m/s² and m
+
+STATE_SIZE = 8
+AHEAD = np.array([2.0, 4.0, 7.0, 10.0, 14.0, 18.0, 24.0, 30.0])
+NEIGHBOURS, NEIGHBOUR_SIZE = 4, 8
+ARM_SIZE, NEAR = 4, 10.0  # the scale at a junction, m
+
+
+Observer = Callable[[Situation], Any]
+"""Returns a fresh batch of observations."""
+Column = Callable[[Situation], np.ndarray]
+"""Returns more numbers for each world."""
+
+
+def observation_space(task: Task) -> spaces.Space[Any]:
+    extra = sum(each.size for each in plugins.observations(task)) + SEATS * bool(task.meeting)
+    if task.obs == "goal":
+        goal = _box(goals.SIZE)
+        return spaces.Dict(achieved_goal=goal, desired_goal=goal, observation=_box(STATE_SIZE + extra))
+    if task.obs == "vector":
+        return _box(
+            STATE_SIZE
+            + 2
+            + 3 * len(AHEAD)
+            + NEIGHBOURS * NEIGHBOUR_SIZE
+            + 4
+            + SEATS * ARM_SIZE * bool(task.meeting)
+            + extra
+        )
+    camera, view = task.camera, task.view
+    shape = (3, camera.height, camera.width) if task.obs == "camera" else (len(view.channels), view.size, view.size)
+    return spaces.Dict({task.obs: spaces.Box(0, 255, shape, np.uint8), "state": _box(STATE_SIZE + extra)})
+
+
+def action_space() -> spaces.Box:
+    return spaces.Box(-1, 1, (2,), np.float32)
+
+
+def image_bits(task: Task) -> dict[str, tuple[int, ...]]:
+    """For each image of the observation, how many bits each channel really uses."""
+    return {"bev": tuple(ROUTE_BITS if name == "route" else 1 for name in task.view.channels), "camera": (8, 8, 8)}
+
+
+def observer_for(task: Task, town: Town) -> Observer:
+    extra: list[Column] = [*plugins.observations(task), *[_seat] * bool(task.meeting)]
+    if task.obs == "goal":
+        return functools.partial(_goal, extra)
+    if task.obs == "vector":
+        return functools.partial(_vector, [*[_arms] * bool(task.meeting), *extra])
+    if task.obs == "camera":
+        return functools.partial(_camera, town, extra)
+    return functools.partial(_bev, BirdsEye(town, task.view), extra)
+
+
+def photograph(town: Town, scene: Scene, name: str, mount: Mount) -> np.ndarray:
+    """uint8 (worlds, height, width, 3): what a server's camera of that name sent, or else the plain picture."""
+    if name in scene.pictures:
+        return scene.pictures[name]
+    from carla_rl.sim.perspective import perspective_of
+
+    return np.stack(
+        [perspective_of(town).from_ego(mount, *world) for world in zip(scene.bodies, scene.lights, strict=True)]
+    )
+
+
+def _camera(town: Town, extra: list[Column], now: Situation) -> dict[str, np.ndarray]:
+    pictures = photograph(town, now.scene, "front", now.course.task.camera)
+    return {
+        "camera": pictures.transpose(0, 3, 1, 2).copy(),
+        "state": _join(_state(now), *(each(now) for each in extra)),
+    }
+
+
+def _bev(view: BirdsEye, extra: list[Column], now: Situation) -> dict[str, np.ndarray]:
+    state = _join(_state(now), *(each(now) for each in extra)) if extra else _state(now)
+    return {"bev": view.draw(now.scene, now.past, now.course.points, now.places), "state": state}
+
+
+def _vector(extra: list[Column], now: Situation) -> np.ndarray:
+    errors = now.places["lateral"][:, None], 10 * now.places["heading"][:, None]
+    seen = *_road_ahead(now), _neighbours(now), _next_light(now)
+    return _join(_state(now), *errors, *seen, *(each(now) for each in extra))
+
+
+def _goal(extra: list[Column], now: Situation) -> dict[str, np.ndarray]:
+    own = _join(_state(now), *(each(now) for each in extra))
+    return {"achieved_goal": _join(goals.achieved(now)), "desired_goal": goals.desired(now), "observation": own}
+
+
+def _arms(now: Situation) -> np.ndarray:
+    """For each seat of a meeting, from the car's own on: whether it is taken, the junction's middle in that car's axes,
+    and its speed. Unlike the nearest road users, these keep their places."""
+    cars, found = now.scene.bodies[:, :SEATS], np.zeros((len(now.places), SEATS, ARM_SIZE))
+    way = (now.middle[:, :1] - cars["x"] + 1j * (now.middle[:, 1:] - cars["y"])) * np.exp(-1j * cars["yaw"]) / NEAR
+    values = np.ones(cars.shape), way.real, way.imag, np.hypot(cars["vx"], cars["vy"]) / SPEED
+    found[:, : cars.shape[1]] = np.stack(values, 2) * (cars["kind"] != Kind.NONE)[..., None]
+    return found.reshape(len(found), -1)
+
+
+def _seat(now: Situation) -> np.ndarray:
+    return now.seat[:, None] == np.arange(1, SEATS + 1)
+
+
+def _box(size: int) -> spaces.Box:
+    return spaces.Box(-BOUND, BOUND, (size,), np.float32)
+
+
+def _join(*columns: np.ndarray) -> np.ndarray:
+    joined = np.concatenate(columns, 1, dtype=np.float32)
+    return np.minimum(np.maximum(joined, -BOUND, out=joined), BOUND, out=joined)
+
+
+def _state(now: Situation) -> np.ndarray:
+    """Only what the car knows of itself, and the task's own target speed."""
+    state = np.empty((len(now.places), STATE_SIZE), np.float32)
+    _fill_state(state, now.velocity, now.acceleration, now.scene.bodies, now.action, now.course.task.target_speed)
+    return state
+
+
+@inner
+def _fill_state(
+    state: np.ndarray,
+    velocity: np.ndarray,
+    acceleration: np.ndarray,
+    bodies: np.ndarray,
+    action: np.ndarray,
+    target: float,
+) -> None:
+    for world, row in enumerate(state):
+        for axis in range(2):
+            row[axis], row[2 + axis] = velocity[world, axis] / SPEED, acceleration[world, axis] / ACCELERATION
+            row[5 + axis] = action[world, axis]
+        row[4], row[7] = bodies[world, 0].yaw_rate, target / SPEED
+        for i in range(STATE_SIZE):
+            row[i] = min(max(row[i], -BOUND), BOUND)
+
+
+def _seen_from_ego(now: Situation, x: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """World vectors, (worlds, n), as their parts ahead and to the right."""
+    yaw = now.scene.bodies["yaw"][:, :1]
+    return x * np.cos(yaw) + y * np.sin(yaw), y * np.cos(yaw) - x * np.sin(yaw)
+
+
+def _road_ahead(now: Situation) -> tuple[np.ndarray, ...]:
+    points, ego = now.course.points[now.course.ahead(now.places, AHEAD)], now.scene.bodies[:, :1]
+    _, right = _seen_from_ego(now, points["x"] - ego["x"], points["y"] - ego["y"])
+    turn = points["yaw"] - now.course.points["yaw"][now.places["index"]][:, None]
+    return right / AHEAD, turn, 10 * points["curvature"]
+
+
+def _neighbours(now: Situation) -> np.ndarray:
+    return _nearest(now.scene.bodies, int(Kind.VEHICLE), int(Kind.WALKER), LEVEL_GAP).reshape(len(now.places), -1)
+
+
+@kernel
+def _nearest(bodies: np.ndarray, vehicle: int, walker: int, level_gap: float) -> np.ndarray:
+    found, distances = np.zeros((len(bodies), NEIGHBOURS, NEIGHBOUR_SIZE)), np.empty(NEIGHBOURS)
+    for world in range(len(bodies)):
+        ego, rows = bodies[world, 0], found[world]
+        cos, sin, distances[:] = math.cos(ego.yaw), math.sin(ego.yaw), SIGHT**2
+        for other in bodies[world, 1:]:
+            dx, dy, row = other.x - ego.x, other.y - ego.y, NEIGHBOURS - 1
+            if other.kind == 0 or dx * dx + dy * dy >= distances[row] or abs(other.z - ego.z) >= level_gap:
+                continue
+            while row and dx * dx + dy * dy < distances[row - 1]:
+                distances[row] = distances[row - 1]
+                for column in range(NEIGHBOUR_SIZE):
+                    rows[row, column] = rows[row - 1, column]
+                row -= 1
+            distances[row], vx, vy = dx * dx + dy * dy, other.vx - ego.vx, other.vy - ego.vy
+            rows[row, 0], rows[row, 1] = other.kind == vehicle, other.kind == walker
+            rows[row, 2], rows[row, 3] = (dx * cos + dy * sin) / DISTANCE, (dy * cos - dx * sin) / DISTANCE
+            rows[row, 4], rows[row, 5] = (vx * cos + vy * sin) / SPEED, (vy * cos - vx * sin) / SPEED
+            rows[row, 6], rows[row, 7] = math.cos(other.yaw - ego.yaw), math.sin(other.yaw - ego.yaw)
+    return found
+
+
+def _next_light(now: Situation) -> np.ndarray:
+    """Whether it is red, yellow or green, and how far off; all 0 if no light in sight is on."""
+    point, found = now.course.points[now.places["index"]], np.zeros((len(now.places), 4))
+    worlds = np.flatnonzero(point["to_light"] < SIGHT)
+    states = now.scene.lights[worlds, point["light"][worlds]]
+    worlds, states = worlds[states != Light.OFF], states[states != Light.OFF]
+    found[worlds, states] = 1
+    found[worlds, 3] = point["to_light"][worlds] / DISTANCE
+    return found

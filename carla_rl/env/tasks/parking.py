@@ -1,0 +1,100 @@
+"""A task with a [lot]: stop in a given bay, forwards or backwards."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from carla_rl.env import termination as endings
+from carla_rl.env.config.task import Lot, Task
+from carla_rl.env.core import Driving
+from carla_rl.env.route_set import PLACE, Course
+from carla_rl.env.tasks import goals
+from carla_rl.errors import CarlaRLError
+from carla_rl.roads.graph import ROUTE_POINT, SPACING
+from carla_rl.roads.routes import Route
+from carla_rl.roads.town import Town
+from carla_rl.sim import contact
+from carla_rl.sim.scene import BODY, CAR_EXTENTS, START, Kind
+
+APPROACH = 2.5  # a bay's route is its axis, from this far before its centre
+ROLLING = 0.1  # m/s; below this the pedal picks the gear
+
+
+def _heights(town: Town, places: np.ndarray) -> np.ndarray:
+    """Of the ground at each x + iy; NaN where there is no road."""
+    bodies = np.zeros(len(places), BODY)
+    bodies["x"], bodies["y"], bodies["z"] = places.real, places.imag, town.points["z"].max()
+    return contact.ground_under(town, bodies, deepest=np.inf)[:, 0]
+
+
+class Bays(Course):
+    """A route for each bay and each way round. `s` falls short of `goal` by the distance that is left."""
+
+    def __init__(self, task: Task, lot: Lot, town: Town) -> None:
+        self._lot, (origin, axis) = lot, goals.frame(lot)
+        along = (np.arange(lot.bays) - (lot.bays - 1) / 2) * lot.bay_width
+        centres = origin + axis * (along + np.array([[-1j], [1j]]) * (lot.aisle + lot.bay_depth) / 2).ravel()
+        inwards = axis * np.repeat([-1j, 1j], lot.bays)
+        length, width = (np.linspace(-half, half, 9) for half in goals.reach(lot))
+        ground = origin + axis * (length + 1j * width[:, None]).ravel()
+        if np.isnan(heights := _heights(town, np.append(ground, origin))).any():
+            raise CarlaRLError(
+                f"{town.name} has no paved ground under all of the task {task.name}'s lot, which is "
+                f"{2 * length[-1]:g} by {2 * width[-1]:g} m around {lot.centre}. The town Lot has 48 by 22 m. "
+                "Use that, or set lot.centre and the lot's sizes to a car park of this town."
+            )
+        self._height, found = heights[-1], []
+        for turned in (1, -1):
+            for centre, inward in zip(centres, inwards, strict=True):
+                line = centre + inward * np.arange(-APPROACH, 1.5 * SPACING, SPACING)
+                points = np.zeros(len(line), ROUTE_POINT)
+                points["x"], points["y"], points["yaw"] = line.real, line.imag, np.angle(turned * inward)
+                points["z"], points["width"] = self._height, lot.bay_width
+                points["light"], points["to_light"] = -1, np.inf
+                found.append(Route(points, APPROACH))
+        super().__init__(task, found)
+
+    def draw_starts(self, draws: np.ndarray, evaluating: bool) -> tuple[np.ndarray, np.ndarray]:
+        """At rest anywhere in the aisle, facing any way."""
+        lot, (origin, axis) = self._lot, goals.frame(self._lot)
+        route = (draws[:, 0] * 2 * lot.bays).astype(int) + 2 * lot.bays * (draws[:, 4] < lot.backwards)
+        places, starts = np.zeros(len(draws), PLACE), np.zeros(len(draws), START)
+        places["first"], places["end"], places["goal"] = self.bounds[route], self.bounds[route + 1], APPROACH
+        places["index"] = places["first"]
+        room = np.array([lot.bays * lot.bay_width, lot.aisle - 2 * CAR_EXTENTS[0]])
+        at = origin + axis * ((draws[:, 1:3] - 0.5) * room @ (1, 1j))
+        starts["x"], starts["y"], starts["z"] = at.real, at.imag, self._height
+        starts["yaw"], starts["kind"] = (2 * draws[:, 3] - 1) * math.pi, Kind.VEHICLE
+        return places, starts
+
+    def locate(self, places: np.ndarray, bodies: np.ndarray) -> None:
+        ego, bay = bodies[:, 0], self.points[places["first"] + round(APPROACH / SPACING)]
+        off = (ego["x"] - bay["x"] + 1j * (ego["y"] - bay["y"])) * np.exp(-1j * bay["yaw"])
+        places["s"], places["lateral"] = APPROACH - np.abs(off), off.imag
+        places["heading"] = (ego["yaw"] - bay["yaw"] + math.pi) % math.tau - math.pi
+        places["speed"] = ego["vx"] * np.cos(ego["yaw"]) + ego["vy"] * np.sin(ego["yaw"])
+
+
+class Parking(Driving):
+    @staticmethod
+    def course_in(task: Task, town: Town) -> Course:
+        assert task.lot is not None
+        return Bays(task, task.lot, town)
+
+    def _shift(self, controls: np.ndarray) -> None:
+        """The pedal's sign is the way to go. Against the car's motion it brakes, and from rest it picks the gear."""
+        own, speed = controls[:, 0], self.now.velocity[:, 0]
+        pedal = own[:, 0] - own[:, 2]
+        braking = (pedal * speed < 0) & (np.abs(speed) > ROLLING)
+        own[:, 0], own[:, 2] = np.where(braking, 0.0, pedal), np.where(braking, np.abs(pedal), 0.0)
+
+    def _decide(self) -> None:
+        now, lot = self.now, self.task.lot
+        assert lot is not None
+        reached = goals.achieved(now)
+        now.ending[:] = np.where(now.steps >= self.task.max_steps, endings.TIME_LIMIT, 0)
+        now.ending[goals.is_met(lot, reached, goals.desired(now))] = endings.GOAL
+        now.ending[goals.is_outside(lot, reached)] = endings.OFF_ROUTE
+        now.ending[(now.scene.collided > 0) & self.task.endings.collision] = endings.COLLISION

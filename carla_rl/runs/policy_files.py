@@ -1,0 +1,42 @@
+"""Finding a stored policy, and reading what it says of itself. Loads without torch."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import Any
+
+from carla_rl.agents import serialization as weights
+from carla_rl.errors import CarlaRLError
+from carla_rl.files import shipped
+from carla_rl.runs.folder import RunPaths
+
+
+def shipped_policies() -> dict[str, Path]:
+    return {path.stem: path for path in sorted(shipped("models").glob("*.safetensors"))}
+
+
+def find_policy(source: str | os.PathLike[str]) -> Path:
+    """A policy file, the best policy of a run folder (else its last), or failing those a shipped one of that name."""
+    path, ours = Path(source).expanduser(), {name.lower(): file for name, file in shipped_policies().items()}
+    for file in (path, RunPaths(path).best, RunPaths(path).last, ours.get(os.fspath(source).lower(), path)):
+        if file.is_file():
+            return file
+    if path.is_dir():
+        raise CarlaRLError(f"{path} holds no policy. Give a run folder that has policies/, or a .safetensors file.")
+    raise CarlaRLError(
+        f"cannot read the policy {path}: there is no such file. Give a run folder, a .safetensors file, or one of "
+        f"ours: {', '.join(shipped_policies())}."
+    )
+
+
+def read_policy(source: str | os.PathLike[str]) -> tuple[Path, bytes]:
+    try:
+        return (path := find_policy(source)), path.read_bytes()
+    except OSError as error:
+        raise CarlaRLError(f"cannot read the policy {source}: {error.strerror}. Check the path.") from None
+
+
+def policy_notes(source: str | os.PathLike[str]) -> dict[str, Any]:
+    path, data = read_policy(source)
+    return weights.decode("policy", data, str(path))[1]

@@ -1,0 +1,105 @@
+"""Every setting of a run. Those left as None are filled in by `plan` to suit the machine and the simulator."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+import pydantic
+
+from carla_rl.agents.config import USED_ONLY_BY, Agent
+from carla_rl.agents.names import ON_POLICY, Method
+from carla_rl.env.config.gym_env import Foreign
+from carla_rl.env.config.task import Task
+from carla_rl.settings import Settings, setting
+from carla_rl.sim.carla.address import Timeouts
+
+PACING = ("warmup", "steps_per_update", "spare_updates", "replay_size")  # of off-policy methods
+
+
+class Collect(Settings):
+    worlds: int = setting(32, "Worlds or environments, shared out among the actors; a server has one", ge=1, le=65_536)
+    warmup: int | None = setting(None, "Steps of random driving before learning begins", ge=1)
+    steps_per_update: float | None = setting(None, "Steps for each update; the faster side waits", ge=0.01, le=10_000)
+    spare_updates: float | None = setting(None, "Updates for each step that an idle learner goes up to", ge=0, le=100)
+    replay_size: int | None = setting(None, "Transitions that replay holds", ge=1000)
+
+
+class Evaluation(Settings):
+    every: int | None = setting(None, "Steps between evaluations", ge=1)
+    episodes: int | None = setting(None, "Validation episodes in each evaluation", ge=1, le=100_000)
+    videos: int = setting(1, "Videos from each evaluation", ge=0, le=1000)
+    final_videos: int = setting(3, "Videos of the best policy at the end", ge=0, le=1000)
+    bias_episodes: int = setting(2, "Least episodes for measuring value bias; 0 for none", ge=0, le=100_000)
+    stop_at_return: float | None = setting(None, "Stop once the best policy's validation return reaches this")
+    stop_at_success: float | None = setting(None, "The same for its success rate; with both set, both", gt=0, le=1)
+
+
+class Saving(Settings):
+    seconds: float = setting(30.0, "Time between checkpoints, s", gt=0)
+    keep: int = setting(3, "Checkpoints to keep", ge=2, le=10_000)
+    replay: bool = setting(True, "Whether checkpoints hold replay")
+    snapshot_every: int = setting(0, "Steps between numbered copies of the policy; 0 for none", ge=0)
+
+
+class Faults(Settings):
+    silence: float = setting(60.0, "A process that reports nothing for this long is replaced, s", ge=1)
+    retries: int = setting(5, "Failures of one part in a row, with no progress between, that are put up with", ge=0)
+    wait: float = setting(300.0, "How long a lost server may take to come back, s", gt=0)
+    recycle_steps: int = setting(0, "Restart a server of ours after this many steps; 0 for never", ge=0)
+    recycle_megabytes: int = setting(0, "Restart a server of ours that uses more memory; 0 for never", ge=0)
+
+
+class Config(Settings):
+    algo: Method = setting("dsac", "The learning algorithm")
+    seed: int = setting(0, "Seeds the networks, exploration and training episodes", ge=0, le=2**63 - 1)
+    steps: int | None = setting(None, "Stop after this many environment steps in all", ge=100)
+    minutes: float | None = setting(None, "Stop after this long in all; alone, it lifts the step budget", gt=0)
+    sim: Literal["auto", "builtin", "carla"] = setting("auto", "The simulator; auto prefers servers that we started")
+    servers: tuple[str, ...] = setting((), "Servers, each as HOST:PORT")
+    actors: int | None = setting(None, "Actor processes", ge=1, le=1024)
+    learners: int = setting(1, "Learner processes, one for each GPU; they share each batch", ge=1, le=64)
+    ray: str = setting("", "The address of a Ray cluster to run the actors on")
+    device: str = setting("auto", "The learner's device: auto, cpu, cuda or cuda:N")
+    gpus: tuple[int, ...] = setting((), "The GPUs that learners may choose from; by default all")
+    serial: bool = setting(False, "Run everything in one process, repeatably")
+    init_from: str = setting("", "The policy whose weights the run starts from")
+    task: Task | None = None
+    env: Foreign | None = None
+    agent: Agent = Agent()
+    collect: Collect = Collect()
+    eval: Evaluation = Evaluation()
+    checkpoint: Saving = Saving()
+    timeouts: Timeouts = Timeouts()
+    faults: Faults = Faults()
+
+    @pydantic.model_validator(mode="after")
+    def _consistent(self, info: pydantic.ValidationInfo) -> Config:
+        if info.context:  # only a part so far
+            return self
+        for name, methods in USED_ONLY_BY.items():
+            if self.algo not in methods and getattr(self.agent, name) != Agent.model_fields[name].default:
+                raise ValueError(f"agent.{name} has no effect on {self.algo}; it is for {', '.join(methods)}.")
+        if self.agent.network.separate and self.algo != "maddpg":
+            raise ValueError(f"agent.network.separate is for maddpg; {self.algo} has one policy for all. Leave it out.")
+        if self.algo in ON_POLICY:
+            self._check_rollouts()
+        if self.env and (self.task or self.servers or self.sim == "carla"):
+            raise ValueError("--env goes with no task, town, --obs or server. Leave those out.")
+        if self.agent.batch_size % self.learners:
+            raise ValueError(f"agent.batch_size ({self.agent.batch_size}) must be a multiple of --learners.")
+        if self.serial and (self.learners > 1 or self.ray):
+            raise ValueError("--serial is one process, so it cannot go with --learners or --ray.")
+        if self.ray and (self.faults.recycle_steps or self.faults.recycle_megabytes):
+            raise ValueError("servers on a cluster cannot be recycled. Leave out the faults.recycle_* settings.")
+        return self
+
+    def _check_rollouts(self) -> None:
+        rollout = self.agent.ppo.rollout
+        for name in PACING:
+            if getattr(self.collect, name) is not None:
+                raise ValueError(f"collect.{name} has no effect on ppo, which is paced by agent.ppo.rollout.")
+        if not self.agent.batch_size <= rollout <= (self.steps or rollout):
+            raise ValueError(
+                f"agent.ppo.rollout ({rollout:,}) must be at least agent.batch_size ({self.agent.batch_size:,}), and "
+                "at most --steps. Change one of them."
+            )

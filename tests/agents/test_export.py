@@ -1,0 +1,59 @@
+"""Policies as ONNX, and the live window."""
+
+import json
+
+import gymnasium as gym
+import numpy as np
+import onnxruntime
+import pytest
+import support
+import torch
+from gymnasium import spaces
+
+import carla_rl
+from carla_rl import CarlaRLError, export
+from carla_rl.agents.config import Agent
+from carla_rl.agents.networks import PolicyNetwork
+from carla_rl.agents.policy.onnx_export import to_onnx
+from carla_rl.agents.policy.policy import Policy
+from carla_rl.agents.policy.spec import Design
+from carla_rl.agents.spaces import Layout
+from carla_rl.env.config.files import load_task
+from carla_rl.runs.env_spec import TaskProblem
+
+
+def untrained(layout, algo="dsac", **senses):
+    torch.manual_seed(0)
+    design = Design.of(algo, layout, Agent.parse({"observation": senses}))
+    return Policy(PolicyNetwork(design).requires_grad_(False), design, {"steps": 0})
+
+
+def test_a_run_is_exported_and_other_files_are_left_alone(finished_run, tmp_path):
+    assert support.command("export", finished_run, "--onnx", tmp_path / "a b.onnx").stderr == ""
+    policy, session = carla_rl.load_policy(finished_run), onnxruntime.InferenceSession(tmp_path / "a b.onnx")
+    seen = np.array(support.drive(gym.make("CarlaRL/Straight-v0", obs="vector"), policy, 0)[0])
+    assert np.abs(session.run(["action"], {"observation": seen})[0] - policy(seen)).max() < 1e-4
+    with pytest.raises(CarlaRLError, match=r"is no \.onnx file"):
+        export.main([str(finished_run), "--onnx", str(finished_run / "run.json")])
+
+
+def test_the_view_goes_in_raw():
+    policy, envs = untrained(TaskProblem(load_task("Town")).layout()), gym.make_vec("CarlaRL/Town-v0", 9)
+    session, seen = onnxruntime.InferenceSession(to_onnx(policy)), envs.reset(seed=0)[0]
+    assert policy(seen).std(0).min() > 1e-3
+    for rows in (np.s_[:1], np.s_[:]):
+        batch = {key: value[rows] for key, value in seen.items()}
+        assert np.abs(session.run(None, batch)[0] - policy(batch)).max() < 1e-4
+
+
+@pytest.mark.parametrize("with_numbers", [True, False])
+def test_history_normalising_and_action_bounds_are_inside(with_numbers):
+    numbers = {"n": spaces.Box(-9, 9, (2, 2))} if with_numbers else {}
+    space = spaces.Dict({"picture": spaces.Box(0, 255, (20, 24, 3), np.uint8), **numbers}, seed=0)
+    layout = Layout.of(space, spaces.Box(np.float32([0, -3]), np.float32([5, -1])), {})
+    policy = untrained(layout, "td3", history=3, spacing="doubling", normalise=True)
+    policy._network.encoder.normaliser.moments += torch.tensor([[1.0], [20.0]])
+    session, seen = onnxruntime.InferenceSession(to_onnx(policy)), [space.sample() for _ in range(6)]
+    back = json.loads(session.get_modelmeta().custom_metadata_map["carla_rl"])["steps_back"]
+    inputs = {key: np.stack([seen[-1 - steps][key] for steps in back])[None] for key in space}
+    assert np.abs(session.run(None, inputs)[0] - [policy(each) for each in seen][-1]).max() < 1e-4

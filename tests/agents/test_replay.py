@@ -1,0 +1,182 @@
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import threading
+
+import counting
+import numpy as np
+import pytest
+import support
+from hypothesis import given
+from hypothesis import strategies as st
+from small_agents import FLAT
+
+from carla_rl import SimulatorError
+from carla_rl.agents.replay.buffer import Replay, Transitions
+from carla_rl.agents.shared_memory import Latest
+from carla_rl.env.config.files import load_task
+from carla_rl.runs.env_spec import TaskProblem
+from carla_rl.runs.replay_archive import ReplayArchive
+from carla_rl.training.config.resolve import Plan
+from carla_rl.training.config.schema import Config
+from carla_rl.training.shared_state import Shared
+
+links = st.lists(st.lists(st.booleans(), min_size=3, max_size=3), min_size=1, max_size=60)
+
+
+def filled(rows, capacity):
+    """Cell (row, world) observes 10 * row + world, and is paid that."""
+    replay = Replay(FLAT, capacity, actors=1, worlds=3)
+    for row, linked in enumerate([[False] * 3, *rows]):
+        numbers = 10.0 * row + np.arange(3)
+        replay.shards[0].append({"observation": numbers[:, None]}, reward=numbers, linked=linked)
+    return replay
+
+
+def held(replay):
+    """Every transition that can be drawn."""
+    if not replay.size:
+        return set()
+    drawn = replay.sample(5000, np.random.default_rng(0))
+    assert np.array_equal(drawn.observation["observation"][:, 0] + 10, drawn.reward)
+    assert np.array_equal(drawn.next_observation["observation"][:, 0], drawn.reward)
+    return set(drawn.reward.tolist())
+
+
+@given(links, st.integers(24, 120))
+def test_replay_holds_exactly_the_newest_linked_transitions(rows, capacity):
+    replay = filled(rows, capacity)
+    every = [10 * row + world for row, linked in enumerate(rows, 1) for world in range(3) if linked[world]]
+    expected = {number for number in every if number // 10 > len(rows) - (replay.shards[0].rows - 2)}
+    assert held(replay) == expected
+    assert (replay.steps, replay.size) == (len(every), len(expected))
+
+
+@given(links, st.integers(24, 120), st.integers(1, 3), st.integers(1, 4))
+def test_replay_comes_back_from_disk_in_any_shape(tmp_path_factory, rows, capacity, actors, worlds):
+    replay, archive = filled(rows, capacity), ReplayArchive(tmp_path_factory.mktemp("replay"))
+    index = archive.save(replay, 1, with_rows=True)
+    same, other = Replay(FLAT, capacity, 1, 3), Replay(FLAT, 1000, actors, worlds)
+    assert archive.load(same, index, pytest.fail)
+    archive.load(other, index, pytest.fail)
+    assert held(same) == held(replay) >= held(other)
+    assert other.size > replay.size - worlds
+    assert same.steps == other.steps == replay.steps
+
+
+def test_shards_are_sampled_in_proportion_to_their_size():
+    replay = Replay(FLAT, 1000, actors=2, worlds=1)
+    for shard, count in zip(replay.shards, (100, 300), strict=True):
+        for row in range(count + 1):
+            shard.append({"observation": np.zeros((1, 1))}, reward=count, linked=row > 0)
+    assert (replay.sample(20_000, np.random.default_rng(0)).reward == 300).mean() == pytest.approx(0.75, abs=0.01)
+
+
+def test_a_transition_takes_less_than_9_kb():
+    replay = Replay(TaskProblem(load_task("Straight")).layout(), 10_000, actors=2, worlds=16)
+    assert sum(len(shard.block.bytes) for shard in replay.shards) / 10_000 < 9000
+
+
+def test_a_reader_never_sees_half_of_a_publication():
+    latest, versions = Latest(), set()
+
+    def publish():
+        for version in range(1, 400):
+            latest.publish(bytes([version % 256]) * (1_000_000 + version))
+
+    writer = threading.Thread(target=publish)
+    writer.start()
+    while writer.is_alive() or not versions:
+        version, data = latest.read()
+        assert data == bytes([version % 256]) * (1_000_000 + version if version else 0)
+        versions.add(version)
+    assert latest.read()[0] == 399
+
+
+def counting_run(actors):
+    collect = {"worlds": 4 * actors, "replay_size": 1000, "warmup": 10**12}
+    return Shared(
+        Plan(
+            Config.parse({"actors": actors, "collect": collect}),
+            TaskProblem(load_task("Straight")),
+            counting.LAYOUT,
+            ("cpu",),
+            (),
+        )
+    )
+
+
+def everything_in(shard):
+    _, rows = shard.read(shard.oldest, shard.head)
+    linked = rows["linked"][1:]
+    before, after = (
+        {"observation": part[linked]} for part in (rows["obs.observation"][:-1], rows["obs.observation"][1:])
+    )
+    return Transitions(before, *(rows[name][1:][linked] for name in ("action", "reward", "terminated")), after, None)
+
+
+def test_a_step_that_the_simulator_did_not_finish_is_dropped():
+    shared = counting_run(actors=1)
+    for life in range(1, 12):
+        actor = counting.actor_on(counting.CountingEnv(life, 4, fails_after=life), shared, 0)
+        for _ in range(life):
+            actor.step()
+        with pytest.raises(SimulatorError):
+            actor.step()
+    identities = counting.check(everything_in(shared.replay.shards[0]))
+    assert len(set(identities)) == len(identities) == shared.replay.steps > 150
+
+
+@pytest.mark.slow
+def test_no_bad_transition_reaches_replay_under_random_kills():
+    shared, rng, torn_writes = counting_run(actors=2), np.random.default_rng(0), 0
+    nurses = [
+        subprocess.Popen(
+            [sys.executable, counting.__file__],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            pass_fds=shared.descriptors,
+        )
+        for _ in range(2)
+    ]
+    pids = [0, 0]
+
+    def start(index, life):
+        nurses[index].stdin.write(b"%d\n" % life)
+        nurses[index].stdin.flush()
+        pids[index] = int(nurses[index].stdout.readline())
+
+    def kill(index):
+        os.kill(pids[index], signal.SIGKILL)
+        pids[index] = 0
+        assert int(nurses[index].stdout.readline()) == signal.SIGKILL
+
+    try:
+        for index, nurse in enumerate(nurses):
+            pickle.dump((shared, index), nurse.stdin)
+            start(index, life=index)
+        support.wait_for(lambda: all(shard.size for shard in shared.replay.shards))
+        for life in range(2, 152):
+            index = rng.integers(2)
+            shard = shared.replay.shards[index]
+            until = shard.head + rng.integers(1, 60)
+            while shard.head < until:
+                counting.check(shared.replay.sample(16, rng))  # while both actors write
+            kill(index)
+            identities = counting.check(everything_in(shard))
+            assert len(set(identities)) == len(identities) == shard.size
+            unfinished, last = (shard.data["obs.observation"][row % shard.rows] for row in (shard.head, shard.head - 1))
+            torn_writes += bool(
+                unfinished[0, counting.LIFE] == last[0, counting.LIFE]
+                and unfinished[0, counting.EPISODE] >= last[0, counting.EPISODE]
+            )
+            start(index, life)
+    finally:
+        for index, nurse in enumerate(nurses):
+            if pids[index]:
+                kill(index)
+            nurse.communicate()
+    assert torn_writes, "no kill fell in the middle of a write"
+    assert min(shard.head for shard in shared.replay.shards) > 5 * shard.rows

@@ -1,0 +1,55 @@
+"""What each release stored opens, whole. tools/store_examples.py adds a release; none is ever changed."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+import support
+
+from carla_rl import evaluate, train
+from carla_rl.env import termination as endings
+from carla_rl.env.config.files import load_task
+from carla_rl.evaluation import metrics as scores
+from carla_rl.evaluation.frames import frames
+from carla_rl.review.report import write_report
+from carla_rl.runs.episode_archive import Archive
+from carla_rl.runs.folder import RunPaths
+from carla_rl.runs.metrics import read_rows
+
+RELEASES = sorted((support.ROOT / "tests" / "stored").iterdir())
+RUNS = [path.parent for release in RELEASES for path in sorted(release.glob("*/run.json"))]
+
+
+@pytest.fixture(params=RUNS, ids=lambda run: f"{run.parent.name}-{run.name}")
+def run(request, tmp_path):
+    return shutil.copytree(request.param, tmp_path / "run")
+
+
+def test_it_resumes_with_its_counts_replay_and_curves(run, capsys):
+    before, curves = json.loads((run / "run.json").read_text()), read_rows(run / "evals.jsonl")
+    replay = read_rows(run / "metrics.jsonl")[-1]["replay_size"]
+    assert train.main(["--resume", str(run), "--steps", str(before["steps"] + 150)]) == 0
+    said = f"step {before['steps']:,} and update {before['updates']:,}, with "
+    assert f"{said}{replay:,} transitions" in capsys.readouterr().out
+    assert json.loads((run / "run.json").read_text())["updates"] > before["updates"]
+    assert read_rows(run / "evals.jsonl")[: len(curves)] == curves
+
+
+def test_its_episodes_give_their_own_figures_and_frames_and_its_policy_drives(run, capsys):
+    (archive,) = map(Archive, run.glob("episodes/*.zip"))
+    for episode in archive.episodes(list(archive.rows)):
+        for key, value in scores.row(episode).items():
+            assert value == pytest.approx(archive.rows[episode.number][key], abs=0.02), key
+        assert np.ptp(next(frames(episode, ""))) > 200
+    write_report(RunPaths(run))
+    assert f"episode/0/{archive.name}/0" in (run / "report.html").read_text()
+    evaluate.main([str(run), "--episodes", "1", "--json"])
+    assert json.loads(capsys.readouterr().out)["task"] == archive.task.name
+
+
+@pytest.mark.parametrize("release", RELEASES, ids=lambda release: release.name)
+def test_task_and_vehicle_files_mean_what_they_did(release):
+    task = load_task(release / "follow.toml")
+    assert (task.towns, task.vehicle.throttle, task.traffic.leader) == (("Ring",), 0.9, True)
+    assert endings.NAMES[:8] == ("", "goal", "time_limit", "blocked", "off_route", "red_light", "collision", "halted")

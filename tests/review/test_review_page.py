@@ -1,0 +1,190 @@
+"""The review page and report.html, in Chromium."""
+
+import csv
+import json
+import re
+import shutil
+import xml.etree.ElementTree as ET
+import zipfile
+
+import numpy as np
+import psutil
+import pytest
+import support
+from PIL import Image
+from playwright.sync_api import expect, sync_playwright
+from support import TINY, settings
+
+from carla_rl.runs.episode_archive import Archive
+from carla_rl.runs.metrics import read_rows
+
+pytestmark = pytest.mark.slow
+expect.set_options(timeout=60_000)
+MARKUP = "<img src=x onerror=alert(1)><!--<script>"
+
+
+@pytest.fixture(scope="module")
+def browser():
+    if not (path := shutil.which("chromium") or shutil.which("chromium-browser")):
+        pytest.skip("needs chromium on PATH")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=path)
+
+
+@pytest.fixture
+def page(browser):
+    """It fails the test on a script error, or a request that leaves this machine."""
+    page, faults = browser.new_page(viewport={"width": 1400, "height": 900}), []
+    page.set_default_timeout(60_000)
+    page.on("pageerror", lambda error: faults.append(error))
+    page.on("dialog", lambda dialog: (faults.append(dialog.message), dialog.dismiss()))
+    page.route(
+        re.compile(r"https?://(?!127\.0\.0\.1:)"), lambda route: (faults.append(route.request.url), route.abort())
+    )
+    yield page
+    page.close()
+    assert faults == []
+
+
+@pytest.fixture(scope="module")
+def seeds(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("seeds")
+    changes = settings(eval__every=1500, eval__episodes=12, eval__final_videos=1, task__name=f'"{MARKUP}</script>"')
+    for seed in (0, 1):
+        support.command(
+            "train", *TINY, "--serial", "--steps", 4500, "--seed", seed, *changes, "--out", folder / f"{MARKUP}{seed}"
+        )
+    return sorted(folder.iterdir())
+
+
+def video_times(page):
+    return page.eval_on_selector_all("video", "all => all.map((video) => (video.seeking ? -1 : video.currentTime))")
+
+
+def wait_for_frames(page, *moments):
+    support.wait_for(lambda: video_times(page) == pytest.approx([(each + 0.5) / 10 for each in moments], abs=0.03))
+
+
+def plays_and_seeks(page, last):
+    expect(page.locator("video")).to_be_visible()
+    page.keyboard.press("End")
+    wait_for_frames(page, last)
+    page.keyboard.press("ArrowLeft")
+    wait_for_frames(page, last - 1)
+    page.keyboard.press("Home")
+    wait_for_frames(page, 0)
+    first = page.locator("video").screenshot()
+    page.keyboard.press("[")
+    page.keyboard.press(" ")
+    support.wait_for(lambda: video_times(page)[0] > 0.3)
+    expect(page.locator(".rate")).to_have_text("0.5×")
+    box = (chart := page.locator(".trace").first).bounding_box()
+    chart.click(position={"x": 40 + (box["width"] - 52) * 5 / last, "y": 30})
+    wait_for_frames(page, 5)
+    assert page.locator("video").screenshot() != first
+
+
+def test_from_a_curve_to_an_episode_that_plays_and_seeks(page, seeds, review):
+    page.goto(review(seeds[0]))
+    expect(page.locator("#heading")).to_contain_text(MARKUP)
+    page.locator(".plot").nth(1).locator(".point").first.click(force=True)
+    archive = Archive(min(seeds[0].glob("episodes/*.zip")))
+    order = archive.worst_first()
+    expect(page.locator(".gallery a")).to_have_count(12)
+    assert [int(re.search(r"#(\d+)", text)[1]) for text in page.locator(".gallery a").all_inner_texts()] == order
+    page.locator(".gallery a").nth(1).click()
+    (episode,) = archive.episodes(order[1:2])
+    plays_and_seeks(page, len(episode.rewards) - 1)
+    readings = page.locator(".readings").all_inner_texts()
+    assert float(re.search(r"speed (\S+)", readings[0])[1]) == pytest.approx(
+        episode.moments.places["speed"][5], abs=0.011
+    )
+    assert [float(each) for each in readings[-1].split("±")] == pytest.approx(
+        [episode.critic[key][5] for key in ("q", "sigma")], abs=0.011
+    )
+    page.keyboard.press("n")
+    expect(page.get_by_text(f"episode {order[2]}")).to_be_visible()
+
+
+def test_two_drivers_play_in_step(page, seeds, review):
+    page.goto(review(seeds[0].parent) + "#player")
+    choice = page.get_by_label("Compare with")
+    expect(choice.locator("option")).to_have_count(2 + 2 + 3)
+    for index, title in ((1, "Scripted expert"), (6, seeds[1].name)):
+        choice.select_option(index=index)
+        expect(page.locator(".stages h2").nth(1)).to_contain_text(title)
+        expect(page.locator("video:visible")).to_have_count(2)
+        for key in ("End", "Home", "ArrowRight", "ArrowRight"):
+            page.keyboard.press(key)
+        wait_for_frames(page, 2, 2)
+
+
+def test_seeds_are_grouped_with_intervals_and_exported(page, seeds, review, tmp_path):
+    page.goto(review(*seeds))
+    for form in ("CSV", "SVG", "PNG"):
+        with page.expect_download() as download:
+            page.locator(".charts .card").nth(1).get_by_text(form).click()
+        download.value.save_as(tmp_path / form)
+    with (tmp_path / "CSV").open() as file:
+        last = [row for row in csv.DictReader(file) if row["low"]][-1]
+    returns = [read_rows(run / "evals.jsonl")[-1]["return_mean"] for run in seeds]
+    assert last["curve"] == f"{MARKUP}</script>, dsac (2 seeds)"
+    assert float(last["value"]) == pytest.approx(np.mean(returns), abs=0.1)
+    assert float(last["high"]) - float(last["value"]) == pytest.approx(12.706 * np.ptp(returns) / 2, abs=0.5)
+    assert MARKUP in "".join(ET.parse(tmp_path / "SVG").getroot().itertext())
+    assert Image.open(tmp_path / "PNG").size == (1920, 1260)
+
+
+def test_the_report_works_from_disk_after_a_move(page, seeds, tmp_path):
+    moved = shutil.copytree(seeds[0], tmp_path / "déplacé #1")
+    page.goto((moved / "report.html").as_uri())
+    expect(page.locator(".tiles")).to_contain_text(f"{MARKUP}</script>")
+    page.get_by_role("link", name="Failure map").click()
+    expect(page.locator(".map canvas")).to_have_attribute("data-drawn", "12")
+    page.get_by_role("link", name="Player").click()
+    archive = Archive(
+        moved / "episodes" / f"step-{json.loads((moved / 'run.json').read_text())['best']['step']:09d}.zip"
+    )
+    plays_and_seeks(page, round(archive.rows[archive.worst_first()[0]]["seconds"] * 10))
+    page.get_by_label("Compare with").select_option("expert")
+    expect(page.locator(".stages h2").nth(1)).to_contain_text("Scripted expert")
+
+
+def test_it_follows_a_run_from_an_empty_folder(page, review, trainer, tmp_path):
+    (tmp_path / "run").mkdir()
+    page.goto(review(tmp_path / "run"))
+    expect(page.locator("#heading")).to_contain_text("not started")
+    run = trainer(*TINY, "--steps", "1e7", *settings(eval__every=3000))
+    actor = page.locator("tr", has_text="actor 0")
+    expect(actor).to_contain_text("running")
+    psutil.Process(run.pid("actor")).kill()
+    expect(actor.locator("td").nth(2)).to_have_text("1")
+    page.get_by_role("link", name="Episodes").click()
+    expect(page.locator(".gallery a")).to_have_count(2)
+    run.process.terminate()
+    expect(page.locator("#heading")).to_contain_text("interrupted")
+
+
+def test_ten_thousand_episodes_are_paged_filtered_and_mapped(page, run_copy, review):
+    (path,) = run_copy.glob("episodes/*.zip")
+    with zipfile.ZipFile(path) as file:
+        members = {name: file.read(name) for name in file.namelist()}
+    first, second = json.loads(members["rows.json"])
+    rows = [{**first, "success": 0, "ending": "collision"}] + [
+        {**second, "episode": n, "success": 1} for n in range(1, 10_000)
+    ]
+    with zipfile.ZipFile(path, "w") as file:
+        for name, data in {**members, "rows.json": json.dumps(rows)}.items():
+            file.writestr(name, data)
+    page.goto(review(run_copy) + "#episodes")
+    expect(page.locator(".gallery a")).to_have_count(48)
+    page.get_by_text("Show more (9,952 left)").click()
+    expect(page.locator(".gallery a")).to_have_count(96)
+    page.get_by_role("link", name="Failure map").click()
+    expect(page.locator(".map canvas")).to_have_attribute("data-drawn", "10000")
+    page.get_by_role("button", name="collision 1").click()
+    expect(canvas := page.locator(".map canvas")).to_have_attribute("data-drawn", "1")
+    canvas.screenshot(path=run_copy / "map.png")
+    y, x = np.argwhere((np.array(Image.open(run_copy / "map.png"))[..., :3] == (0xF4, 0x3F, 0x3F)).all(2)).mean(0)
+    canvas.click(position={"x": x, "y": y})
+    expect(page.get_by_text("episode 0")).to_be_visible()

@@ -1,0 +1,125 @@
+"""Cameras and weather, from the plain picture to the video."""
+
+import contextlib
+import math
+
+import av
+import gymnasium as gym
+import numpy as np
+import pytest
+import support
+from hypothesis import given
+from hypothesis import strategies as st
+
+from carla_rl import CarlaRLError, Expert, load_policy
+from carla_rl.env.config.files import load_task
+from carla_rl.evaluation.envs import Track
+from carla_rl.roads import catalog
+from carla_rl.runs import episode
+from carla_rl.runs.episode_archive import Archive
+from carla_rl.sim.carla.address import Server
+from carla_rl.sim.perspective import frame, perspective_of
+from carla_rl.sim.scene import START, Kind, bodies_at
+from carla_rl.sim.settings import PRESETS
+
+carla = pytest.importorskip("carla")
+
+
+@given(st.floats(-180, 180), st.floats(-89, 20), st.floats(-180, 180), st.floats(40, 120), st.floats(-0.2, 0.2))
+def test_a_walker_appears_where_carlas_own_projection_puts_it(yaw, pitch, roll, fov, aside):
+    at = carla.Transform(carla.Location(100, 0, 30), carla.Rotation(pitch, yaw, roll))
+    middle = at.transform(carla.Location(15, 15 * aside, 1))
+    walker = bodies_at(np.array([(middle.x, middle.y, middle.z - 0.93, 0, 0, 0, Kind.WALKER)], START))
+    pose, view = frame((100, 0, 30), *np.radians([pitch, yaw, roll])), perspective_of(catalog.load("Ring"))
+    assert pose == pytest.approx(np.array(at.get_matrix()), abs=1e-5)
+    shown, empty = (view.draw(pose, (320, 240), fov, bodies, np.zeros(0, np.int8)) for bodies in (walker, walker[:0]))
+    focal = 160 / math.tan(math.radians(fov) / 2)
+    found = np.argwhere((shown != empty).any(2)).mean(0) + 0.5
+    assert found == pytest.approx((120 - focal / 15, 160 + focal * aside), abs=2.5)
+
+
+@pytest.mark.parametrize("key", ["width", "height", "fov", "x", "z", "pitch"])
+def test_the_mounting_is_a_setting(key):
+    usual, changed = (
+        gym.make("CarlaRL/Straight-v0", obs="camera", camera=camera).reset(seed=0)[0]["camera"]
+        for camera in ({}, {key: 20})
+    )
+    assert usual.shape == (3, 48, 96)
+    assert not np.array_equal(usual, changed)
+
+
+def test_each_image_from_a_server_is_that_of_its_own_tick(lite):
+    options = {"obs": "camera", "town": "Grid", "mode": "eval", "traffic": {"vehicles": 30, "signals": True}}
+    with gym.make("CarlaRL/Straight-v0", server=lite().address, **options) as env:
+        driving, expert = env.unwrapped.driving, Expert(env)
+        for seed in range(2):
+            observation, _ = env.reset(seed=seed)
+            for _ in range(40):
+                earlier, observation = observation, env.step(expert() + np.array([0, 0.1], np.float32))[0]
+                scene = driving.now.scene
+                drawn = perspective_of(driving.simulator.town).from_ego(
+                    driving.task.camera, scene.bodies[0], scene.lights[0]
+                )
+                own, stale = (
+                    np.abs(each["camera"].transpose(1, 2, 0) - drawn.astype(float)).mean()
+                    for each in (observation, earlier)
+                )
+                assert own < min(0.05, stale)
+
+
+def test_weather_is_drawn_by_the_seed_shows_in_the_picture_and_is_put_back(lite):
+    server = lite("--town", "Ring")
+    (world := server.client().get_world()).set_weather(carla.WeatherParameters.WetSunset)
+    noon, seen = str(carla.WeatherParameters.ClearNoon), []
+    weather = {"presets": "clearnoon,HardRainNight", "jitter": 0.3}
+    with gym.make("CarlaRL/Straight-v0", server=server.address, town="Ring", obs="camera", weather=weather) as env:
+        for seed in (*range(12), 0):
+            seen.append((env.reset(seed=seed)[0]["camera"].mean(), world.get_weather()))
+    assert seen[0][1] == seen[-1][1]
+    assert len({each.sun_altitude_angle for _, each in seen if not each.precipitation}) > 1
+    assert {(each.precipitation > 0, brightness < 60) for brightness, each in seen} == {(True, True), (False, False)}
+    assert (world.get_weather(), str(carla.WeatherParameters.ClearNoon)) == (carla.WeatherParameters.WetSunset, noon)
+
+
+def test_weather_names_are_carlas_and_need_a_server():
+    assert set(PRESETS) == {name for name in dir(carla.WeatherParameters) if name[0].isupper()} - {"Default"}
+    assert load_task("Straight", {"weather": {"presets": "all"}}).weather.presets == PRESETS
+    with pytest.raises(CarlaRLError, match="Did you mean 'ClearNoon'"):
+        load_task("Straight", {"weather": {"presets": "ClearNon"}})
+    with pytest.raises(CarlaRLError, match="has no weather"):
+        gym.make("CarlaRL/Straight-v0", obs="camera", weather={"jitter": 1})
+
+
+def test_only_the_worst_episodes_keep_their_images(lite, monkeypatch):
+    monkeypatch.setattr(episode, "MOST_PICTURED", 2)
+    task = load_task("Straight", {"obs": "camera", "max_steps": 5})
+    with contextlib.closing(Track(task, Server.parse(lite().address), 5)) as track:
+        episodes = sorted(track.drive(Expert, 0), key=lambda each: each.merit)
+    assert [len(each.images.get("front", ())) for each in episodes] == [6, 6, 0, 0, 0]
+
+
+@pytest.mark.slow
+def test_a_run_on_a_servers_camera_films_its_own_images_with_the_chase_camera(lite, tmp_path):
+    changes = support.settings(task__chase="true", task__weather__presets="ClearNight", eval__final_videos=1)
+    run = ["--obs", "camera", "--serial", "--servers", lite().address, "--steps", 400, "--out", tmp_path / "run"]
+    support.command("train", *support.TINY, *changes, *run)
+    with av.open(str(next(tmp_path.glob("run/videos/*.mp4")))) as container:
+        picture = next(container.decode(video=0)).to_ndarray(format="rgb24")
+    assert 10 < picture[:360, 300:800].mean() < 60  # a redrawn one would be in daylight
+    (stored,) = Archive(next(tmp_path.glob("run/episodes/*.zip"))).episodes([0])
+    assert {name: each.shape for name, each in stored.at(0).scene.pictures.items()} == {
+        "front": (1, 48, 96, 3),
+        "chase": (1, 360, 800, 3),
+    }
+    policy = load_policy(tmp_path / "run")
+    assert policy(gym.make("CarlaRL/Straight-v0", obs="camera").reset(seed=0)[0]).shape == (2,)
+
+
+def test_a_camera_is_refused_on_a_server_without_a_renderer(fleet, tmp_path):
+    support.command("fleet", "start", "--lite", "--no-render", "--port", port := support.free_port())
+    refusal = support.command("train", "--task", "Straight", "--obs", "camera", "--out", tmp_path / "run", status=2)
+    assert "was started with --no-render" in refusal.stderr
+    assert not (tmp_path / "run").exists()
+    with pytest.raises(CarlaRLError, match="--no-render"):
+        gym.make("CarlaRL/Straight-v0", server=f"localhost:{port}", mode="eval", chase=True)
+    gym.make("CarlaRL/Straight-v0", server=f"localhost:{port}").close()

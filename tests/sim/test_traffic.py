@@ -1,0 +1,223 @@
+"""Other cars, walkers and signals, on the built-in simulator."""
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import support
+import xodr
+from gymnasium.utils.env_checker import data_equivalence
+
+from benchmarks.traffic import Unattended, census
+from carla_rl import CarlaRLError, Expert
+from carla_rl.env.config.task import CHANNELS
+from carla_rl.env.expert import Heedless
+from carla_rl.roads import catalog
+from carla_rl.sim import vehicle
+from carla_rl.sim.scene import Kind, Light
+from carla_rl.sim.traffic import rules, sight
+from carla_rl.sim.traffic.lights import Cycle
+from carla_rl.sim.traffic.settings import Traffic
+
+FAULTS = ("car_collisions", "walker_collisions", "signals_run", "jams")
+
+
+def shows(observation, channel):
+    return observation["bev"][CHANNELS.index(channel)].any()
+
+
+@pytest.mark.parametrize("town", ["Grid", "Ring", "Roundabout", "Village", "Town10HD"])
+def test_traffic_flows_without_collisions_or_jams(town, real_map):
+    result = census(real_map(town) if "Town" in town else town, Traffic(vehicles=50, walkers=100, signals=True), 300)
+    assert [result[fault] for fault in FAULTS] == [0] * 4
+    assert result["cars"] == 50
+    assert result["km"] > 50 * 300 * 1.5 / 1000
+
+
+def test_the_census_sees_what_goes_wrong(monkeypatch):
+    settings = Traffic(density="dense", signals=True, crossing_every=20)
+    with monkeypatch.context() as patch:
+        patch.setattr(sight, "scan", lambda worlds, bodies, cars, *_: cars["limit"].fill(np.inf))
+        patch.setattr(rules, "obey", lambda *_: None)
+        blind = census("Grid", settings, 90)
+    assert min(blind["car_collisions"], blind["walker_collisions"]) > 0
+    monkeypatch.setattr(Cycle, "states", lambda self, clock: np.zeros((1, len(self._group)), np.int8))
+    assert census("Grid", Traffic(vehicles=10, signals=True), 300)["jammed_at_end"] == 10
+
+
+def test_drivers_differ_in_speed_and_gap_and_queue_behind_the_ego():
+    env = gym.make(
+        "CarlaRL/Lane-v0", obs="vector", traffic={"vehicles": 60}, max_steps=900, endings={"blocked_seconds": 99}
+    )
+    infos = support.drive(env, lambda _: (-1, 0), 1)[2]
+    driving = env.unwrapped.driving
+    cars, bodies = driving.traffic.cars[0, 1:], driving.now.scene.bodies[0, 1:]
+    waiting = cars["speed"] < 0.1
+    assert infos[-1]["ending"] == "time_limit"
+    assert waiting.sum() >= 3
+    assert np.hypot(bodies["x"] - infos[-1]["x"], bodies["y"] - infos[-1]["y"])[waiting].min() < 9
+    assert np.ptp(cars["clearance"][waiting]) > 0.3
+    assert np.ptp(cars["speed"][cars["clearance"] > 40]) > 1
+
+
+def test_walkers_keep_to_the_pavements_unless_they_cross():
+    for every, crossing in ((1e9, False), (20, True)):
+        world = Unattended("Grid", Traffic(walkers=40, crossing_every=every), 0)
+        town, walkers, nearest = world.simulator.town, world.scene.bodies[0, 1:], []
+        lanes = np.concatenate([town.centre_line(lane) for lane in town.driving_lanes])
+        start = walkers.copy()
+        for step in range(300):
+            world.step()
+            if step % 10 == 0:
+                away = np.hypot(walkers["x"][:, None] - lanes["x"], walkers["y"][:, None] - lanes["y"])
+                nearest.append((away - lanes["width"] / 2).min())
+        assert (min(nearest) < 0) == crossing
+        assert max(nearest) < 4
+        assert np.median(np.hypot(walkers["x"] - start["x"], walkers["y"] - start["y"])) > 10
+
+
+@pytest.mark.parametrize("controllers", [True, False])
+def test_lights_take_turns_with_or_without_controllers(controllers, tmp_path):
+    pytest.importorskip("carla")
+    town = catalog.load("Grid")
+    if not controllers:
+        text = (support.ROOT / "envs" / "towns" / "Grid.xodr").read_text()
+        (tmp_path / "bare.xodr").write_text(text.replace("<controller", "<unused").replace("</controller", "</unused"))
+        town = catalog.load(tmp_path / "bare.xodr")
+    lines, states = town.stop_lines, Cycle(town, 1200, 10).states(np.arange(1200) / 10)
+    assert len(set(lines["group"])) == 8
+    assert all(set(column) == {Light.RED, Light.YELLOW, Light.GREEN} for column in states.T)
+    together = (states != Light.RED).T.astype(int) @ (states != Light.RED) > 0
+    same_junction = lines["group"][:, None] == lines["group"]
+    facing = np.cos(lines["yaw"][:, None] - lines["yaw"])
+    assert not together[same_junction & (np.abs(facing) < 0.5)].any()
+    assert (together[same_junction & (facing < -0.9)] != controllers).all()  # Grid's give each arm its own turn
+
+
+def test_waiting_at_a_red_light_is_not_blocked_and_running_it_ends_the_episode():
+    env = gym.make("CarlaRL/Navigate-v0", town="Grid", mode="eval")
+    seen, _, infos = support.drive(env, Expert(env), 0)
+    standing = [step for step, info in enumerate(infos) if step > 50 and info["speed"] < 0.1]
+    assert len(standing) > 50
+    assert infos[-1]["is_success"]
+    assert shows(seen[standing[0]], "red") or shows(seen[standing[0]], "yellow")
+    assert infos[standing[0]]["target_speed"] < 0.5
+    assert {float(each["state"][7]) for each in seen} == {float(np.float32(0.8))}
+    last = support.drive(env, Heedless(env), 0)[2][-1]
+    assert (last["ending"], last["terminated"], last["reward_terms"]["failure"]) == ("red_light", True, -10)
+    assert support.drive(env, lambda _: (-1, 0), 0)[2][-1]["ending"] == "blocked"
+
+
+def test_a_stop_sign_is_drawn_obeyed_and_scored(tmp_path):
+    pytest.importorskip("carla")
+    path = xodr.write(tmp_path, xodr.road(length=400, signals=xodr.stop_sign(200)))
+    route = [{"town": "map", "start": (100, 1.75, 0), "goal": (300, 1.75, 0)}]
+    env = gym.make("CarlaRL/Navigate-v0", town=path, listed=route, mode="eval")
+    seen, _, infos = support.drive(env, Expert(env), 0)
+    halt = next(step for step, info in enumerate(infos) if info["x"] > 150 and info["speed"] < 0.1)
+    assert 192 < infos[halt]["x"] < 197.6
+    assert [shows(seen[halt + shift], colour) for shift in (-5, 5) for colour in ("red", "green")] == [1, 0, 0, 1]
+    assert infos[-1]["is_success"]
+    assert support.drive(env, Heedless(env), 0)[2][-1]["ending"] == "red_light"
+
+    others = census(path, Traffic(vehicles=6, signals=True), 200)
+    assert [others[fault] for fault in FAULTS] == [0] * 4
+    assert others["km"] > 5  # so they came back from the dead ends
+    listed = 'task.listed=[{town="map", start=[100,1.75,0], goal=[300,1.75,0]}]'
+    result = support.scores("heedless", "--task", "Navigate", "--town", path, "--set", listed, "--episodes", 2)
+    assert (result["infractions"]["stop_sign"], result["driving_score"]) == (2, pytest.approx(100 / 1.25))
+
+
+def test_the_leader_brakes_to_a_stop_and_is_seen():
+    env = gym.make("CarlaRL/Follow-v0", mode="eval")
+    for seed in range(3):
+        seen, _, infos = support.drive(env, Expert(env), seed)
+        slowest = min(range(30, len(infos)), key=lambda step: infos[step]["speed"])
+        assert infos[slowest]["speed"] < 1
+        assert shows(seen[slowest], "vehicles")
+        assert infos[-1]["is_success"]
+
+
+@pytest.mark.parametrize(
+    ("task", "most"), [("Follow", 0.2), ("Junction", 0.7), ("Roundabout", 0.95), ("Navigate", 0.4), ("Town", 0.4)]
+)
+def test_the_expert_gets_through_where_a_heedless_driver_does_not(task, most):
+    town = {"Follow": "Ring", "Roundabout": "Roundabout"}.get(task, "Grid")
+    assert support.expert_scores(task, town, 20)["success_rate"] == 1
+    assert support.expert_scores(task, town, 40, driver=Heedless)["success_rate"] <= most
+
+
+def at_speed(wanted):
+    """Steers like the expert, at the speed that `wanted` makes of the situation."""
+
+    def driver_for(env):
+        expert, now = Expert(env), env.unwrapped.driving.now
+
+        def drive(_):
+            speed, actions = now.places["speed"], expert()
+            actions[:, 0] = vehicle.pedal_to_follow((wanted(now) - speed) / 0.3, speed, wanted(now), 0 * speed).clip(
+                -1, 1
+            )
+            return actions
+
+        return drive
+
+    return driver_for
+
+
+@pytest.mark.parametrize(("task", "town"), [("Junction", "Grid"), ("Roundabout", "Roundabout")])
+def test_creeping_through_blindly_is_no_success(task, town):
+    creeping = at_speed(lambda now: np.full(len(now.places), 2.0))
+    assert support.expert_scores(task, town, 30, driver=creeping)["success_rate"] < 0.2
+
+
+def test_keeping_a_long_gap_is_no_failure():
+    careful = at_speed(lambda now: ((now.clearance - 4) / 2).clip(0, 10))
+    assert support.expert_scores("Follow", "Ring", 30, driver=careful)["success_rate"] == 1
+
+
+def test_an_ego_that_lingers_before_a_junction_holds_nobody_up():
+    envs = gym.make_vec("CarlaRL/Junction-v0", 30, mode="eval", obs="vector", endings={"blocked_seconds": 99})
+    envs.reset(seed=0)
+    driver, waits = at_speed(lambda now: 4.0 * (now.places["s"] < 28))(envs), []
+    for _ in range(350):
+        envs.step(driver(None))
+        waits.append(envs.unwrapped.driving.traffic.cars["waited"][:, 1:].max())
+    assert max(waits) < 25
+    assert (np.array(waits[-50:]) < 10).all()
+
+
+def test_a_wreck_is_cleared_away():
+    world = Unattended("Ring", Traffic(vehicles=3), 0)
+    wreck = world.scene.bodies[0, 1].copy()
+    for _ in range(152):
+        world.simulator.motions["speed"][0, 1] = 0
+        world.simulator.scene.bodies[0, 1] = wreck
+        world.scene.bodies["vx"][0, 1] = world.scene.bodies["vy"][0, 1] = 0
+        world.model.look(world.scene)
+        if changes := world.model.turnover(world.scene):
+            break
+    assert [slot for _, slot, start in changes if start["kind"]] == [1]
+
+
+def test_a_world_with_traffic_is_seeded_and_the_same_alone_or_in_a_batch():
+    options = {"max_steps": 40, "traffic": {"vehicles": 80, "walkers": 60}}
+    native, separate = (gym.make_vec("CarlaRL/Town-v0", 3, mode, **options) for mode in (None, "sync"))
+    native.reset(seed=9)
+    native.step(np.ones((3, 2)))
+    assert data_equivalence(native.reset(seed=3)[0], separate.reset(seed=3)[0], exact=True)
+    expert, channels = Expert(native), np.zeros(len(CHANNELS), bool)
+    for _ in range(130):
+        ours, theirs = native.step(actions := expert()), separate.step(actions)
+        assert data_equivalence(ours, theirs, exact=True)
+        channels |= ours[0]["bev"].any((0, 2, 3))
+    assert channels[:7].all()
+
+
+def test_densities_are_nocrashs_and_the_manager_needs_a_server():
+    for density, counts in (("empty", (1, 0)), ("regular", (21, 50)), ("dense", (101, 250))):
+        env = gym.make("CarlaRL/Town-v0", traffic={"density": density})
+        env.reset(seed=0)
+        kinds = env.unwrapped.driving.now.scene.bodies["kind"]
+        assert ((kinds == Kind.VEHICLE).sum(), (kinds == Kind.WALKER).sum()) == counts
+    with pytest.raises(CarlaRLError, match="Traffic Manager needs a server"):
+        gym.make("CarlaRL/Town-v0", traffic={"driver": "manager"})
