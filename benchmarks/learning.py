@@ -21,7 +21,7 @@ import carla_rl
 from carla_rl.env.config.files import load_task
 from carla_rl.evaluation.envs import Track
 from carla_rl.evaluation.metrics import summarise
-from carla_rl.runs.episode import Seeds
+from carla_rl.runs.seeds import Seeds
 
 
 def control(driver: Callable[[Any], np.ndarray]) -> dict[str, Any]:

@@ -126,7 +126,7 @@ def _video(flags: argparse.Namespace) -> Iterator[Finding]:
     import av
     import numpy as np
 
-    from carla_rl.evaluation.videos import encode
+    from carla_rl.rendering.video import encode
 
     with tempfile.TemporaryDirectory() as folder:
         encode(Path(folder, "test.mp4"), [np.zeros((64, 64, 3), np.uint8)] * 2)

@@ -68,9 +68,9 @@ def _driver(flags: argparse.Namespace, changes: Mapping[str, Any]) -> tuple[Prob
     """What to drive, a function that makes the driver for an environment, and a caption."""
     from carla_rl.env.config.files import read_task
     from carla_rl.env.config.task import senses_of
-    from carla_rl.runs.env_spec import problem_in
+    from carla_rl.runs.env_spec import named_problem, problem_in
+    from carla_rl.runs.trust import check_trust
     from carla_rl.settings import merge
-    from carla_rl.training.config.layers import check_trust, named_problem
 
     def changed(values: Mapping[str, Any]) -> Problem:
         if stray := changes.keys() - values.keys():
@@ -109,8 +109,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     flags = _parser().parse_args(arguments)
     from carla_rl.env.config.files import with_own_towns
     from carla_rl.evaluation.outputs import Outputs
+    from carla_rl.evaluation.suites import make_suite
     from carla_rl.fleet.selection import check_servers, choose_servers, first_free
-    from carla_rl.runs.episode import Seeds
+    from carla_rl.runs.seeds import Seeds
     from carla_rl.settings import merge, parse_assignment
     from carla_rl.training.config.schema import Config
 
@@ -135,7 +136,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if config.task and (servers := choose_servers(config.sim, config.servers, config.timeouts)):
             server = first_free(servers, stack)
             check_servers([server], say)
-        examiner = problem.examiner(server, flags.episodes, lambda **_: None)
+        examiner = make_suite(problem, server, flags.episodes, lambda **_: None)
         stack.callback(examiner.close)
         first_seed = problem.seed(Seeds.TEST, flags.seed)
         sitting = examiner.examine(driver_for, first_seed, None if version == "off" else version)

@@ -17,7 +17,7 @@ from carla_rl.env.config.files import load_task
 from carla_rl.evaluation.envs import Track
 from carla_rl.evaluation.metrics import summarise
 from carla_rl.fleet.control import taken_port
-from carla_rl.runs.episode import Seeds
+from carla_rl.runs.seeds import Seeds
 from carla_rl.sim.carla.address import Server
 
 ROOT = Path(__file__).resolve().parent.parent

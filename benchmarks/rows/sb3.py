@@ -19,7 +19,7 @@ from carla_rl.agents.config import Agent
 from carla_rl.env.config.files import load_task
 from carla_rl.evaluation.envs import Track
 from carla_rl.evaluation.metrics import summarise
-from carla_rl.runs.episode import Seeds
+from carla_rl.runs.seeds import Seeds
 from carla_rl.training.config.resolve import BUILTIN
 from carla_rl.training.runtime.resources import keep_freed_memory
 

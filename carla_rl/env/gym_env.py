@@ -12,12 +12,14 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
 from carla_rl.env import termination as endings
+from carla_rl.env.config.task import Task
 from carla_rl.env.core import INFO, Driving
 from carla_rl.env.factory import open_driving
 from carla_rl.env.obs import action_space, observation_space
 from carla_rl.env.tasks import goals
 from carla_rl.errors import CarlaRLError, unknown
 from carla_rl.rendering.window import MOST_WORLDS, Window
+from carla_rl.sim.carla.address import Server
 from carla_rl.sim.scene import STEP
 
 METADATA: dict[str, Any] = {"render_modes": ["human", "rgb_array"], "render_fps": round(1 / STEP)}
@@ -204,3 +206,9 @@ class DrivingVectorEnv(VectorEnv[Any, np.ndarray, np.ndarray]):
             names = np.array([None, *endings.NAMES[1:]], object)[now.ending]
             info.update(masked({"is_success": endings.succeeded(now), "ending": names}, ended))
         return info
+
+
+def open_env(task: Task, town: int, server: Server | None, worlds: int, mode: str) -> DrivingVectorEnv:
+    """The task in its town of that number. On a server, `carla_town` may stand in for the first."""
+    town %= len(task.towns)
+    return DrivingVectorEnv(worlds, task=task, town=task.towns[town] if town else None, server=server, mode=mode)

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import dataclasses
 import math
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from carla_rl.env.state import Infraction, Situation
+from carla_rl.runs.episode import Verdict
 from carla_rl.sim.scene import STEP, Kind
 
 # For each event, a factor in 1.0 and 2.0, and a weight in 2.1.
@@ -43,17 +43,6 @@ def route_score(
         penalty = math.prod(PENALTIES[kind][0] ** count for kind, count in counts.items())
         penalty *= math.prod(1 - (1 - TOO_SLOW[0]) * (1 - share) for share in slow)
     return 100 * completion * penalty * (1 - outside)
-
-
-@dataclasses.dataclass(frozen=True)
-class Verdict:
-    version: str
-    score: float
-    completion: float
-    ending: str
-    counts: dict[Infraction, int]
-    slowness: float  # the sum, over the parts of the route, of the share of the traffic's speed that it lacked
-    outside: float  # the share of the route driven outside its lane
 
 
 class Referee:

@@ -5,20 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from carla_rl.env.config.task import Task
-from carla_rl.env.gym_env import DrivingVectorEnv
-from carla_rl.runs.episode import Driver, Episode, drive
+from carla_rl.env.gym_env import DrivingVectorEnv, open_env
+from carla_rl.evaluation.rollouts import Driver, drive
+from carla_rl.runs.episode import Episode
 from carla_rl.sim.carla.address import Server
 
 MOST_WORLDS = 100
 
 Pulse = Callable[..., None]
 """Says that work goes on; with `connecting=True`, that a server may now take long."""
-
-
-def open_env(task: Task, town: int, server: Server | None, worlds: int, mode: str) -> DrivingVectorEnv:
-    """The task in its town of that number. On a server, `carla_town` may stand in for the first."""
-    town %= len(task.towns)
-    return DrivingVectorEnv(worlds, task=task, town=task.towns[town] if town else None, server=server, mode=mode)
 
 
 class Track:

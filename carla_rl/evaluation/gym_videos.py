@@ -11,9 +11,10 @@ import cv2
 import gymnasium
 import numpy as np
 
-from carla_rl.env.config.gym_env import Foreign, Outcome, moments
+from carla_rl.env.config.gym_env import Foreign
 from carla_rl.errors import CarlaRLError
-from carla_rl.evaluation.videos import encode
+from carla_rl.evaluation.gym_rollouts import Outcome, moments
+from carla_rl.rendering.video import encode
 from carla_rl.rendering.widgets import MUTED, PANEL, text
 
 LEAST_WIDTH, FOOTER = 480, 56

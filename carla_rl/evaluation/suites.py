@@ -11,18 +11,17 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from gymnasium.vector import VectorEnv
-
-from carla_rl.env.config import gym_env as foreign
 from carla_rl.env.config.gym_env import Foreign
 from carla_rl.env.config.task import Task
 from carla_rl.errors import CarlaRLError
+from carla_rl.evaluation import gym_rollouts as foreign
 from carla_rl.evaluation import metrics as scores
 from carla_rl.evaluation.envs import Pulse, Track
+from carla_rl.runs.env_spec import Problem, TaskProblem, Vector
 from carla_rl.runs.episode import Episode
 from carla_rl.runs.episode_archive import store
+from carla_rl.sim.carla.address import Server
 
-Vector = VectorEnv[Any, Any, Any]
 DriverFor = Callable[[Any], Callable[[Any], Any]]
 """Makes the driver for an environment."""
 
@@ -111,3 +110,9 @@ class ForeignExaminer:
 
     def close(self) -> None:
         self._stack.close()
+
+
+def make_suite(problem: Problem, server: Server | None, episodes: int, beat: Pulse) -> TaskExaminer | ForeignExaminer:
+    if isinstance(problem, TaskProblem):
+        return TaskExaminer(problem.task, Track(problem.task, server, episodes, beat), beat)
+    return ForeignExaminer(problem.env, episodes, beat)

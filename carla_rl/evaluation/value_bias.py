@@ -11,7 +11,7 @@ from gymnasium.vector import VectorEnv
 
 from carla_rl.agents.algorithms.base import Algorithm
 from carla_rl.agents.config import Agent
-from carla_rl.agents.networks import GaussianActor
+from carla_rl.agents.networks.actors import GaussianActor
 from carla_rl.agents.networks.inputs import CPU, Inputs, to_inputs
 from carla_rl.agents.policy.history import History
 from carla_rl.agents.policy.policy import Policy

@@ -21,7 +21,7 @@ from starlette.routing import Route
 
 from carla_rl.errors import CarlaRLError
 from carla_rl.evaluation.frames import frames
-from carla_rl.evaluation.videos import encode
+from carla_rl.rendering.video import encode
 from carla_rl.review import report, views
 from carla_rl.review.reading import RunReader
 from carla_rl.runs.episode import Episode

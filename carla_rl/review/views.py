@@ -15,10 +15,11 @@ from carla_rl.env.expert import Expert
 from carla_rl.env.gym_env import DrivingVectorEnv
 from carla_rl.errors import CarlaRLError
 from carla_rl.evaluation import metrics as scores
+from carla_rl.evaluation.rollouts import drive
 from carla_rl.review.reading import RunReader
 from carla_rl.roads.graph import SPACING
 from carla_rl.roads.town import Town
-from carla_rl.runs.episode import Episode, drive
+from carla_rl.runs.episode import Episode
 from carla_rl.runs.episode_archive import Archive, simplified
 from carla_rl.sim.scene import STEP, Light
 

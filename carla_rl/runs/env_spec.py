@@ -8,25 +8,18 @@ import zlib
 from collections.abc import Mapping
 from typing import Any
 
-from carla_rl.agents.replay.samplers import Judge
+from gymnasium.vector import VectorEnv
+
+from carla_rl.agents.replay.her import Judge
 from carla_rl.agents.spaces import Layout
+from carla_rl.env.config.files import read_task
 from carla_rl.env.config.gym_env import Foreign
 from carla_rl.env.config.task import Task
-from carla_rl.env.gym_env import DrivingVectorEnv
+from carla_rl.env.gym_env import open_env
 from carla_rl.env.obs import action_space, image_bits, observation_space
 from carla_rl.env.tasks import goals
-from carla_rl.evaluation.envs import Pulse, Track, open_env
-from carla_rl.evaluation.suites import ForeignExaminer, TaskExaminer, Vector
-from carla_rl.runs.episode import Seeds
+from carla_rl.runs.seeds import Seeds
 from carla_rl.sim.carla.address import Server
-from carla_rl.training.runtime.messages import Ready
-
-
-def describe(env: Vector) -> Ready:
-    if not isinstance(env, DrivingVectorEnv):
-        return Ready("gymnasium")
-    simulator = env.driving.simulator
-    return Ready(simulator.name, simulator.town.name, simulator.town.digest)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,9 +52,6 @@ class TaskProblem:
     def open(self, index: int, server: Server | None, worlds: int) -> Vector:
         return open_env(self.task, index, server, worlds, "train")
 
-    def examiner(self, server: Server | None, episodes: int, beat: Pulse) -> TaskExaminer:
-        return TaskExaminer(self.task, Track(self.task, server, episodes, beat), beat)
-
 
 @dataclasses.dataclass(frozen=True)
 class ForeignProblem:
@@ -88,9 +78,6 @@ class ForeignProblem:
     def open(self, index: int, server: Server | None, worlds: int) -> Vector:
         return self.env.make_vec(worlds)
 
-    def examiner(self, server: Server | None, episodes: int, beat: Pulse) -> ForeignExaminer:
-        return ForeignExaminer(self.env, episodes, beat)
-
 
 Problem = TaskProblem | ForeignProblem
 
@@ -100,3 +87,14 @@ def problem_in(notes: Mapping[str, Any], source: str = "") -> Problem:
     if notes.get("env"):
         return ForeignProblem(Foreign.parse(notes["env"], source))
     return TaskProblem(Task.parse(notes.get("task", {}), source))
+
+
+Vector = VectorEnv[Any, Any, Any]
+
+
+def named_problem(flags: Mapping[str, Any]) -> dict[str, Any]:
+    """The `task` or `env` values that the flags name, if any. Our own Gymnasium ids are tasks."""
+    if flags.get("env") and not flags["env"].startswith("CarlaRL/"):
+        return {"env": {"id": flags["env"]}}
+    name = flags.get("task") or flags.get("env")
+    return {"task": read_task(name)} if name else {}

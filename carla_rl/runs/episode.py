@@ -3,42 +3,20 @@
 from __future__ import annotations
 
 import dataclasses
-import enum
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from carla_rl.env import termination as endings
-from carla_rl.env.core import Driving
-from carla_rl.env.gym_env import DrivingVectorEnv
-from carla_rl.env.state import PAST_STEPS, SIGHT, Situation
-from carla_rl.evaluation.driving_score import Referee, Verdict
+from carla_rl.env.state import PAST_STEPS, Infraction, Situation
 from carla_rl.rendering import jpeg as snapshots
 from carla_rl.roads.town import Town
-from carla_rl.sim.scene import BODY, Kind, Scene
+from carla_rl.sim.scene import BODY, Scene
 
-Driver = Callable[[Any], np.ndarray]
-"""Maps a batch of observations to a batch of actions. One with a critic then has its figures in `opinion`."""
-
-MOST_PICTURED = 10  # episodes in a town whose images are kept: the worst
-_MOTION = 12.0  # the furthest that anybody moves between the view's past and its present, m
 _FIELDS = list(BODY.names or ())
 OTHER = np.dtype([(name, {"kind": "i1", "x": "f8", "y": "f8"}.get(name, "f4")) for name in _FIELDS] + [("slot", "i2")])
 """A BODY in less room, and its slot in the scene."""
-
-
-class Seeds(enum.IntEnum):
-    """Three sets of episode seeds that share none."""
-
-    TRAINING = 1
-    VALIDATION = 2  # picks the best policy
-    TEST = 3  # used by `evaluate` alone
-
-    def first(self, seed: int, stream: int = 0) -> int:
-        """The first of 2³² consecutive seeds. `seed` is below 2⁶⁴."""
-        return (stream << 128) | (self.value << 96) | (seed << 32)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -84,98 +62,12 @@ class Episode:
         return self.success, self.rewards.sum()
 
 
-def drive(
-    env: DrivingVectorEnv,
-    driver: Driver,
-    first_seed: int,
-    numbers: Sequence[int],
-    beat: Callable[[], None],
-    leaderboard: str | None = None,
-) -> list[Episode]:
-    """Drives exactly one episode for each number, seeded `first_seed + number`. Calls `beat` at every step.
-
-    With a version of the Leaderboard, each drive goes on past its episode's end, until those rules end it too.
-    """
-    episodes: list[Episode] = []
-    driving, worlds = env.driving, env.num_envs
-    seats = driving.task.seats
-    for done in range(0, len(numbers), worlds // seats):
-        batch = [number for number in numbers[done : done + worlds // seats] for _ in range(seats)]
-        observation, _ = env.reset(seed=[first_seed + batch[i % len(batch)] for i in range(worlds)])
-        getattr(driver, "reset", lambda: None)()  # a policy with a history must forget it
-        log, referee = _Log(driving), Referee(leaderboard, worlds) if leaderboard else None
-        running = wanted = np.arange(worlds) < len(batch)
-        while True:
-            beat()
-            actions = driver(observation)
-            log.add(running, getattr(driver, "opinion", {}))
-            running = running & (driving.now.ending == 0)
-            if not (driven := running | (wanted & referee.running) if referee else running).any():
-                break
-            driving.step(np.where(driven[:, None], actions, (-1.0, 0.0)))
-            observation = driving.observe()
-            if referee:
-                referee.watch(driving.now)
-        found = list(log.split(batch))
-        if seats > 1:
-            found = [_together(found[first : first + seats]) for first in range(0, len(found), seats)]
-        for world, episode in enumerate(found):
-            episodes.append(dataclasses.replace(episode, verdict=referee.verdict(world)) if referee else episode)
-        pictured = sorted((i for i, each in enumerate(episodes) if each.images), key=lambda i: episodes[i].merit)
-        for i in pictured[MOST_PICTURED:]:
-            episodes[i] = dataclasses.replace(episodes[i], images={})
-    return episodes
-
-
-def _together(seats: Sequence[Episode]) -> Episode:
-    """A meeting as the car saw it that failed, or else came last. It succeeds if all do, and pays their mean."""
-    cars = [each for each in seats if each.moments.seat[0]]
-    shown = max(cars, key=lambda each: (len(each.rewards), each.moments.ending[-1] != endings.HALTED, not each.success))
-    terms = {name: np.zeros(len(shown.rewards)) for name in shown.terms}
-    for car in cars:
-        for name, term in car.terms.items():
-            terms[name][: len(term)] += term / len(cars)
-    return dataclasses.replace(shown, success=all(each.success for each in cars), terms=terms)
-
-
-class _Log:
-    """The moments of the episodes under way, with only those road users that an observation or a picture can show."""
-
-    def __init__(self, driving: Driving) -> None:
-        self._driving, self._reach = driving, max(driving.task.view.range, SIGHT) + _MOTION
-        if driving.task.meeting:
-            self._reach = np.inf
-        self._groups: dict[str, list[dict[str, np.ndarray]]] = {"now": [], "scene": [], "terms": [], "critic": []}
-        self._others: list[np.ndarray] = []
-        self._images: dict[str, list[bytes]] = {}  # a server has one world
-
-    def add(self, running: np.ndarray, critic: Mapping[str, np.ndarray]) -> None:
-        now, worlds = self._driving.now, np.flatnonzero(running)
-        bodies = now.scene.bodies[worlds]
-        ego, others = bodies[:, :1].copy(), bodies[:, 1:]
-        near = (others["kind"] != Kind.NONE) & (np.hypot(others["x"] - ego["x"], others["y"] - ego["y"]) < self._reach)
-        scene = {"collided": now.scene.collided, "lights": now.scene.lights}
-        for rows, group in zip(self._groups.values(), (now.columns(), scene, self._driving.terms, critic), strict=True):
-            rows.append({name: column[worlds] for name, column in group.items()})
-        self._groups["scene"][-1].update(world=worlds, ego=ego, count=near.sum(1))
-        kept = np.empty(near.sum(), OTHER)
-        kept[_FIELDS], kept["slot"] = others[near], np.nonzero(near)[1] + 1
-        self._others.append(kept)
-        for name, pictures in now.scene.pictures.items() if len(worlds) else ():
-            self._images.setdefault(name, []).append(snapshots.compress(pictures[0]))
-
-    def split(self, numbers: Sequence[int]) -> Iterator[Episode]:
-        """The first worlds' episodes, under these numbers."""
-        groups = [
-            {name: np.concatenate([row[name] for row in rows]) for name in rows[0]} for rows in self._groups.values()
-        ]
-        simulator, worlds = self._driving.simulator, groups[1]["world"]
-        others, owners = np.concatenate(self._others), np.repeat(worlds, groups[1]["count"])
-        for world, number in enumerate(numbers):
-            rows = np.flatnonzero(worlds == world)
-            now, seen, terms, critic = ({name: column[rows] for name, column in group.items()} for group in groups)
-            scene, bounds = Scene(seen["ego"], seen["collided"], seen["lights"]), np.append(0, seen["count"].cumsum())
-            moments = Situation(self._driving.course, scene, scene.bodies, **now)
-            success, own = bool(endings.succeeded(moments)[-1]), others[owners == world]
-            where = number, simulator.town, simulator.name
-            yield Episode(*where, success, moments, own, bounds, terms, critic, images=self._images)
+@dataclasses.dataclass(frozen=True)
+class Verdict:
+    version: str
+    score: float
+    completion: float
+    ending: str
+    counts: dict[Infraction, int]
+    slowness: float  # the sum, over the parts of the route, of the share of the traffic's speed that it lacked
+    outside: float  # the share of the route driven outside its lane

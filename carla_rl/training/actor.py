@@ -15,9 +15,8 @@ from carla_rl.agents.replay.buffer import Shard
 from carla_rl.agents.shared_memory import Latest
 from carla_rl.env.gym_env import DrivingVectorEnv
 from carla_rl.errors import RunError
-from carla_rl.evaluation.suites import Vector
-from carla_rl.runs.env_spec import describe
-from carla_rl.runs.episode import Seeds
+from carla_rl.runs.env_spec import Vector
+from carla_rl.runs.seeds import Seeds
 from carla_rl.training.config.resolve import Plan
 from carla_rl.training.runtime.messages import Ready, Tally
 
@@ -129,3 +128,10 @@ class Actor:
         noise.numpy()[:] = raw["noise"]
         self._explorer.generator.set_state(noise)
         return True
+
+
+def describe(env: Vector) -> Ready:
+    if not isinstance(env, DrivingVectorEnv):
+        return Ready("gymnasium")
+    simulator = env.driving.simulator
+    return Ready(simulator.name, simulator.town.name, simulator.town.digest)

@@ -11,15 +11,15 @@ from carla_rl.agents.algorithms import METHODS
 from carla_rl.agents.policy.policy import decode_policy
 from carla_rl.errors import CarlaRLError
 from carla_rl.evaluation.envs import Pulse
-from carla_rl.evaluation.suites import Sitting
+from carla_rl.evaluation.suites import Sitting, make_suite
 from carla_rl.evaluation.value_bias import Appraised, measure_bias
 from carla_rl.files import write_bytes
 from carla_rl.review.report import refresh_report
-from carla_rl.runs.env_spec import describe
-from carla_rl.runs.episode import Seeds
 from carla_rl.runs.episode_archive import Archive
 from carla_rl.runs.folder import RunPaths
 from carla_rl.runs.policies import load_policy
+from carla_rl.runs.seeds import Seeds
+from carla_rl.training.actor import describe
 from carla_rl.training.runtime.messages import Evaluated, Ready
 from carla_rl.training.shared_state import Shared
 
@@ -30,7 +30,7 @@ class Evaluator:
     def __init__(self, shared: Shared, paths: RunPaths, beat: Pulse) -> None:
         self._shared, self._paths, self._beat, plan = shared, paths, beat, shared.plan
         self._config, self._seed = plan.config, plan.problem.seed(Seeds.VALIDATION, 0)
-        self._examiner = plan.problem.examiner(plan.evaluator_server, plan.config.eval.episodes or 1, beat)
+        self._examiner = make_suite(plan.problem, plan.evaluator_server, plan.config.eval.episodes or 1, beat)
         self._reported = time.monotonic()
 
     def open(self) -> Ready:

@@ -13,7 +13,7 @@ from gymnasium import spaces
 import carla_rl
 from carla_rl import CarlaRLError, export
 from carla_rl.agents.config import Agent
-from carla_rl.agents.networks import PolicyNetwork
+from carla_rl.agents.networks.actors import PolicyNetwork
 from carla_rl.agents.policy.onnx_export import to_onnx
 from carla_rl.agents.policy.policy import Policy
 from carla_rl.agents.policy.spec import Design

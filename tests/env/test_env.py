@@ -11,7 +11,7 @@ from carla_rl import CarlaRLError, Expert
 from carla_rl.env.config.files import load_task
 from carla_rl.env.core import Driving
 from carla_rl.roads import catalog
-from carla_rl.runs.episode import Seeds
+from carla_rl.runs.seeds import Seeds
 from carla_rl.sim.builtin import BuiltinSimulator
 from carla_rl.sim.scene import Kind
 

@@ -14,7 +14,7 @@ import carla_rl
 from carla_rl import train
 from carla_rl.agents.config import Hindsight
 from carla_rl.agents.replay.buffer import Replay, Window
-from carla_rl.agents.replay.samplers import Relabelling
+from carla_rl.agents.replay.her import Relabelling
 from carla_rl.agents.spaces import Field
 
 GOALS = layout_of(*(Field(name, (1,)) for name in ("achieved_goal", "desired_goal")))

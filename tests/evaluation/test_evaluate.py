@@ -12,7 +12,7 @@ import carla_rl
 from carla_rl import CarlaRLError, evaluate
 from carla_rl.agents import serialization as weights
 from carla_rl.evaluation.frames import HOLD, SCENE
-from carla_rl.runs.episode import Seeds
+from carla_rl.runs.seeds import Seeds
 
 
 def scores(capsys, *arguments):

@@ -15,8 +15,8 @@ from carla_rl.evaluation.envs import Track
 from carla_rl.evaluation.frames import frames
 from carla_rl.review import views
 from carla_rl.runs import tables
-from carla_rl.runs.episode import Seeds
 from carla_rl.runs.episode_archive import Archive, store
+from carla_rl.runs.seeds import Seeds
 
 
 @given(arrays(float, st.tuples(st.integers(0, 20), st.integers(1, 4)), elements=st.floats(-1e7, 1e7) | st.just(np.inf)))

@@ -206,7 +206,7 @@ def test_a_serial_evaluation_can_be_interrupted_and_minutes_then_extend_the_run(
 
 
 def test_a_broken_encoder_costs_only_the_videos(run_copy, monkeypatch, capsys):
-    monkeypatch.setattr("carla_rl.evaluation.videos.CODEC", "absent")
+    monkeypatch.setattr("carla_rl.rendering.video.CODEC", "absent")
     assert train.main(["--resume", str(run_copy), "--steps", "3100", *settings(eval__final_videos=1)]) == 0
     assert "WARNING: no video was made" in capsys.readouterr().out
 

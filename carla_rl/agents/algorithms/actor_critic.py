@@ -14,7 +14,8 @@ import torch
 from torch import Tensor, nn
 
 from carla_rl.agents.algorithms.base import Algorithm, Batch, Learnt, follow
-from carla_rl.agents.networks import Critics, GaussianActor, PolicyNetwork
+from carla_rl.agents.networks.actors import GaussianActor, PolicyNetwork
+from carla_rl.agents.networks.critics import Critics
 
 
 class Fit(NamedTuple):

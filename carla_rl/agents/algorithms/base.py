@@ -13,7 +13,9 @@ from torch import Tensor, nn
 
 from carla_rl.agents.config import Agent
 from carla_rl.agents.distributed import Team
-from carla_rl.agents.networks import Critics, ImageEncoder, PolicyNetwork
+from carla_rl.agents.networks.actors import PolicyNetwork
+from carla_rl.agents.networks.critics import Critics
+from carla_rl.agents.networks.encoders import ImageEncoder
 from carla_rl.agents.networks.inputs import CPU, Inputs
 from carla_rl.agents.policy.spec import Design
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from carla_rl.agents.algorithms.actor_critic import Fit, Soft, squared_error
 from carla_rl.agents.algorithms.base import Batch, follow
-from carla_rl.agents.networks import GaussianActor
+from carla_rl.agents.networks.actors import GaussianActor
 
 
 class DoubleQSac(Soft):

@@ -11,7 +11,7 @@ from torch.nn import functional as F
 
 from carla_rl.agents.algorithms.actor_critic import Fit, Soft
 from carla_rl.agents.algorithms.base import Batch
-from carla_rl.agents.networks import Critics
+from carla_rl.agents.networks.critics import Critics
 
 HUBER = 50.0
 STABILISER = 0.1

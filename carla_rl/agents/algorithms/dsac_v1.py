@@ -7,7 +7,7 @@ from torch import Tensor
 
 from carla_rl.agents.algorithms.actor_critic import ActorCritic, Fit, Soft
 from carla_rl.agents.algorithms.base import Batch
-from carla_rl.agents.networks import Critics
+from carla_rl.agents.networks.critics import Critics
 
 
 class SampledReturn(ActorCritic):

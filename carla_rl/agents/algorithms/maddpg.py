@@ -11,7 +11,8 @@ from torch import Tensor
 
 from carla_rl.agents.algorithms.actor_critic import Deterministic, Fit, squared_error
 from carla_rl.agents.algorithms.base import Batch
-from carla_rl.agents.networks import Critics, DeterministicActor, SeparateActors
+from carla_rl.agents.networks.actors import DeterministicActor, SeparateActors
+from carla_rl.agents.networks.critics import Critics
 
 RESTRAINT = 1e-3  # early crashes drive every actor to full brake, where tanh would pass no gradient back
 

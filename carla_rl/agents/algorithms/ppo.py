@@ -13,7 +13,8 @@ import torch
 from torch import Tensor
 
 from carla_rl.agents.algorithms.base import Algorithm, Learnt
-from carla_rl.agents.networks import Critics, GaussianActor, PolicyNetwork
+from carla_rl.agents.networks.actors import GaussianActor, PolicyNetwork
+from carla_rl.agents.networks.critics import Critics
 from carla_rl.agents.networks.inputs import Inputs
 
 RESCALING = 0.1  # how far the moments of the returns move in each round

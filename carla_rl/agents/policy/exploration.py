@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from carla_rl.agents.config import Exploration
-from carla_rl.agents.networks import GaussianActor, PolicyNetwork
+from carla_rl.agents.networks.actors import GaussianActor, PolicyNetwork
 from carla_rl.agents.networks.inputs import CPU, to_inputs
 from carla_rl.agents.policy.spec import Design
 from carla_rl.agents.spaces import Packed

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from carla_rl.agents import serialization as weights
-from carla_rl.agents.networks import PolicyNetwork
+from carla_rl.agents.networks.actors import PolicyNetwork
 from carla_rl.agents.networks.inputs import CPU, Inputs, to_inputs
 from carla_rl.agents.policy.history import History
 from carla_rl.agents.policy.spec import Design

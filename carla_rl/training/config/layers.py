@@ -13,9 +13,10 @@ from carla_rl.env.config.files import beside, read_task, task_file, with_own_tow
 from carla_rl.env.config.task import senses_of
 from carla_rl.env.registration import shipped_tasks
 from carla_rl.errors import CarlaRLError
-from carla_rl.runs.env_spec import problem_in
+from carla_rl.runs.env_spec import named_problem, problem_in
 from carla_rl.runs.folder import RunFolder
 from carla_rl.runs.policy_files import find_policy, policy_notes
+from carla_rl.runs.trust import _code_in, check_trust
 from carla_rl.settings import merge, parse_assignment, read_toml
 from carla_rl.training.config.schema import PACING, Config
 
@@ -42,25 +43,6 @@ FOREIGN_DEFAULTS: dict[str, Any] = {
     "agent": {"gamma": 0.99, "tau": 0.02, "observation": {"normalise": True}},
     "collect": {"worlds": 4},
 }
-
-
-def named_problem(flags: Mapping[str, Any]) -> dict[str, Any]:
-    """The `task` or `env` values that the flags name, if any. Our own Gymnasium ids are tasks."""
-    if flags.get("env") and not flags["env"].startswith("CarlaRL/"):
-        return {"env": {"id": flags["env"]}}
-    name = flags.get("task") or flags.get("env")
-    return {"task": read_task(name)} if name else {}
-
-
-def check_trust(stored: Mapping[str, Any], source: object, trusted: bool) -> None:
-    """Opening somebody's run must not run their code."""
-    if (modules := _code_in(stored)) and not trusted:
-        raise CarlaRLError(f"{source} would import the module '{modules[0]}'. To allow that, add --trust-code.")
-
-
-def _code_in(values: Mapping[str, Any]) -> list[str]:
-    module, colon, _ = values.get("env", {}).get("id", "").partition(":")
-    return [module] if colon else list(values.get("task", {}).get("plugins", ()))
 
 
 def fresh_config(flags: Mapping[str, Any], assignments: Sequence[str]) -> Config:

@@ -1,0 +1,60 @@
+"""Hindsight experience replay (HER)."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+
+import numpy as np
+
+from carla_rl.agents.config import Hindsight
+from carla_rl.agents.replay.buffer import Shard, Transitions, Window
+from carla_rl.agents.spaces import ACHIEVED, DESIRED
+
+Judge = Callable[[np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray | None]]
+"""For a batch of achieved and desired goals: the rewards, and if the environment can say, which would terminate."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Relabelling:
+    """Hindsight experience replay (Andrychowicz et al., arXiv:1707.01495), with goals from an episode's future.
+
+    Only the goal's own part of a reward is replaced, so any other costs stay.
+    """
+
+    window: Window
+    settings: Hindsight
+    judge: Judge
+
+    def cut(
+        self, shard: Shard, row: np.ndarray, world: np.ndarray, rng: np.random.Generator
+    ) -> tuple[Transitions, np.ndarray]:
+        if not len(row):
+            return self.window.cut(shard, row, world, rng)
+        achieved, rows, each = shard.data[f"obs.{ACHIEVED}"], shard.rows, np.arange(len(row))
+        ahead, steps = row[:, None] + np.arange(self.settings.reach), np.arange(self.window.n_step)
+        future = np.logical_and.accumulate((ahead < shard.head) & shard.linked[ahead % rows, world[:, None]], 1).sum(1)
+        goal = achieved[(row + (rng.random(len(row)) * future).astype(int)) % rows, world]
+        start, real = achieved[(row - 1) % rows, world], shard.data[f"obs.{DESIRED}"][row % rows, world]
+        cells = (row[:, None] + steps) % rows, world[:, None]
+        reached, paid = achieved[cells], shard.data["reward"][cells]
+        found, whole = self.window.cut(shard, row, world, rng)  # last, since it checks that nothing was overwritten
+
+        changed, over = rng.random(len(row)) < self.settings.share, self.judge(start, goal)[1]
+        if over is not None:
+            changed &= ~over  # an episode with that goal would not have come this far
+        goal = np.where(changed[:, None], goal, real)
+        (old, ended), (new, ends) = self._judge_steps(reached, real), self._judge_steps(reached, goal)
+        taken, terminated = steps < found.span[:, None], found.terminated
+        if ended is not None and ends is not None:
+            taken &= ends.cumsum(1) - ends == 0
+            terminated = (ends & taken).any(1) | (terminated & ~ended[each, found.span - 1])
+        reward = np.where(taken, paid + new - old, 0) @ self.window.gamma**steps
+        goals = {DESIRED: np.tile(goal, len(self.window.steps_back))}
+        before, after = found.observation | goals, found.next_observation | goals
+        return Transitions(before, found.action, reward, terminated, after, taken.sum(1)), whole
+
+    def _judge_steps(self, reached: np.ndarray, goal: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
+        shape = reached.shape[:2]
+        reward, ends = self.judge(reached.reshape(-1, goal.shape[1]), np.repeat(goal, shape[1], 0))
+        return reward.reshape(shape), None if ends is None else ends.reshape(shape)
