@@ -72,8 +72,15 @@ def measure(name: str, folder: Path, port: int) -> bool:
         cost, driver = (train(run, row), [run]) if row.flags.startswith("--") else ("- | -", row.flags.split())
         result = scores(*driver, "--leaderboard", "off")
     passed = row.target is None or row.target(result)
-    verdict = "-" if row.target is None else "pass" if passed else "FAIL"
-    cells = [row.label, cost, f"{result['success_rate']:.0%}", f"{result['return_mean']:.1f}", *errors(result), verdict]
+    leaderboard = "-" if row.target is None else "pass" if passed else "FAIL"
+    cells = [
+        row.label,
+        cost,
+        f"{result['success_rate']:.0%}",
+        f"{result['return_mean']:.1f}",
+        *errors(result),
+        leaderboard,
+    ]
     print(f"| {' | '.join(cells)} |", flush=True)
     return passed
 

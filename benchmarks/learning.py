@@ -19,13 +19,13 @@ from common import HEADER, isolate, lite_servers, meets_straight, row, scores, t
 
 import carla_rl
 from carla_rl.env.config.files import load_task
-from carla_rl.evaluation.envs import Track
+from carla_rl.evaluation.envs import EvalEnvs
 from carla_rl.evaluation.metrics import summarise
-from carla_rl.runs.seeds import Seeds
+from carla_rl.runs.seeds import SeedSet
 
 
 def control(driver: Callable[[Any], np.ndarray]) -> dict[str, Any]:
-    return summarise(Track(load_task("Straight"), None, 100).drive(lambda env: driver, Seeds.TEST.first(0)))
+    return summarise(EvalEnvs(load_task("Straight"), None, 100).drive(lambda env: driver, SeedSet.TEST.first(0)))
 
 
 def straight(flags: argparse.Namespace) -> Iterator[bool]:

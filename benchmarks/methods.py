@@ -31,9 +31,9 @@ COLUMNS |= {"Predicted σ": "q_sigma", "Scatter": "q_scatter"}
 SETTINGS = ["--set", "eval.videos=0", "--set", "eval.final_videos=0", "--set", "eval.bias_episodes=10"]
 
 
-def run(out: Path, problem: str, algo: str, seed: int) -> dict[str, Any]:
-    folder = out / f"{problem}-{algo}-{seed}"
-    command("train", *PROBLEMS[problem][0], "--algo", algo, "--seed", seed, "--serial", *SETTINGS, "--out", folder)
+def run(out: Path, env_spec: str, algo: str, seed: int) -> dict[str, Any]:
+    folder = out / f"{env_spec}-{algo}-{seed}"
+    command("train", *PROBLEMS[env_spec][0], "--algo", algo, "--seed", seed, "--serial", *SETTINGS, "--out", folder)
     return {**read_rows(folder / "evals.jsonl")[-1], **scores(folder)}
 
 
@@ -50,12 +50,12 @@ if __name__ == "__main__":
     isolate(flags.out)
     print(f"| Problem | Method | Worst seed | {' | '.join(COLUMNS)} |\n{'|---' * (3 + len(COLUMNS))}|")
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        rows = [(problem, algo) for problem in flags.problems for algo in PROBLEMS[problem][1]]
+        rows = [(env_spec, algo) for env_spec in flags.problems for algo in PROBLEMS[env_spec][1]]
         pending = {row: [pool.submit(run, flags.out, *row, seed) for seed in range(3)] for row in rows}
-        for (problem, algo), futures in pending.items():
-            results, (*_, key, least) = [future.result() for future in futures], PROBLEMS[problem]
+        for (env_spec, algo), futures in pending.items():
+            results, (*_, key, least) = [future.result() for future in futures], PROBLEMS[env_spec]
             worst = min(result[key] for result in results)
             passed &= worst >= least
-            cells = [problem, f"`{algo}`", f"{worst:.0%} success" if key == "success_rate" else f"return {worst:.0f}"]
+            cells = [env_spec, f"`{algo}`", f"{worst:.0%} success" if key == "success_rate" else f"return {worst:.0f}"]
             print(f"| {' | '.join(cells + [spread(results, each) for each in COLUMNS.values()])} |", flush=True)
     sys.exit(not passed)

@@ -17,7 +17,7 @@ from carla_rl.sim import contact
 from carla_rl.sim.builtin import BuiltinSimulator
 from carla_rl.sim.scene import START, STEP, Kind
 from carla_rl.sim.traffic.model import TrafficModel
-from carla_rl.sim.traffic.settings import Traffic
+from carla_rl.sim.traffic.settings import TrafficConfig
 
 JAM_SECONDS = 180.0
 
@@ -25,9 +25,9 @@ JAM_SECONDS = 180.0
 class Unattended:
     """One world, whose ego is parked far from any road."""
 
-    def __init__(self, town: str, settings: Traffic, seed: int) -> None:
+    def __init__(self, town: str, settings: TrafficConfig, seed: int) -> None:
         loaded, world = catalog.load(town), np.zeros(1, int)
-        self.simulator = BuiltinSimulator(loaded, 1, cast=settings.cast)
+        self.simulator = BuiltinSimulator(loaded, 1, actor_counts=settings.actor_counts)
         self.model, self.scene = TrafficModel(settings, loaded, 1, 8.0, np.array([0, -1])), self.simulator.scene
         ego = np.zeros((1, 1), START)
         ego["x"] = loaded.points["x"].max() + 1000
@@ -43,7 +43,7 @@ class Unattended:
         self.model.look(self.scene)
 
 
-def census(town: str, settings: Traffic, seconds: float, seed: int = 0) -> dict[str, Any]:
+def census(town: str, settings: TrafficConfig, seconds: float, seed: int = 0) -> dict[str, Any]:
     world = Unattended(town, settings, seed)
     bodies, cars = world.scene.bodies[0], world.model.cars[0]
     figures = {
@@ -80,7 +80,7 @@ if __name__ == "__main__":
     print("|---" * 9 + "|")
     for name in flags.towns:
         for density in flags.densities:
-            result = census(name, Traffic(density=density, signals=True), 60 * flags.minutes, flags.seed)
+            result = census(name, TrafficConfig(density=density, signals=True), 60 * flags.minutes, flags.seed)
             stuck += result.pop("jammed_at_end")
             print(f"| {name} | {' | '.join(f'{value:,.0f}' for value in result.values())} |", flush=True)
     sys.exit(stuck > 0)

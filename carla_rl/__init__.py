@@ -1,6 +1,6 @@
 """Reinforcement learning for driving in CARLA.
 
-Importing this package registers the `CarlaRL/<Task>-v0` and `carla-v0` environments with Gymnasium. The public
+Importing this package registers the `CarlaRL/<TaskConfig>-v0` and `carla-v0` environments with Gymnasium. The public
 interface is those environments, the names in `__all__` and the commands. Of `legacy`, that is `make`.
 Every other submodule is internal and may change.
 """
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from carla_rl.env.expert import Expert
     from carla_rl.env.pettingzoo_env import parallel_env
     from carla_rl.env.plugins import register_observation, register_reward
-    from carla_rl.env.step_context import Moment
+    from carla_rl.env.step_context import Moment, StepContext
     from carla_rl.runs.policies import load_policy
 
 __version__ = "0.1.0"
@@ -28,6 +28,7 @@ __all__ = [
     "Moment",
     "Policy",
     "SimulatorError",
+    "StepContext",
     "__version__",
     "legacy",
     "load_policy",
@@ -42,6 +43,7 @@ _LAZY = {
     "Policy": "agents.policy.policy",
     "load_policy": "runs.policies",
     "parallel_env": "env.pettingzoo_env",
+    "StepContext": "env.step_context",
     "Moment": "env.step_context",
     "register_observation": "env.plugins",
     "register_reward": "env.plugins",

@@ -30,11 +30,11 @@ def _parser() -> cli.Parser:
 
 
 def _check_out(path: Path) -> None:
-    from carla_rl.sim.settings import Vehicle
+    from carla_rl.sim.settings import VehicleConfig
 
     if path.exists():
         try:
-            Vehicle.read(path)
+            VehicleConfig.read(path)
         except CarlaRLError:
             raise CarlaRLError(f"{path} exists, and is not a vehicle file. Give --out another name.") from None
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -49,15 +49,15 @@ def main(arguments: Sequence[str] | None = None) -> int:
     from carla_rl.sim.carla.address import Server
     from carla_rl.sim.carla.simulator import CarlaSimulator
     from carla_rl.sim.labels import SIMULATORS
-    from carla_rl.sim.scene import Cast
-    from carla_rl.sim.settings import Vehicle
+    from carla_rl.sim.scene import ActorCounts
+    from carla_rl.sim.settings import VehicleConfig
 
     server, out = Server.parse(flags.server), flags.out.expanduser()
     _check_out(out)
     check_servers([server], print)
     with tempfile.TemporaryDirectory() as folder:
         (pad := Path(folder, "Pad.xodr")).write_text(calibration.PAD)
-        with contextlib.closing(CarlaSimulator(server, str(pad), "", flags.blueprint, Cast())) as simulator:
+        with contextlib.closing(CarlaSimulator(server, str(pad), "", flags.blueprint, ActorCounts())) as simulator:
             source = f"{flags.blueprint} on the {SIMULATORS[simulator.name]} at {server}"
             print(f"Driving {source}.", flush=True)
             programme, check = (
@@ -68,7 +68,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     lines = [f"{'Error (root mean square)':34}{'before':>8}{'after':>8}"]
     for name, record in (("fitted steps", programme), ("held-out drives", check)):
         for unit, before, after in zip(
-            ("speed, m/s", "yaw rate, rad/s"), *map(record.errors, (Vehicle(), car)), strict=True
+            ("speed, m/s", "yaw rate, rad/s"), *map(record.errors, (VehicleConfig(), car)), strict=True
         ):
             lines.append(f"{f'{name}: {unit}':34}{before:8.3f}{after:8.3f}")
     write_bytes(out, ("".join(f"# {line}\n" for line in (f"Fitted to {source}.", *lines)) + car.as_toml()).encode())

@@ -30,30 +30,30 @@ def _python(flags: argparse.Namespace) -> Iterator[Finding]:
 
 def _torch(flags: argparse.Namespace) -> Iterator[Finding]:
     from carla_rl.fleet.gpus import installed_gpus
-    from carla_rl.training.runtime import resources as machine
+    from carla_rl.training.runtime import resources
 
-    usable, installed = machine.usable_gpus(), installed_gpus()
-    summary = f"{importlib.metadata.version('torch')} with {machine.cores()} cores"
+    usable, installed = resources.usable_gpus(), installed_gpus()
+    summary = f"{importlib.metadata.version('torch')} with {resources.cores()} cores"
     if usable:
         yield "ok", f"{summary} and {usable} GPU(s): {', '.join(sorted({gpu.name for gpu in installed}))}"
     elif installed:
-        yield "PROBLEM", f"{summary} cannot use this machine's {len(installed)} GPU(s). {machine.CUDA_REMEDY}"
+        yield "PROBLEM", f"{summary} cannot use this machine's {len(installed)} GPU(s). {resources.CUDA_REMEDY}"
     else:
         yield "ok", f"{summary} and no GPU; the learner will use the CPU"
 
 
 def _shared_memory(flags: argparse.Namespace) -> Iterator[Finding]:
     from carla_rl.agents.replay.buffer import transition_bytes
-    from carla_rl.agents.shared_memory import Block
-    from carla_rl.env.config.task import Task
-    from carla_rl.runs.env_spec import TaskProblem
+    from carla_rl.agents.shared_memory import SharedMemory
+    from carla_rl.env.config.task import TaskConfig
+    from carla_rl.runs.env_spec import TaskEnvSpec
     from carla_rl.training.config import resolve as plan
-    from carla_rl.training.runtime import resources as machine
+    from carla_rl.training.runtime import resources
 
-    each = transition_bytes(TaskProblem(Task()).layout())
+    each = transition_bytes(TaskEnvSpec(TaskConfig()).space_spec())
     size = plan.default_replay_size(each)
-    Block(size * each).bytes[-1] = 1
-    gigabytes = machine.memory() / 1e9
+    SharedMemory(size * each).bytes[-1] = 1
+    gigabytes = resources.memory() / 1e9
     if gigabytes < 3:
         yield "PROBLEM", f"{gigabytes:.1f} GB is too little for three processes. Allow 3 GB or more, or use --serial."
     else:

@@ -21,8 +21,8 @@ from carla_rl.errors import CarlaRLError
 from carla_rl.evaluation.summary import describe_in_full
 
 if TYPE_CHECKING:
-    from carla_rl.evaluation.suites import DriverFor
-    from carla_rl.runs.env_spec import Problem
+    from carla_rl.evaluation.suites import DriverFactory
+    from carla_rl.runs.env_spec import EnvSpec
 
 SCRIPTED = {"expert": "Scripted expert", "heedless": "Heedless of traffic", "random": "Random actions"}
 LATEST_LEADERBOARD = "2.1"
@@ -53,31 +53,31 @@ def _parser() -> cli.Parser:
     return parser
 
 
-def _scripted(name: str, seed: int) -> tuple[DriverFor, str]:
+def _scripted(name: str, seed: int) -> tuple[DriverFactory, str]:
     from carla_rl.env.expert import Expert, Heedless
 
     def at_random(env: Any) -> Any:
         env.action_space.seed(seed)
         return lambda observation: env.action_space.sample()
 
-    drivers: dict[str, DriverFor] = {"expert": Expert, "heedless": Heedless, "random": at_random}
+    drivers: dict[str, DriverFactory] = {"expert": Expert, "heedless": Heedless, "random": at_random}
     return drivers[name], SCRIPTED[name]
 
 
-def _driver(flags: argparse.Namespace, changes: Mapping[str, Any]) -> tuple[Problem, DriverFor, str]:
+def _driver(flags: argparse.Namespace, changes: Mapping[str, Any]) -> tuple[EnvSpec, DriverFactory, str]:
     """What to drive, a function that makes the driver for an environment, and a caption."""
     from carla_rl.env.config.files import read_task
-    from carla_rl.env.config.task import senses_of
-    from carla_rl.runs.env_spec import named_problem, problem_in
+    from carla_rl.env.config.task import policy_io_settings
+    from carla_rl.runs.env_spec import env_spec_from, named_env
     from carla_rl.runs.trust import check_trust
     from carla_rl.settings import merge
 
-    def changed(values: Mapping[str, Any]) -> Problem:
+    def changed(values: Mapping[str, Any]) -> EnvSpec:
         if stray := changes.keys() - values.keys():
             raise CarlaRLError(f"{min(stray)}.* settings, and flags that stand for them, do not apply here.")
-        return problem_in(merge(values, changes))
+        return env_spec_from(merge(values, changes))
 
-    named = named_problem(vars(flags))
+    named = named_env(vars(flags))
     if flags.driver.lower() in SCRIPTED:
         return changed(named or {"task": read_task("Straight")}), *_scripted(flags.driver.lower(), flags.seed)
 
@@ -87,22 +87,24 @@ def _driver(flags: argparse.Namespace, changes: Mapping[str, Any]) -> tuple[Prob
 
     torch.set_num_threads(1)  # more would spin on the cores that the servers need
     policy = load_policy(flags.driver)
-    learnt = problem_in(policy._notes, flags.driver).notes()
-    senses = senses_of(learnt.get("task", {}))
+    learnt = env_spec_from(policy._notes, flags.driver).notes()
+    senses = policy_io_settings(learnt.get("task", {}))
     if not named:
         check_trust(learnt, flags.driver, flags.trust_code)
     elif "task" in named and senses.get("extra_observations") and "extra_observations" not in named["task"]:
         check_trust(learnt, flags.driver, flags.trust_code)
         named["task"]["plugins"] = [*learnt["task"]["plugins"], *named["task"].get("plugins", ())]
     same_env = flags.env and flags.env == learnt.get("env", {}).get("id")
-    problem = changed(learnt if same_env or not named else merge(named, {"task": senses}) if "task" in named else named)
-    shown = senses_of(problem.notes().get("task", {}))
-    if problem.layout() != policy._design.layout or shown != senses:
+    env_spec = changed(
+        learnt if same_env or not named else merge(named, {"task": senses}) if "task" in named else named
+    )
+    shown = policy_io_settings(env_spec.notes().get("task", {}))
+    if env_spec.space_spec() != policy._policy_spec.space_spec or shown != senses:
         raise CarlaRLError(
-            f"the policy does not fit the task's observation or actions. It takes {policy._design.layout}"
-            f"{f', with {senses}' * bool(senses)}; {problem.name} gives {problem.layout()}. Use the settings it learnt."
+            f"the policy does not fit the task's observation or actions. It takes {policy._policy_spec.space_spec}"
+            f"{f', with {senses}' * bool(senses)}; {env_spec.name} gives {env_spec.space_spec()}. Use the settings it learnt."
         )
-    return problem, lambda env: policy, f"Policy, {policy.steps:,} steps"
+    return env_spec, lambda env: policy, f"Policy, {policy.steps:,} steps"
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -111,7 +113,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     from carla_rl.evaluation.outputs import Outputs
     from carla_rl.evaluation.suites import make_suite
     from carla_rl.fleet.selection import check_servers, choose_servers, first_free
-    from carla_rl.runs.seeds import Seeds
+    from carla_rl.runs.seeds import SeedSet
     from carla_rl.settings import merge, parse_assignment
     from carla_rl.training.config.schema import Config
 
@@ -120,8 +122,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if key not in ("task", "env", "timeouts") or not isinstance(value, dict):
             raise CarlaRLError(f"--set takes only task.*, env.* and timeouts.* settings here; got '{key}'.")
     placement = {"timeouts": changes.pop("timeouts", {}), "sim": flags.sim or "auto", "servers": flags.servers or ()}
-    problem, driver_for, caption = _driver(flags, {key: with_own_towns(value) for key, value in changes.items()})
-    config = Config.parse({**placement, **problem.notes()})
+    env_spec, make_driver, caption = _driver(flags, {key: with_own_towns(value) for key, value in changes.items()})
+    config = Config.parse({**placement, **env_spec.notes()})
     run = Path(flags.driver).expanduser()
     home = flags.out or (run if (run / "run.json").is_file() else None)
     outputs = Outputs(home, flags.out or (home or Path()) / "videos", flags)
@@ -136,14 +138,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if config.task and (servers := choose_servers(config.sim, config.servers, config.timeouts)):
             server = first_free(servers, stack)
             check_servers([server], say)
-        examiner = make_suite(problem, server, flags.episodes, lambda **_: None)
-        stack.callback(examiner.close)
-        first_seed = problem.seed(Seeds.TEST, flags.seed)
-        sitting = examiner.examine(driver_for, first_seed, None if version == "off" else version)
+        suite = make_suite(env_spec, server, flags.episodes, lambda **_: None)
+        stack.callback(suite.close)
+        first_seed = env_spec.seed(SeedSet.TEST, flags.seed)
+        evaluation = suite.evaluate(make_driver, first_seed, None if version == "off" else version)
 
-    print(json.dumps(sitting.scores) if flags.json else describe_in_full(sitting.scores))
+    print(json.dumps(evaluation.scores) if flags.json else describe_in_full(evaluation.scores))
     who = flags.driver.lower() if flags.driver.lower() in SCRIPTED else "test"
-    outputs.write(sitting, who, {"caption": caption, "first_seed": str(first_seed), **problem.notes()}, say)
+    outputs.write(evaluation, who, {"caption": caption, "first_seed": str(first_seed), **env_spec.notes()}, say)
     return 0
 
 

@@ -6,11 +6,11 @@ import sys
 
 import numpy as np
 
-from carla_rl.agents.spaces import Field, Layout
+from carla_rl.agents.spaces import Field, SpaceSpec
 from carla_rl.errors import SimulatorError
 from carla_rl.training.actor import Actor
 
-LAYOUT = Layout((Field("observation", (20_000,)),), (1,), (-1.0,), (1.0,))  # so wide that an actor is mostly writing
+LAYOUT = SpaceSpec((Field("observation", (20_000,)),), (1,), (-1.0,), (1.0,))  # so wide that an actor is mostly writing
 LIFE, WORLD, EPISODE, STEP, ACTION = range(5)
 
 

@@ -14,10 +14,10 @@ import psutil
 
 from carla_rl import Expert
 from carla_rl.env.config.files import load_task
-from carla_rl.evaluation.envs import Track
+from carla_rl.evaluation.envs import EvalEnvs
 from carla_rl.evaluation.metrics import summarise
 from carla_rl.fleet.control import taken_port
-from carla_rl.runs.seeds import Seeds
+from carla_rl.runs.seeds import SeedSet
 from carla_rl.sim.carla.address import Server
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -209,6 +209,6 @@ class Trainer:
 
 
 def expert_scores(task, town, episodes, server=None, driver=Expert):
-    track = Track(load_task(task, {"towns": [str(town)], "carla_town": "", "obs": "vector"}), server, episodes)
-    with contextlib.closing(track):
-        return summarise(track.drive(driver, Seeds.VALIDATION.first(0)))
+    envs = EvalEnvs(load_task(task, {"towns": [str(town)], "carla_town": "", "obs": "vector"}), server, episodes)
+    with contextlib.closing(envs):
+        return summarise(envs.drive(driver, SeedSet.VALIDATION.first(0)))

@@ -13,8 +13,8 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from carla_rl.agents import serialization as weights
-from carla_rl.env.config.task import Task
+from carla_rl.agents import serialization
+from carla_rl.env.config.task import TaskConfig
 from carla_rl.runs.policy_files import read_policy
 from carla_rl.settings import read_toml
 
@@ -43,10 +43,10 @@ if __name__ == "__main__":
     parser.add_argument("run", type=Path)
     parser.add_argument("command", help="the one that trained it")
     flags = parser.parse_args()
-    arrays, notes = weights.decode("policy", read_policy(flags.run)[1], str(flags.run))
+    arrays, notes = serialization.decode("policy", read_policy(flags.run)[1], str(flags.run))
     record, task = json.loads((flags.run / "run.json").read_text()), notes["task"]
-    name, notes["task"] = task["name"], Task.parse(task).as_dict()
-    (path := MODELS / f"{name}.safetensors").write_bytes(weights.encode("policy", arrays, notes))
+    name, notes["task"] = task["name"], TaskConfig.parse(task).as_dict()
+    (path := MODELS / f"{name}.safetensors").write_bytes(serialization.encode("policy", arrays, notes))
     seed = read_toml(flags.run / "config.toml", "config file")["seed"]
     rows, minutes = [], math.ceil(record["seconds"] / 60)
     for town in ([], *(["--town", each] for each in UNSEEN.get(name, ()))):

@@ -51,21 +51,22 @@ def alone(seconds: float) -> float:
 
     from carla_rl.agents.replay.loader import to_batch
     from carla_rl.env.config.files import read_task
-    from carla_rl.training import actor, learner
-    from carla_rl.training import shared_state as shared
+    from carla_rl.training import actor, learner, shared_state
     from carla_rl.training.config import resolve as plan
     from carla_rl.training.config.schema import Config
-    from carla_rl.training.runtime import resources as machine
+    from carla_rl.training.runtime import resources
 
-    machine.keep_freed_memory()
-    run = shared.Shared(made := plan.make_plan(Config.parse({"task": read_task("Straight"), "device": "cpu"}), print))
+    resources.keep_freed_memory()
+    run = shared_state.SharedState(
+        made := plan.make_plan(Config.parse({"task": read_task("Straight"), "device": "cpu"}), print)
+    )
     torch.set_num_threads(made.learner_threads)
     algorithm, driver = learner.Learner(run).algorithm, actor.Actor(run, 0, run.replay.shards[0])
     driver.open()
     while run.warming_up:
         driver.step()
     drawn = run.replay.sample(made.config.agent.batch_size, np.random.default_rng(0))
-    batch = to_batch(drawn, made.layout, made.config.agent, algorithm.device)
+    batch = to_batch(drawn, made.space_spec, made.config.agent, algorithm.device)
     for _ in range(10):
         algorithm.learn(batch, 0.5)
     began, first = time.monotonic(), algorithm.updates

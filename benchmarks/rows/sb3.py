@@ -15,11 +15,11 @@ from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from stable_baselines3.common.vec_env import VecEnv
 from torch import Tensor, cat, nn
 
-from carla_rl.agents.config import Agent
+from carla_rl.agents.config import AgentConfig
 from carla_rl.env.config.files import load_task
-from carla_rl.evaluation.envs import Track
+from carla_rl.evaluation.envs import EvalEnvs
 from carla_rl.evaluation.metrics import summarise
-from carla_rl.runs.seeds import Seeds
+from carla_rl.runs.seeds import SeedSet
 from carla_rl.training.config.resolve import BUILTIN
 from carla_rl.training.runtime.resources import keep_freed_memory
 
@@ -30,7 +30,7 @@ class Adapter(VecEnv):
     """Stable-Baselines3 has a vector interface of its own, which resets within the step."""
 
     def __init__(self, worlds: int, seed: int) -> None:
-        self._envs, self._seed = gym.make_vec("CarlaRL/Straight-v0", worlds, **LIVE), Seeds.TRAINING.first(seed)
+        self._envs, self._seed = gym.make_vec("CarlaRL/Straight-v0", worlds, **LIVE), SeedSet.TRAINING.first(seed)
         super().__init__(worlds, self._envs.single_observation_space, self._envs.single_action_space)
 
     def reset(self) -> Any:
@@ -73,7 +73,7 @@ class UntilSolved(BaseCallback):
     def __init__(self, every: int) -> None:
         super().__init__()
         self._track, self._every, self.solved = (
-            Track(load_task("Straight", LIVE), None, BUILTIN["episodes"]),
+            EvalEnvs(load_task("Straight", LIVE), None, BUILTIN["episodes"]),
             every,
             False,
         )
@@ -81,7 +81,7 @@ class UntilSolved(BaseCallback):
     def _on_step(self) -> bool:
         if self.num_timesteps % self._every < self.training_env.num_envs:
             episodes = self._track.drive(
-                lambda _: lambda seen: self.model.predict(seen, deterministic=True)[0], Seeds.VALIDATION.first(0)
+                lambda _: lambda seen: self.model.predict(seen, deterministic=True)[0], SeedSet.VALIDATION.first(0)
             )
             self.solved = meets_straight(result := summarise(episodes))
             print(
@@ -93,7 +93,7 @@ class UntilSolved(BaseCallback):
 
 
 def tuned(seed: int) -> SAC:
-    ours, worlds = Agent(), 2 * round(BUILTIN["steps_per_update"])
+    ours, worlds = AgentConfig(), 2 * round(BUILTIN["steps_per_update"])
     return SAC(
         "MultiInputPolicy",
         Adapter(worlds, seed),

@@ -31,11 +31,11 @@ def _step_microseconds(env: gym.vector.VectorEnv) -> float:
 
 def replay(factor: int, folder: Path) -> float:
     """From `vector`: ten times the usual replay of views would take 20 GB."""
-    from carla_rl.agents.replay.buffer import Replay
+    from carla_rl.agents.replay.buffer import ReplayBuffer
     from carla_rl.env.config.files import load_task
-    from carla_rl.runs.env_spec import TaskProblem
+    from carla_rl.runs.env_spec import TaskEnvSpec
 
-    store = Replay(TaskProblem(load_task("Straight", {"obs": "vector"})).layout(), 300_000 * factor, 1, 1000)
+    store = ReplayBuffer(TaskEnvSpec(load_task("Straight", {"obs": "vector"})).space_spec(), 300_000 * factor, 1, 1000)
     for _ in range(300 * factor):
         store.shards[0].append({"observation": 1.0}, linked=True)
     rng, began = np.random.default_rng(0), time.perf_counter()

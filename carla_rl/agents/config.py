@@ -18,7 +18,7 @@ USED_ONLY_BY = {
 }
 
 
-class Network(Settings):
+class NetworkConfig(Settings):
     filters: int = setting(16, "Filters of the first convolution; the next two have twice as many", ge=1, le=256)
     features: int = setting(64, "Numbers that an image is reduced to", ge=1, le=2048)
     width: int = setting(128, "Units in each hidden layer of the actor and critics", ge=1, le=2048)
@@ -27,7 +27,7 @@ class Network(Settings):
     separate: bool = setting(False, "maddpg: an actor and a critic for each agent, rather than one for all")
 
 
-class Senses(Settings):
+class ObservationConfig(Settings):
     history: int = setting(1, "How many observations the policy sees at once", ge=1, le=16)
     spacing: Literal["even", "doubling"] = setting("even", "They are 0, 1, 2, 3... or 0, 1, 3, 7... steps back")
     normalise: bool = setting(False, "Scale numbers by their running mean and deviation, kept with the policy")
@@ -38,7 +38,7 @@ class Senses(Settings):
         return tuple(i if self.spacing == "even" else 2**i - 1 for i in range(self.history))
 
 
-class Exploration(Settings):
+class ExplorationConfig(Settings):
     """Noise on the actions of deterministic methods, in half-ranges of the action."""
 
     kind: Literal["gaussian", "ou"] = setting("gaussian", "Independent noise, or Ornstein-Uhlenbeck")
@@ -47,19 +47,19 @@ class Exploration(Settings):
     theta: float = setting(0.15, "How far Ornstein-Uhlenbeck noise returns to zero in a step", gt=0, le=1)
 
 
-class Priority(Settings):
+class PriorityConfig(Settings):
     enabled: bool = setting(False, "Draw transitions by their TD error rather than uniformly")
     exponent: float = setting(0.6, "How strongly the error counts", ge=0, le=1)
     correction: float = setting(0.4, "Exponent of the importance weights at the start; it rises to 1", ge=0, le=1)
 
 
-class Hindsight(Settings):
+class HindsightConfig(Settings):
     enabled: bool = setting(False, "Learn also from goals that were reached in place of those that were set")
     share: float = setting(0.8, "Share of each batch that is given such a goal", gt=0, le=1)
     reach: int = setting(100, "The goal is one reached within this many later steps of the episode", ge=1, le=1000)
 
 
-class Proximal(Settings):
+class PPOConfig(Settings):
     rollout: int = setting(2048, "Steps that all actors together gather under one version of the weights", ge=2)
     epochs: int = setting(3, "Passes over each rollout", ge=1, le=100)
     clip: float = setting(0.2, "How far the ratio of probabilities may stray from 1", gt=0, le=1)
@@ -69,7 +69,7 @@ class Proximal(Settings):
     max_gradient: float = setting(1.0, "The gradient is scaled down to this norm", gt=0)
 
 
-class Agent(Settings):
+class AgentConfig(Settings):
     batch_size: int = setting(128, "Transitions in each update, over all learners", ge=1, le=65_536)
     learning_rate: float = setting(1e-3, "Adam's rate for the networks, at the start", gt=0, le=1)
     final_rate: float = setting(0.02, "Share of each rate left after cosine annealing; 1 for none", ge=0, le=1)
@@ -89,9 +89,9 @@ class Agent(Settings):
     smoothing_clip: float = setting(0.5, "td3, td4: the bound on that noise", ge=0, le=2)
     precision: Literal["auto", "fp32", "bf16"] = setting("auto", "Of the convolutions; auto is bf16 on GPUs with it")
     compile: bool = setting(False, "Run the networks through torch.compile; it needs a C++ compiler")
-    network: Network = Network()
-    observation: Senses = Senses()
-    exploration: Exploration = Exploration()
-    priority: Priority = Priority()
-    hindsight: Hindsight = Hindsight()
-    ppo: Proximal = Proximal()
+    network: NetworkConfig = NetworkConfig()
+    observation: ObservationConfig = ObservationConfig()
+    exploration: ExplorationConfig = ExplorationConfig()
+    priority: PriorityConfig = PriorityConfig()
+    hindsight: HindsightConfig = HindsightConfig()
+    ppo: PPOConfig = PPOConfig()

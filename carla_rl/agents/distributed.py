@@ -12,32 +12,32 @@ import torch
 import torch.distributed as dist
 
 
-def take_device(device: torch.device) -> None:
+def set_device(device: torch.device) -> None:
     """Each thread must say which GPU is its own, or it opens a context on the first."""
     if device.type == "cuda" and device.index is not None:
         torch.cuda.set_device(device)
 
 
 @dataclasses.dataclass(frozen=True)
-class Team:
+class DistributedContext:
     rank: int = 0
     size: int = 1
 
     @staticmethod
-    def join(rank: int, size: int, meeting_file: str, device: torch.device) -> Team:
+    def join(rank: int, size: int, rendezvous_file: str, device: torch.device) -> DistributedContext:
         """Waits for the others. Tensors on GPUs travel by NCCL and those on the CPU by Gloo, all over loopback."""
-        take_device(device)
+        set_device(device)
         if size > 1:
             for library in ("GLOO", "NCCL"):
                 os.environ.setdefault(f"{library}_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
             dist.init_process_group(
                 "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo",
-                store=dist.FileStore(meeting_file, size),
+                store=dist.FileStore(rendezvous_file, size),
                 rank=rank,
                 world_size=size,
                 timeout=datetime.timedelta(days=1),  # it is the supervisor that notices a silent learner
             )
-        return Team(rank, size)
+        return DistributedContext(rank, size)
 
     def average(self, tensors: Sequence[torch.Tensor]) -> None:
         """Replaces each by its mean over the learners, in one exchange."""
@@ -47,7 +47,7 @@ class Team:
             for tensor, mean in zip(tensors, (flat / self.size).split([t.numel() for t in tensors]), strict=True):
                 tensor.copy_(mean.view_as(tensor))
 
-    def leaders(self, number: float) -> float:
+    def broadcast(self, number: float) -> float:
         """The first learner's `number`. It travels on the CPU, so no GPU is waited for."""
         if self.size == 1:
             return number

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 
-class Unnamed:
+class MemFd:
     """An empty file in memory. Pickles as its descriptor, which the child must inherit."""
 
     def __init__(self) -> None:
@@ -27,28 +27,28 @@ class Unnamed:
         weakref.finalize(self, os.close, self.descriptor)
 
 
-class Block:
+class SharedMemory:
     """Zeroed bytes that take up memory only once written."""
 
-    def __init__(self, size: int, file: Unnamed | None = None) -> None:
-        self.file = file or Unnamed()
+    def __init__(self, size: int, file: MemFd | None = None) -> None:
+        self.file = file or MemFd()
         if file is None:
             os.ftruncate(self.file.descriptor, size)
         self.bytes = np.frombuffer(mmap.mmap(self.file.descriptor, size), np.uint8)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Block, (len(self.bytes), self.file)
+        return SharedMemory, (len(self.bytes), self.file)
 
 
-class Latest:
+class VersionedBuffer:
     """The newest of a series of byte strings. A reader never sees part of one, even if the writer dies mid-way."""
 
     def __init__(self) -> None:
-        self._block = Block(24)
-        self._halves = (Unnamed(), Unnamed())  # version v lives in half v % 2
+        self._block = SharedMemory(24)
+        self._halves = (MemFd(), MemFd())  # version v lives in half v % 2
 
     @property
-    def files(self) -> list[Unnamed]:
+    def files(self) -> list[MemFd]:
         return [self._block.file, *self._halves]
 
     @property

@@ -74,7 +74,7 @@ class Field:
 
 
 @dataclasses.dataclass(frozen=True)
-class Layout:
+class SpaceSpec:
     fields: tuple[Field, ...]
     action_shape: tuple[int, ...]
     low: tuple[float, ...]  # what -1 stands for in each action
@@ -84,7 +84,9 @@ class Layout:
     which it is: one of them is 1, or none for an agent that does not act."""
 
     @staticmethod
-    def of(observations: spaces.Space[Any], actions: spaces.Space[Any], bits: Mapping[str, tuple[int, ...]]) -> Layout:
+    def of(
+        observations: spaces.Space[Any], actions: spaces.Space[Any], bits: Mapping[str, tuple[int, ...]]
+    ) -> SpaceSpec:
         """`bits` gives the depths of images that use less than a byte."""
         if not isinstance(actions, spaces.Box) or not np.issubdtype(actions.dtype, np.floating):
             kind = f"Box of {actions.dtype}" if isinstance(actions, spaces.Box) else type(actions).__name__
@@ -96,12 +98,12 @@ class Layout:
         low, high = (bound.astype(np.float32).ravel() for bound in (actions.low, actions.high))
         low = np.where(low < actions.low.ravel(), np.nextafter(low, high), low)
         high = np.where(high > actions.high.ravel(), np.nextafter(high, low), high)
-        return Layout(fields, actions.shape, tuple(low.tolist()), tuple(high.tolist()))
+        return SpaceSpec(fields, actions.shape, tuple(low.tolist()), tuple(high.tolist()))
 
     @staticmethod
-    def from_dict(stored: Mapping[str, Any]) -> Layout:
+    def from_dict(stored: Mapping[str, Any]) -> SpaceSpec:
         fields = [Field(f["name"], tuple(f["shape"]), tuple(f["bits"]), f["channels_last"]) for f in stored["fields"]]
-        return Layout(
+        return SpaceSpec(
             tuple(fields),
             tuple(stored["action_shape"]),
             tuple(stored["low"]),
@@ -121,7 +123,7 @@ class Layout:
         numbers = {field.name: field.shape for field in self.fields if not field.bits}
         return len(numbers.get(ACHIEVED, ())) == 1 and numbers[ACHIEVED] == numbers.get(DESIRED)
 
-    def resting(self, worlds: int, info: Mapping[str, Any]) -> np.ndarray:
+    def inactive_mask(self, worlds: int, info: Mapping[str, Any]) -> np.ndarray:
         """Which rows of a vector environment have no agent. Until its world is reset, such a row stays truncated."""
         return info["resting"].copy() if self.agents > 1 else np.zeros(worlds, bool)
 
@@ -136,7 +138,7 @@ class Layout:
         scaled = np.minimum(np.maximum((high + low) / 2 + (high - low) / 2 * actions, low), high)
         return scaled.astype(np.float32).reshape(-1, *self.action_shape)
 
-    def stacked(self, count: int) -> Layout:
+    def stacked(self, count: int) -> SpaceSpec:
         """The layout of `count` packed observations that are joined field by field."""
         fields = [
             Field(f.name, (count * len(f.bits), *f.planes[1:]) if f.bits else (count * f.packed_size,), f.bits * count)

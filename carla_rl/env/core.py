@@ -8,13 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from carla_rl.env import rewards
-from carla_rl.env import termination as endings
-from carla_rl.env.config.task import Task
+from carla_rl.env import rewards, termination
+from carla_rl.env.config.task import TaskConfig
 from carla_rl.env.obs import observer_for
-from carla_rl.env.randomization import Conditions
-from carla_rl.env.route_set import Course, course_for
-from carla_rl.env.state import PAST_STEPS, Infraction, Situation
+from carla_rl.env.randomization import EpisodeRandomizer
+from carla_rl.env.route_set import RouteSet, route_set_for
+from carla_rl.env.state import PAST_STEPS, EnvState, Infraction
 from carla_rl.errors import CarlaRLError
 from carla_rl.jit import inner
 from carla_rl.roads.town import Town
@@ -40,40 +39,40 @@ def steer_scale(speed: np.ndarray, raw: bool = False) -> np.ndarray:
 _steer_scale: Any = inner(steer_scale)
 
 
-class Driving:
-    def __init__(self, task: Task, simulator: Simulator, evaluating: bool) -> None:
+class EnvCore:
+    def __init__(self, task: TaskConfig, simulator: Simulator, evaluating: bool) -> None:
         self.task, self.simulator, self.evaluating = task, simulator, evaluating
         town, scene = simulator.town, simulator.scene
-        self.course, self.observer, self._pay = (
-            self.course_in(task, town),
+        self.route_set, self.observer, self._pay = (
+            self.route_set_in(task, town),
             observer_for(task, town),
             rewards.reward_for(task),
         )
-        self.now = Situation.empty(self.course, scene)
-        self._conditions = Conditions(task, evaluating)
+        self.state = EnvState.empty(self.route_set, scene)
+        self._conditions = EpisodeRandomizer(task, evaluating)
         self.terms: rewards.Terms = {}
         self.traffic: TrafficModel | None = None
         if not task.traffic.is_still:
-            itineraries, self._scripts = self.course.itineraries(network_of(town).link_of_lane)
+            itineraries, self._scripts = self.route_set.itineraries(network_of(town).link_of_lane)
             self.traffic = TrafficModel(task.traffic, town, len(scene.bodies), task.target_speed, itineraries)
         self._recent = np.zeros((PAST_STEPS + 1, *scene.bodies.shape), scene.bodies.dtype)  # a ring of scenes
         self._turns = np.zeros(1, int)  # of that ring
         self._touched = np.zeros((len(scene.bodies), 4), int)  # by Kind, the step until which a touch is not new
 
     @staticmethod
-    def course_in(task: Task, town: Town) -> Course:
-        return course_for(task, town)
+    def route_set_in(task: TaskConfig, town: Town) -> RouteSet:
+        return route_set_for(task, town)
 
-    def state(self) -> list[np.ndarray]:
+    def live_arrays(self) -> list[np.ndarray]:
         """The live arrays that, with the simulator's own, decide all that follows."""
-        scene = self.now.scene
-        own = [*self.now.columns().values(), scene.bodies, scene.collided, scene.lights]
+        scene = self.state.scene
+        own = [*self.state.columns().values(), scene.bodies, scene.collided, scene.lights]
         own += [self._recent, self._turns, self._touched]
         return own + (self.traffic.state() if self.traffic else [])
 
     def reset(self, worlds: np.ndarray, generators: Sequence[np.random.Generator]) -> None:
         """Starts new episodes in these worlds, each drawn from its own generator (one for every world)."""
-        now, waiting, conditions = self.now, worlds, self._conditions
+        state, waiting, conditions = self.state, worlds, self._conditions
         for world in worlds if conditions.has_weather else ():
             self.simulator.set_weather(conditions.sky(generators[world]))
         for _ in range(self.task.spawn.max_tries):
@@ -89,13 +88,13 @@ class Driving:
         if conditions.has_own_car:
             self.simulator.set_cars(worlds, conditions.cars([generators[world] for world in worlds]))
         self._sense(worlds)
-        _own_velocities(now.scene.bodies, now.velocity)
-        now.places["start"][worlds] = now.places["s"][worlds]
-        self._recent[:, worlds] = now.scene.bodies[worlds]
-        now.past = self._recent[(self._turns[0] + 1) % len(self._recent)]
-        motion = now.action, now.earlier_action, now.control, now.acceleration, now.gained
-        counters = now.hit, now.ran, now.steps, now.standing, now.allowed, now.ending, self._touched
-        self.terms = self.terms or {name: np.zeros(len(now.places)) for name in self._pay(now)}
+        _own_velocities(state.scene.bodies, state.velocity)
+        state.frenet["start"][worlds] = state.frenet["s"][worlds]
+        self._recent[:, worlds] = state.scene.bodies[worlds]
+        state.past = self._recent[(self._turns[0] + 1) % len(self._recent)]
+        motion = state.action, state.earlier_action, state.control, state.acceleration, state.gained
+        counters = state.hit, state.ran, state.steps, state.standing, state.allowed, state.ending, self._touched
+        self.terms = self.terms or {name: np.zeros(len(state.frenet)) for name in self._pay(state)}
         for array in (*motion, *counters, *self.terms.values()):
             array[worlds] = 0
 
@@ -103,74 +102,74 @@ class Driving:
         """Sets these worlds' places, and returns a START for every slot."""
         leader = self.task.traffic.leader
         draws = np.array([generators[world].random(5 + leader) for world in worlds])
-        places, ego = self._start(draws)
-        self.now.places[worlds] = places
+        frenet, ego = self._start(draws)
+        self.state.frenet[worlds] = frenet
         if self.traffic is None:
             return ego[:, None]
-        routed = [(places["index"], ego), *([self.course.draw_leaders(places, draws[:, 5])] if leader else [])]
+        routed = [(frenet["index"], ego), *([self.route_set.draw_leaders(frenet, draws[:, 5])] if leader else [])]
         points, starts = (np.stack(column, 1) for column in zip(*routed, strict=True))
         return self.traffic.populate(worlds, generators, starts, self._scripts[points])
 
     def _start(self, draws: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        return self.course.draw_starts(draws, self.evaluating)
+        return self.route_set.draw_starts(draws, self.evaluating)
 
     def _decide(self) -> None:
-        endings.decide(self.now)
+        termination.decide(self.state)
 
     def _shift(self, controls: np.ndarray) -> None:
         """A task with a reverse gear changes the ego's controls here."""
 
     def over(self) -> np.ndarray:
         """The worlds that are due a reset."""
-        return np.flatnonzero(self.now.ending)
+        return np.flatnonzero(self.state.ending)
 
     def step(self, actions: np.ndarray) -> None:
         """Advances every world by one decision. If the simulator fails, the situation has not changed."""
-        now, traffic = self.now, self.traffic
-        controls = traffic.controls(now.scene) if traffic else np.empty((len(actions), 1, 3))
+        state, traffic = self.state, self.traffic
+        controls = traffic.controls(state.scene) if traffic else np.empty((len(actions), 1, 3))
         clipped, control = np.empty((len(actions), 2)), np.empty((len(actions), 2))
-        if not _take_actions(actions, now.velocity, self.task.raw_steer, clipped, control, controls):
+        if not _take_actions(actions, state.velocity, self.task.raw_steer, clipped, control, controls):
             raise CarlaRLError("an action is NaN or infinite. Actions are two numbers from -1 to 1: pedal and steer.")
         self._shift(controls)
-        for change in traffic.turnover(now.scene) if traffic else ():
+        for change in traffic.turnover(state.scene) if traffic else ():
             self.simulator.replace(*change)
         self.simulator.step(controls, traffic.lights(STEP) if traffic else None)
 
-        now.earlier_action, now.action, now.control = now.action, clipped, control
-        if now.past.shape[1] > 1:
+        state.earlier_action, state.action, state.control = state.action, clipped, control
+        if state.past.shape[1] > 1:
             self._turns += 1
-            self._recent[self._turns[0] % len(self._recent)] = now.scene.bodies
-            now.past = self._recent[(self._turns[0] + 1) % len(self._recent)]
-        before = now.places["s"].copy()
+            self._recent[self._turns[0] % len(self._recent)] = state.scene.bodies
+            state.past = self._recent[(self._turns[0] + 1) % len(self._recent)]
+        before = state.frenet["s"].copy()
         self._sense()
         _keep_accounts(
-            now.places, now.scene.bodies, before, now.limit, now.velocity, now.acceleration, now.gained, now.allowed,
-            now.steps, STEP,
+            state.frenet, state.scene.bodies, before, state.limit, state.velocity, state.acceleration, state.gained, state.allowed,
+            state.steps, STEP,
         )  # fmt: skip
-        if now.past.shape[1] > 1 or traffic:
+        if state.past.shape[1] > 1 or traffic:
             self._note_infractions()
         self._decide()
-        self.terms = self._pay(now)
+        self.terms = self._pay(state)
 
     def _sense(self, reset: np.ndarray | None = None) -> None:
-        now = self.now
-        self.course.locate(now.places, now.scene.bodies)
+        state = self.state
+        self.route_set.locate(state.frenet, state.scene.bodies)
         if self.traffic:
-            self.traffic.look(now.scene, reset)
-            now.limit[:], now.clearance[:] = self.traffic.cars["limit"][:, 0], self.traffic.cars["clearance"][:, 0]
-            np.minimum(now.places["target"], now.limit, out=now.places["target"])
+            self.traffic.look(state.scene, reset)
+            state.limit[:], state.clearance[:] = self.traffic.cars["limit"][:, 0], self.traffic.cars["clearance"][:, 0]
+            np.minimum(state.frenet["target"], state.limit, out=state.frenet["target"])
 
     def _note_infractions(self) -> None:
-        now, kinds = self.now, self.now.scene.collided
-        now.hit[:] = 0
+        state, kinds = self.state, self.state.scene.collided
+        state.hit[:] = 0
         for world in kinds.nonzero()[0].tolist():
-            now.hit[world] = kinds[world] * (now.steps[world] > self._touched[world, kinds[world]])
-            self._touched[world, kinds[world]] = now.steps[world] + SAME_COLLISION
+            state.hit[world] = kinds[world] * (state.steps[world] > self._touched[world, kinds[world]])
+            self._touched[world, kinds[world]] = state.steps[world] + SAME_COLLISION
         if self.traffic:
-            now.ran = _SIGNALS[self.traffic.cars["ran"][:, 0]]
+            state.ran = _SIGNALS[self.traffic.cars["ran"][:, 0]]
 
     def observe(self) -> Any:
-        return self.observer(self.now)
+        return self.observer(self.state)
 
     def reward(self) -> np.ndarray:
         return np.add.reduce(list(self.terms.values()))
@@ -181,8 +180,8 @@ class Driving:
 
     def measurements(self) -> np.ndarray:
         """The same as (INFO, worlds)."""
-        values = np.empty((len(INFO), len(self.now.places)))
-        _measure(self.now.places, self.now.scene.bodies, values)
+        values = np.empty((len(INFO), len(self.state.frenet)))
+        _measure(self.state.frenet, self.state.scene.bodies, values)
         return values
 
 
@@ -211,7 +210,7 @@ def _own_velocities(bodies: np.ndarray, velocity: np.ndarray) -> None:
 
 @inner
 def _keep_accounts(
-    places: np.ndarray,
+    frenet: np.ndarray,
     bodies: np.ndarray,
     before: np.ndarray,
     limit: np.ndarray,
@@ -222,9 +221,9 @@ def _keep_accounts(
     steps: np.ndarray,
     seconds: float,
 ) -> None:
-    """Brings a Situation's arrays from `velocity` on up to date. `before` is each one's `s` before the step."""
-    for world in range(len(places)):
-        place, was = places[world], velocity[world, 0]
+    """Brings a EnvState's arrays from `velocity` on up to date. `before` is each one's `s` before the step."""
+    for world in range(len(frenet)):
+        place, was = frenet[world], velocity[world, 0]
         _own_velocities(bodies[world : world + 1], velocity[world : world + 1])
         # Taken from velocities, not from the simulator, whose own figure spikes after a reset.
         acceleration[world, 0] = (velocity[world, 0] - was) / seconds
@@ -236,9 +235,9 @@ def _keep_accounts(
 
 
 @inner
-def _measure(places: np.ndarray, bodies: np.ndarray, values: np.ndarray) -> None:
-    for world in range(len(places)):
-        place, ego = places[world], bodies[world, 0]
+def _measure(frenet: np.ndarray, bodies: np.ndarray, values: np.ndarray) -> None:
+    for world in range(len(frenet)):
+        place, ego = frenet[world], bodies[world, 0]
         progress = min(max((place.s - place.start) / (place.goal - place.start), 0.0), 1.0)
         for row, value in enumerate(
             (ego.x, ego.y, ego.yaw, place.speed, place.target, place.lateral, place.heading, progress)

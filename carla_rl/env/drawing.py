@@ -7,8 +7,8 @@ import math
 import cv2
 import numpy as np
 
-from carla_rl.env.config.task import Lot
-from carla_rl.env.state import Situation
+from carla_rl.env.config.task import LotConfig
+from carla_rl.env.state import EnvState
 from carla_rl.env.tasks import goals
 from carla_rl.rendering.town import WHITE_PAINT, YELLOW_PAINT, Camera, Colour, dot, draw_town, fill, stroke
 from carla_rl.roads.graph import SPACING
@@ -40,16 +40,18 @@ _OCTAGON = np.array([(math.cos(angle), math.sin(angle)) for angle in np.arange(0
 
 
 def draw_scene(
-    town: Town, now: Situation, row: int, size: tuple[int, int] = (512, 512), trail: np.ndarray | None = None
+    town: Town, state: EnvState, row: int, size: tuple[int, int] = (512, 512), trail: np.ndarray | None = None
 ) -> np.ndarray:
     """uint8 (height, width, 3)."""
-    bodies, ego = now.scene.bodies[row], now.scene.bodies[row, 0]
-    lot = now.course.task.lot
-    image, camera = _draw_lot(town, lot, goals.bay_of(now)[[row]], size) if lot else _draw_route(town, now, row, size)
+    bodies, ego = state.scene.bodies[row], state.scene.bodies[row, 0]
+    lot = state.route_set.task.lot
+    image, camera = (
+        _draw_lot(town, lot, goals.bay_of(state)[[row]], size) if lot else _draw_route(town, state, row, size)
+    )
     if trail is not None and len(trail) > 1:
         stroke(image, camera.pixels(np.stack([trail["x"], trail["y"]], 1))[None], TRAIL, 0.2 * camera.scale)
 
-    _draw_signals(image, camera, town, now.scene.lights[row], ego["z"])
+    _draw_signals(image, camera, town, state.scene.lights[row], ego["z"])
 
     others = bodies[1:][np.hypot(bodies["x"][1:] - camera.x, bodies["y"][1:] - camera.y) < 2 * size[1] / camera.scale]
     for body in others[others["kind"] == Kind.VEHICLE]:
@@ -62,20 +64,20 @@ def draw_scene(
             ROAD_USERS[Kind.WALKER],
         )
     _draw_car(
-        image, camera, ego, EGO, braking=now.action[row, 0] * (np.sign(now.velocity[row, 0]) if lot else 1) < -0.02
+        image, camera, ego, EGO, braking=state.action[row, 0] * (np.sign(state.velocity[row, 0]) if lot else 1) < -0.02
     )
     return image
 
 
-def _draw_route(town: Town, now: Situation, row: int, size: tuple[int, int]) -> tuple[np.ndarray, Camera]:
+def _draw_route(town: Town, state: EnvState, row: int, size: tuple[int, int]) -> tuple[np.ndarray, Camera]:
     """The route points up, not the car, so that the car's weaving shows as its own."""
-    place, ego = now.places[row], now.scene.bodies[row, 0]
-    route = now.course.points[place["first"] : place["end"]]
+    place, ego = state.frenet[row], state.scene.bodies[row, 0]
+    route = state.route_set.points[place["first"] : place["end"]]
     along = np.arange(len(route)) * SPACING
     around = place["s"] + np.linspace(-6, 10, 17)
     up = float(np.interp(around, along, route["yaw"]).mean())
     x, y = (float(np.interp(place["s"], along, route[axis])) for axis in "xy")
-    metres = max(METRES_HIGH, now.course.task.view.range)
+    metres = max(METRES_HIGH, state.route_set.task.view.range)
     lead = 0.2 * metres
     camera = Camera(x + lead * math.cos(up), y + lead * math.sin(up), size[1] / metres, *size, up)
     image = draw_town(town, camera, level=ego["z"])
@@ -83,7 +85,7 @@ def _draw_route(town: Town, now: Situation, row: int, size: tuple[int, int]) -> 
     shown = route[(along > place["s"] - 40) & (along < place["s"] + 70) & (along <= place["goal"])]
     if len(shown) > 1:
         line, band = camera.pixels(np.stack([shown["x"], shown["y"]], 1))[None], image.copy()
-        stroke(band, line, ROUTE, 2 * now.course.task.endings.max_offset * camera.scale)
+        stroke(band, line, ROUTE, 2 * state.route_set.task.endings.max_offset * camera.scale)
         cv2.addWeighted(band, 0.2, image, 0.8, 0, image)
         stroke(image, line, ROUTE, 1)
     goal = route[[round(place["goal"] / SPACING)]]
@@ -91,7 +93,7 @@ def _draw_route(town: Town, now: Situation, row: int, size: tuple[int, int]) -> 
     return image, camera
 
 
-def _draw_lot(town: Town, lot: Lot, bay: np.ndarray, size: tuple[int, int]) -> tuple[np.ndarray, Camera]:
+def _draw_lot(town: Town, lot: LotConfig, bay: np.ndarray, size: tuple[int, int]) -> tuple[np.ndarray, Camera]:
     """The whole lot, with its edge, its bays, and an arrow in the one to park in."""
     (origin, axis), (length, width) = goals.frame(lot), goals.reach(lot)
     scale = min(size[0] / (2 * length + 4), size[1] / (2 * width + 10))

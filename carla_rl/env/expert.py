@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from carla_rl.env.core import steer_scale
-from carla_rl.env.state import Situation
+from carla_rl.env.state import EnvState
 from carla_rl.env.tasks import goals
 from carla_rl.errors import CarlaRLError
 from carla_rl.sim import vehicle
@@ -16,24 +16,24 @@ SPEED_RESPONSE = 0.2  # seconds in which to close a speed error
 PARKING_SPEED = 2.5
 
 
-def follow_route(now: Situation, heeds: bool = True) -> np.ndarray:
-    course, places, speed = now.course, now.places, now.velocity[:, 0].copy()
+def follow_route(state: EnvState, heeds: bool = True) -> np.ndarray:
+    route_set, frenet, speed = state.route_set, state.frenet, state.velocity[:, 0].copy()
 
     metres = [speed * vehicle.STEERING_PREVIEW - vehicle.REAR_AXLE, np.full_like(speed, -vehicle.REAR_AXLE)]
-    soon, behind, pace = course.ahead(places, np.stack([*metres, speed * SPEED_RESPONSE], 1)).T
-    bend = course.points["curvature"]
-    steer = vehicle.steer_to_follow(bend[soon], bend[behind], places["lateral"], places["heading"], speed)
+    soon, behind, pace = route_set.ahead(frenet, np.stack([*metres, speed * SPEED_RESPONSE], 1)).T
+    bend = route_set.points["curvature"]
+    steer = vehicle.steer_to_follow(bend[soon], bend[behind], frenet["lateral"], frenet["heading"], speed)
 
-    wanted = np.minimum(course.targets[pace], now.limit) if heeds else course.targets[pace]
-    acceleration = (wanted - places["speed"]) / SPEED_RESPONSE
-    pedal = vehicle.pedal_to_follow(acceleration, speed, wanted, now.scene.ego["slope"])
-    return np.clip(np.stack([pedal, steer / steer_scale(speed, course.task.raw_steer)], 1), -1, 1)
+    wanted = np.minimum(route_set.targets[pace], state.limit) if heeds else route_set.targets[pace]
+    acceleration = (wanted - frenet["speed"]) / SPEED_RESPONSE
+    pedal = vehicle.pedal_to_follow(acceleration, speed, wanted, state.scene.ego["slope"])
+    return np.clip(np.stack([pedal, steer / steer_scale(speed, route_set.task.raw_steer)], 1), -1, 1)
 
 
-def park(now: Situation) -> np.ndarray:
+def park(state: EnvState) -> np.ndarray:
     """Steers the rear axle onto the bay's axis, in the gear that goes in. While the car points too far from that line,
     it turns in whichever gear takes it back to the middle of the aisle."""
-    lot, ego, bay, speed = now.course.task.lot, now.scene.ego, goals.bay_of(now), now.velocity[:, 0]
+    lot, ego, bay, speed = state.route_set.task.lot, state.scene.ego, goals.bay_of(state), state.velocity[:, 0]
     assert lot is not None
     (origin, axis), centre, nose = goals.frame(lot), bay["x"] + 1j * bay["y"], np.exp(1j * ego["yaw"])
     inward = 1j * axis * np.sign(((centre - origin) / axis).imag)
@@ -48,7 +48,7 @@ def park(now: Situation) -> np.ndarray:
     way = np.where(wanted < 0, -1.0, 1.0)
     steer = vehicle.steer_for(1.5 * error * np.where(np.abs(speed) > 0.1, np.sign(speed), way), np.abs(speed))
     pedal = way * vehicle.pedal_for((np.abs(wanted) - way * speed) / SPEED_RESPONSE, speed.copy())
-    return np.clip(np.stack([pedal, steer / steer_scale(speed, now.course.task.raw_steer)], 1), -1, 1)
+    return np.clip(np.stack([pedal, steer / steer_scale(speed, state.route_set.task.raw_steer)], 1), -1, 1)
 
 
 class Expert:
@@ -64,13 +64,13 @@ class Expert:
     _heeds = True
 
     def __init__(self, env: Any) -> None:
-        if not hasattr(env.unwrapped, "driving"):
+        if not hasattr(env.unwrapped, "core"):
             raise CarlaRLError("the expert drives only the environments of CarlaRL/ tasks, and parallel_env.")
-        self._env, self._driving = env.unwrapped, env.unwrapped.driving
+        self._env, self._core = env.unwrapped, env.unwrapped.core
 
     def __call__(self, observation: Any = None) -> Any:
-        now = self._driving.now
-        actions = (park(now) if now.course.task.lot else follow_route(now, self._heeds)).astype(np.float32)
+        state = self._core.state
+        actions = (park(state) if state.route_set.task.lot else follow_route(state, self._heeds)).astype(np.float32)
         if hasattr(self._env, "possible_agents"):
             return {agent: actions[self._env.possible_agents.index(agent)] for agent in self._env.agents}
         return actions.reshape(self._env.action_space.shape)

@@ -11,10 +11,10 @@ from gymnasium.utils import seeding
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
-from carla_rl.env import termination as endings
-from carla_rl.env.config.task import Task
-from carla_rl.env.core import INFO, Driving
-from carla_rl.env.factory import open_driving
+from carla_rl.env import termination
+from carla_rl.env.config.task import TaskConfig
+from carla_rl.env.core import INFO, EnvCore
+from carla_rl.env.factory import make_core
 from carla_rl.env.obs import action_space, observation_space
 from carla_rl.env.tasks import goals
 from carla_rl.errors import CarlaRLError, unknown
@@ -38,18 +38,18 @@ class _Renderer:
             raise CarlaRLError(unknown("render_mode", str(mode), METADATA["render_modes"]))
         self._mode, self._window = mode, Window() if mode == "human" else None
 
-    def pictures(self, driving: Driving) -> tuple[np.ndarray, ...] | None:
-        return self._draw(driving, len(driving.now.places)) if self._mode == "rgb_array" else None
+    def pictures(self, core: EnvCore) -> tuple[np.ndarray, ...] | None:
+        return self._draw(core, len(core.state.frenet)) if self._mode == "rgb_array" else None
 
-    def show(self, driving: Driving) -> None:
+    def show(self, core: EnvCore) -> None:
         if self._window and self._window.is_open:
-            title = f"{driving.task.name} in {driving.simulator.town.name}: {driving.now.places['speed'][0]:.1f} m/s"
-            self._window.show(self._draw(driving, min(len(driving.now.places), MOST_WORLDS)), title)
+            title = f"{core.task.name} in {core.simulator.town.name}: {core.state.frenet['speed'][0]:.1f} m/s"
+            self._window.show(self._draw(core, min(len(core.state.frenet), MOST_WORLDS)), title)
 
-    def _draw(self, driving: Driving, worlds: int) -> tuple[np.ndarray, ...]:
+    def _draw(self, core: EnvCore, worlds: int) -> tuple[np.ndarray, ...]:
         from carla_rl.env.drawing import draw_scene  # OpenCV is loaded only by those who render
 
-        return tuple(draw_scene(driving.simulator.town, driving.now, world) for world in range(worlds))
+        return tuple(draw_scene(core.simulator.town, core.state, world) for world in range(worlds))
 
     def close(self) -> None:
         if self._window:
@@ -63,38 +63,38 @@ class DrivingEnv(gymnasium.Env[Any, np.ndarray]):
 
     def __init__(self, render_mode: str | None = None, **options: Any) -> None:
         self._renderer = _Renderer(render_mode)
-        self.driving = self._open(**options)
+        self.core = self._open(**options)
         self.render_mode = render_mode
-        self.observation_space = observation_space(self.driving.task)
+        self.observation_space = observation_space(self.core.task)
         self.action_space = action_space()
 
-    def _open(self, **options: Any) -> Driving:
-        return open_driving(1, **options)
+    def _open(self, **options: Any) -> EnvCore:
+        return make_core(1, **options)
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         super().reset(seed=seed)
-        self.driving.reset(np.zeros(1, int), [self.np_random])
-        self._renderer.show(self.driving)
+        self.core.reset(np.zeros(1, int), [self.np_random])
+        self._renderer.show(self.core)
         return self._observation(), self._info()
 
     def step(self, action: np.ndarray) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         if self._np_random is None:
             raise gymnasium.error.ResetNeeded("Call reset before step.")
-        self.driving.step(_as_actions(action, (2,)))
-        self._renderer.show(self.driving)
-        now, info = self.driving.now, self._info()
+        self.core.step(_as_actions(action, (2,)))
+        self._renderer.show(self.core)
+        state, info = self.core.state, self._info()
         terminated = truncated = False
-        if now.ending[0]:
-            info.update(is_success=bool(endings.succeeded(now)[0]), ending=endings.NAMES[now.ending[0]])
-            terminated, truncated = bool(endings.terminated(now)[0]), bool(endings.truncated(now)[0])
+        if state.ending[0]:
+            info.update(is_success=bool(termination.succeeded(state)[0]), ending=termination.NAMES[state.ending[0]])
+            terminated, truncated = bool(termination.terminated(state)[0]), bool(termination.truncated(state)[0])
         return self._observation(), sum(info["reward_terms"].values()), terminated, truncated, info
 
     def render(self) -> Any:
-        return pictures[0] if (pictures := self._renderer.pictures(self.driving)) else None
+        return pictures[0] if (pictures := self._renderer.pictures(self.core)) else None
 
     def close(self) -> None:
         self._renderer.close()
-        self.driving.simulator.close()
+        self.core.simulator.close()
 
     def compute_reward(self, achieved_goal: Any, desired_goal: Any, info: Any = None) -> Any:
         """The sparse reward for one pair of goals or a batch, as hindsight relabelling needs it."""
@@ -108,17 +108,17 @@ class DrivingEnv(gymnasium.Env[Any, np.ndarray]):
         return np.zeros_like(self.compute_terminated(achieved_goal, desired_goal))
 
     def _judge(self, reached: Any, wanted: Any) -> tuple[np.ndarray, np.ndarray]:
-        if (lot := self.driving.task.lot) is None:
-            raise CarlaRLError(f"{self.driving.task.name} has no goals. Use a task with a [lot], such as Park.")
+        if (lot := self.core.task.lot) is None:
+            raise CarlaRLError(f"{self.core.task.name} has no goals. Use a task with a [lot], such as Park.")
         return goals.judge(lot, np.asarray(reached), np.asarray(wanted))
 
     def _observation(self) -> Any:
-        batch = self.driving.observe()
+        batch = self.core.observe()
         return {key: value[0] for key, value in batch.items()} if isinstance(batch, dict) else batch[0]
 
     def _info(self) -> dict[str, Any]:
-        info: dict[str, Any] = dict(zip(INFO, self.driving.measurements().ravel().tolist(), strict=True))
-        return {**info, "reward_terms": {name: value.item() for name, value in self.driving.terms.items()}}
+        info: dict[str, Any] = dict(zip(INFO, self.core.measurements().ravel().tolist(), strict=True))
+        return {**info, "reward_terms": {name: value.item() for name, value in self.core.terms.items()}}
 
 
 class DrivingVectorEnv(VectorEnv[Any, np.ndarray, np.ndarray]):
@@ -134,9 +134,9 @@ class DrivingVectorEnv(VectorEnv[Any, np.ndarray, np.ndarray]):
         if max_episode_steps is not None:
             options["max_steps"] = max_episode_steps
         self._renderer = _Renderer(render_mode)
-        self.driving = open_driving(num_envs, **options)
+        self.core = make_core(num_envs, **options)
         self.num_envs, self.render_mode = num_envs, render_mode
-        self.single_observation_space = observation_space(self.driving.task)
+        self.single_observation_space = observation_space(self.core.task)
         self.single_action_space = action_space()
         self.observation_space = batch_space(self.single_observation_space, num_envs)
         self.action_space = batch_space(self.single_action_space, num_envs)
@@ -156,59 +156,59 @@ class DrivingVectorEnv(VectorEnv[Any, np.ndarray, np.ndarray]):
                 f"got {len(seeds)} seeds for {self.num_envs} environments. Give one each, or one number."
             )
         self._generators = self._generators or [np.random.default_rng() for _ in seeds]
-        mask, seats = (options or {}).get("reset_mask", np.ones(self.num_envs, bool)), self.driving.task.seats
-        worlds = np.flatnonzero(np.repeat(np.reshape(mask, (-1, seats)).any(1), seats))
+        mask, num_agents = (options or {}).get("reset_mask", np.ones(self.num_envs, bool)), self.core.task.num_agents
+        worlds = np.flatnonzero(np.repeat(np.reshape(mask, (-1, num_agents)).any(1), num_agents))
         for world in worlds.tolist():
             if seeds[world] is not None:
                 self._generators[world] = seeding.np_random(seeds[world])[0]
-        self.driving.reset(worlds, self._generators)
-        self._renderer.show(self.driving)
-        return self.driving.observe(), self._info()
+        self.core.reset(worlds, self._generators)
+        self._renderer.show(self.core)
+        return self.core.observe(), self._info()
 
     def step(self, actions: np.ndarray) -> tuple[Any, np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]:
         if not self._generators:
             raise gymnasium.error.ResetNeeded("Call reset before step.")
-        driving, actions = self.driving, _as_actions(actions, (self.num_envs, 2))
-        ended = driving.over()
+        core, actions = self.core, _as_actions(actions, (self.num_envs, 2))
+        ended = core.over()
         if len(ended) < self.num_envs:
-            driving.step(actions)
+            core.step(actions)
         if len(ended):
-            driving.reset(ended, self._generators)
-        self._renderer.show(driving)
-        now = driving.now
-        return driving.observe(), driving.reward(), endings.terminated(now), endings.truncated(now), self._info()
+            core.reset(ended, self._generators)
+        self._renderer.show(core)
+        state = core.state
+        return core.observe(), core.reward(), termination.terminated(state), termination.truncated(state), self._info()
 
     def render(self) -> Any:
-        return self._renderer.pictures(self.driving)
+        return self._renderer.pictures(self.core)
 
     def close_extras(self, **kwargs: Any) -> None:
         self._renderer.close()
-        self.driving.simulator.close()
+        self.core.simulator.close()
 
     def state(self) -> tuple[list[np.ndarray], list[np.random.Generator]] | None:
         """The live arrays and generators that decide all that follows; None on a server, which keeps its own."""
-        own = self.driving.simulator.state()
-        return None if own is None else ([*self.driving.state(), *own], self._generators)
+        own = self.core.simulator.state()
+        return None if own is None else ([*self.core.live_arrays(), *own], self._generators)
 
     def _info(self) -> dict[str, Any]:
-        now, everywhere = self.driving.now, np.ones(self.num_envs, bool)
+        state, everywhere = self.core.state, np.ones(self.num_envs, bool)
 
         def masked(values: dict[str, Any], mask: np.ndarray) -> dict[str, Any]:
             return {**values, **{f"_{key}": mask for key in values}}
 
-        terms = masked({name: value.copy() for name, value in self.driving.terms.items()}, everywhere)
-        info = masked({**self.driving.info(), "reward_terms": terms}, everywhere)
-        ended = now.ending > 0
-        if self.driving.task.meeting:
-            info.update(masked({"resting": now.seat == 0}, everywhere))
-            ended &= now.seat > 0
+        terms = masked({name: value.copy() for name, value in self.core.terms.items()}, everywhere)
+        info = masked({**self.core.info(), "reward_terms": terms}, everywhere)
+        ended = state.ending > 0
+        if self.core.task.meeting:
+            info.update(masked({"resting": state.agent_id == 0}, everywhere))
+            ended &= state.agent_id > 0
         if ended.any():
-            names = np.array([None, *endings.NAMES[1:]], object)[now.ending]
-            info.update(masked({"is_success": endings.succeeded(now), "ending": names}, ended))
+            names = np.array([None, *termination.NAMES[1:]], object)[state.ending]
+            info.update(masked({"is_success": termination.succeeded(state), "ending": names}, ended))
         return info
 
 
-def open_env(task: Task, town: int, server: Server | None, worlds: int, mode: str) -> DrivingVectorEnv:
+def make_vector_env(task: TaskConfig, town: int, server: Server | None, worlds: int, mode: str) -> DrivingVectorEnv:
     """The task in its town of that number. On a server, `carla_town` may stand in for the first."""
     town %= len(task.towns)
     return DrivingVectorEnv(worlds, task=task, town=task.towns[town] if town else None, server=server, mode=mode)

@@ -11,7 +11,7 @@ import numpy as np
 from gymnasium import spaces
 
 from carla_rl.env.config.files import load_task
-from carla_rl.env.config.task import SEATS
+from carla_rl.env.config.task import MAX_AGENTS
 from carla_rl.env.gym_env import METADATA, DrivingVectorEnv
 from carla_rl.env.obs import action_space
 from carla_rl.errors import CarlaRLError
@@ -28,7 +28,7 @@ def parallel_env(task: str | os.PathLike[str] = "Crossing", **options: Any) -> P
         raise CarlaRLError("parallel_env needs the `pettingzoo` extra. Run: pip install pettingzoo")
     if not (posed := load_task(task, {"meeting": options["meeting"]} if "meeting" in options else {})).meeting:
         raise CarlaRLError(f"{posed.name} has one learning car. Use gymnasium.make, or a task such as Crossing.")
-    return MeetingEnv(DrivingVectorEnv(SEATS, task=task, **options))
+    return DrivingParallelEnv(DrivingVectorEnv(MAX_AGENTS, task=task, **options))
 
 
 def _row(tree: Any, row: int) -> Any:
@@ -39,12 +39,12 @@ def _row(tree: Any, row: int) -> Any:
     return {key: _row(tree[key], row) for key in kept if key != "resting"}
 
 
-class MeetingEnv(ParallelEnv):
+class DrivingParallelEnv(ParallelEnv):
     metadata = METADATA | {"name": "carla_rl_meeting_v0"}
 
     def __init__(self, seats: DrivingVectorEnv) -> None:
-        self._seats, self.driving, self.render_mode = seats, seats.driving, seats.render_mode
-        self.possible_agents = [f"car_{seat}" for seat in range(SEATS)]
+        self._seats, self.core, self.render_mode = seats, seats.core, seats.render_mode
+        self.possible_agents = [f"car_{seat}" for seat in range(MAX_AGENTS)]
         self.agents: list[str] = []
         self.observation_spaces = dict.fromkeys(self.possible_agents, seats.single_observation_space)
         self.action_spaces = {agent: action_space() for agent in self.possible_agents}
@@ -75,8 +75,8 @@ class MeetingEnv(ParallelEnv):
 
     def state(self) -> np.ndarray:
         """For central critics: every seat's observation, flattened, with zeros where no car is in play."""
-        playing = self.driving.now.seat > 0
-        seen = self.driving.observe()
+        playing = self.core.state.agent_id > 0
+        seen = self.core.observe()
         for array in seen.values() if isinstance(seen, dict) else [seen]:
             array[~playing] = 0
         return np.asarray(spaces.flatten(self._seats.observation_space, seen))
@@ -84,13 +84,13 @@ class MeetingEnv(ParallelEnv):
     def render(self) -> np.ndarray | None:
         """Around the first car that is still in play."""
         pictures = self._seats.render()
-        return pictures and pictures[int(np.argmax(self.driving.now.seat > 0))]
+        return pictures and pictures[int(np.argmax(self.core.state.agent_id > 0))]
 
     def close(self) -> None:
         self._seats.close()
 
     def _list_agents(self) -> None:
-        self.agents = [self.possible_agents[seat] for seat in np.flatnonzero(self.driving.now.ending == 0)]
+        self.agents = [self.possible_agents[seat] for seat in np.flatnonzero(self.core.state.ending == 0)]
 
     def _by_agent(self, batch: Any) -> dict[str, Any]:
         return {agent: _row(batch, self.possible_agents.index(agent)) for agent in self.agents}

@@ -15,25 +15,25 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from carla_rl.env.config.task import Task
-from carla_rl.env.state import Situation
-from carla_rl.env.step_context import Moment, moment_of
+from carla_rl.env.config.task import TaskConfig
+from carla_rl.env.state import EnvState
+from carla_rl.env.step_context import StepContext, step_context_of
 from carla_rl.errors import CarlaRLError
 
-Function = TypeVar("Function", bound=Callable[[Moment], Any])
+Function = TypeVar("Function", bound=Callable[[StepContext], Any])
 
 
 @dataclasses.dataclass(frozen=True)
 class Plugin:
     kind: str
-    function: Callable[[Moment], Any]
+    function: Callable[[StepContext], Any]
     size: int
 
-    def __call__(self, now: Situation) -> np.ndarray:
+    def __call__(self, state: EnvState) -> np.ndarray:
         """(worlds, size)"""
-        name, worlds = f"the {self.kind} '{self.function.__name__}'", len(now.places)
+        name, worlds = f"the {self.kind} '{self.function.__name__}'", len(state.frenet)
         try:
-            values = np.asarray(self.function(moment_of(now)), float)
+            values = np.asarray(self.function(step_context_of(state)), float)
         except Exception as error:
             raise CarlaRLError(f"{name} failed: {_describe(error)}") from error
         if values.shape not in [(worlds, self.size), *[(worlds,)] * (self.size == 1)]:
@@ -71,17 +71,17 @@ def register_observation(size: int) -> Callable[[Function], Function]:
     return register
 
 
-def observations(task: Task) -> list[Plugin]:
+def observations(task: TaskConfig) -> list[Plugin]:
     for plugin in task.plugins:
         _load(plugin)
     return [_find(_OBSERVATIONS, name, "observation", task) for name in task.extra_observations]
 
 
-def reward_terms(task: Task) -> list[tuple[str, float, Plugin]]:
+def reward_terms(task: TaskConfig) -> list[tuple[str, float, Plugin]]:
     return [(each.term, each.weight, _find(_REWARDS, each.term, "reward term", task)) for each in task.reward.extra]
 
 
-def _find(registry: Registry, name: str, kind: str, task: Task) -> Plugin:
+def _find(registry: Registry, name: str, kind: str, task: TaskConfig) -> Plugin:
     """One from the task's own plugins comes first."""
     modules = [_load(plugin) for plugin in task.plugins]
     if name not in registry:

@@ -6,31 +6,33 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from carla_rl.env.config.task import Task
+from carla_rl.env.config.task import TaskConfig
 from carla_rl.sim import vehicle
-from carla_rl.sim.scene import STRAYS, Sky
-from carla_rl.sim.settings import Randomise, Vehicle, Weather
+from carla_rl.sim.scene import JITTER_SIZE, EpisodeWeather
+from carla_rl.sim.settings import RandomizationConfig, VehicleConfig, WeatherConfig
 
 
-class Conditions:
+class EpisodeRandomizer:
     """Draws no random number for what a task does not vary."""
 
-    def __init__(self, task: Task, evaluating: bool) -> None:
+    def __init__(self, task: TaskConfig, evaluating: bool) -> None:
         self._weather, self._car = task.weather, vehicle.traits(task.vehicle)
-        spread = Randomise() if evaluating else task.randomise
+        spread = RandomizationConfig() if evaluating else task.randomise
         shares = {"drag": spread.drag, "steering_lag": spread.lag, "shift_gap": 0.0}
-        reach = self._car * [shares.get(name, spread.gains) for name in Vehicle.model_fields]
-        gap = spread.shift_gap * np.array([name == "shift_gap" for name in Vehicle.model_fields])
+        reach = self._car * [shares.get(name, spread.gains) for name in VehicleConfig.model_fields]
+        gap = spread.shift_gap * np.array([name == "shift_gap" for name in VehicleConfig.model_fields])
         self._least, self._most = self._car - reach, self._car + reach + gap
-        self._varies = spread != Randomise()
-        self.has_own_car = self._varies or task.vehicle != Vehicle()
-        self.has_weather = task.weather != Weather() or bool(task.cameras(evaluating))
+        self._varies = spread != RandomizationConfig()
+        self.has_own_car = self._varies or task.vehicle != VehicleConfig()
+        self.has_weather = task.weather != WeatherConfig() or bool(task.cameras(evaluating))
 
     def cars(self, generators: Sequence[np.random.Generator]) -> np.ndarray:
         """The traits of a car for each generator."""
         return np.array([each.uniform(self._least, self._most) if self._varies else self._car for each in generators])
 
-    def sky(self, generator: np.random.Generator) -> Sky:
+    def sky(self, generator: np.random.Generator) -> EpisodeWeather:
         presets, jitter = self._weather.presets, self._weather.jitter
         preset = presets[generator.integers(len(presets)) if len(presets) > 1 else 0]
-        return Sky(preset, tuple(generator.uniform(-jitter, jitter, STRAYS).tolist()) if jitter else (0.0,) * STRAYS)
+        return EpisodeWeather(
+            preset, tuple(generator.uniform(-jitter, jitter, JITTER_SIZE).tolist()) if jitter else (0.0,) * JITTER_SIZE
+        )

@@ -7,7 +7,7 @@ import math
 
 import numpy as np
 
-from carla_rl.env.config.task import Task
+from carla_rl.env.config.task import TaskConfig
 from carla_rl.errors import CarlaRLError
 from carla_rl.jit import inner
 from carla_rl.roads import routes
@@ -20,17 +20,17 @@ RECOVERY = 3.0  # m/s² at which it rises again; about what full throttle gives 
 SHORTEST_DRIVE = 5.0  # even in training, no episode starts closer to its goal
 LEADER_GAP = (12.0, 28.0)  # from the ego's centre to the leader's, at the start
 
-PLACE = np.dtype(
+FRENET_STATE = np.dtype(
     [(name, "i8") for name in ("first", "end", "index")]
     + [(name, "f8") for name in ("start", "goal", "s", "lateral", "heading", "speed", "target")]
 )
 """A car on its route, which is `points[first:end]`; it has passed point `index`. `start`, `goal` and `s` are metres
 along the route. `lateral` and `heading` are errors, positive to the right; `speed` is along the route.
-`target` is the task's speed as lowered for bends and, once `Driving` has seen to it, for hazards."""
+`target` is the task's speed as lowered for bends and, once `EnvCore` has seen to it, for hazards."""
 
 
-class Course:
-    def __init__(self, task: Task, found: list[routes.Route]) -> None:
+class RouteSet:
+    def __init__(self, task: TaskConfig, found: list[routes.Route]) -> None:
         self.task = task
         self.points = np.concatenate([route.points for route in found])
         self.targets = np.concatenate([_target_speeds(route, task) for route in found])
@@ -38,7 +38,7 @@ class Course:
         self.lengths = np.array([route.length for route in found])
 
     def draw_starts(self, draws: np.ndarray, evaluating: bool) -> tuple[np.ndarray, np.ndarray]:
-        """Turns uniform draws, (episodes, 5), into a PLACE and a START for each episode."""
+        """Turns uniform draws, (episodes, 5), into a FRENET_STATE and a START for each episode."""
         task = self.task
         within = task.spawn.within if evaluating and task.spawn.within is not None else np.inf
         route = (draws[:, 0] * len(self.lengths)).astype(int)
@@ -47,11 +47,11 @@ class Course:
 
     def starts_at(self, route: np.ndarray, metres: np.ndarray, draws: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The same that far along these routes. The draws, (episodes, 3), are for the offset, heading and speed."""
-        task, s, places = self.task, metres / SPACING, np.zeros(len(draws), PLACE)
-        places["first"], places["end"], places["goal"] = self.bounds[route], self.bounds[route + 1], self.lengths[route]
-        places["index"], share = places["first"] + s.astype(int), s % 1
+        task, s, frenet = self.task, metres / SPACING, np.zeros(len(draws), FRENET_STATE)
+        frenet["first"], frenet["end"], frenet["goal"] = self.bounds[route], self.bounds[route + 1], self.lengths[route]
+        frenet["index"], share = frenet["first"] + s.astype(int), s % 1
 
-        here, following = self.points[places["index"]], self.points[places["index"] + 1]
+        here, following = self.points[frenet["index"]], self.points[frenet["index"] + 1]
         starts = np.zeros(len(draws), START)
         for field in POSE:
             starts[field] = here[field] + share * (following[field] - here[field])
@@ -60,19 +60,19 @@ class Course:
         starts["y"] += offset * np.cos(starts["yaw"])
         heading = (2 * draws[:, 1] - 1) * math.radians(task.spawn.max_heading)
         starts["yaw"] = (starts["yaw"] + heading + math.pi) % math.tau - math.pi
-        starts["speed"] = draws[:, 2] * np.minimum(self.targets[places["index"]], self.targets[places["index"] + 1])
+        starts["speed"] = draws[:, 2] * np.minimum(self.targets[frenet["index"]], self.targets[frenet["index"] + 1])
         starts["kind"] = Kind.VEHICLE
-        return places, starts
+        return frenet, starts
 
-    def draw_leaders(self, places: np.ndarray, draws: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The point and the START of a car ahead of each PLACE."""
+    def draw_leaders(self, frenet: np.ndarray, draws: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The point and the START of a car ahead of each FRENET_STATE."""
         gaps = LEADER_GAP[0] + draws * (LEADER_GAP[1] - LEADER_GAP[0])
-        indices = places["index"] + (gaps / SPACING).astype(int)
-        starts, points = np.zeros(len(places), START), self.points[np.minimum(indices, places["end"] - 1)]
+        indices = frenet["index"] + (gaps / SPACING).astype(int)
+        starts, points = np.zeros(len(frenet), START), self.points[np.minimum(indices, frenet["end"] - 1)]
         for field in POSE:
             starts[field] = points[field]
-        starts["kind"] = np.where(indices < places["end"], Kind.VEHICLE, Kind.NONE)
-        return np.minimum(indices, places["end"] - 1), starts
+        starts["kind"] = np.where(indices < frenet["end"], Kind.VEHICLE, Kind.NONE)
+        return np.minimum(indices, frenet["end"] - 1), starts
 
     def itineraries(self, link_of_lane: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The traffic's links of every route, each followed by -1; and where among them each point is."""
@@ -80,18 +80,18 @@ class Course:
         new = np.append(True, links[1:] != links[:-1])
         return links[new], (new.cumsum() - 1)[links >= 0]
 
-    def locate(self, places: np.ndarray, bodies: np.ndarray) -> None:
-        """Updates each PLACE, in place, from its world's ego."""
-        _locate(places, bodies, self.points, self.targets, SPACING)
+    def locate(self, frenet: np.ndarray, bodies: np.ndarray) -> None:
+        """Updates each FRENET_STATE, in place, from its world's ego."""
+        _locate(frenet, bodies, self.points, self.targets, SPACING)
 
-    def ahead(self, places: np.ndarray, metres: np.ndarray) -> np.ndarray:
+    def ahead(self, frenet: np.ndarray, metres: np.ndarray) -> np.ndarray:
         """The indices of the points that far ahead, (places, n), for `metres` of shape (n,) or (places, n)."""
-        index = places["first"][:, None] + np.rint((places["s"][:, None] + metres) / SPACING).astype(int)
-        return np.clip(index, places["first"][:, None], places["end"][:, None] - 1)
+        index = frenet["first"][:, None] + np.rint((frenet["s"][:, None] + metres) / SPACING).astype(int)
+        return np.clip(index, frenet["first"][:, None], frenet["end"][:, None] - 1)
 
 
 @functools.lru_cache(maxsize=8)
-def course_for(task: Task, town: Town) -> Course:
+def route_set_for(task: TaskConfig, town: Town) -> RouteSet:
     listed = [route for route in task.listed if route.town.lower() == town.name.lower().removesuffix("_opt")]
     found = [routes.between(town, route.start, route.goal) for route in listed] or routes.by_rule(town, task.routes)
     if not found:
@@ -99,10 +99,10 @@ def course_for(task: Task, town: Town) -> Course:
             f"{town.name} has no road for the task {task.name}, which needs {task.routes}, in lanes "
             f"{NARROWEST} m wide or more. Choose another town, or change the task's `routes` settings."
         )
-    return Course(task, found)
+    return RouteSet(task, found)
 
 
-def _target_speeds(route: routes.Route, task: Task) -> np.ndarray:
+def _target_speeds(route: routes.Route, task: TaskConfig) -> np.ndarray:
     """The task's speed, lowered for the bends between the start and the goal."""
     s = np.arange(len(route.points)) * SPACING
     curvature = np.where(s <= route.length, np.abs(route.points["curvature"]), 0)
@@ -113,9 +113,9 @@ def _target_speeds(route: routes.Route, task: Task) -> np.ndarray:
 
 
 @inner
-def _locate(places: np.ndarray, bodies: np.ndarray, points: np.ndarray, targets: np.ndarray, spacing: float) -> None:
-    for world in range(len(places)):
-        place, ego = places[world], bodies[world, 0]
+def _locate(frenet: np.ndarray, bodies: np.ndarray, points: np.ndarray, targets: np.ndarray, spacing: float) -> None:
+    for world in range(len(frenet)):
+        place, ego = frenet[world], bodies[world, 0]
         # Walking on from the last index, rather than searching, keeps the car on its own part of a route that
         # crosses itself.
         i = place.index

@@ -7,7 +7,7 @@ import enum
 
 import numpy as np
 
-from carla_rl.env.route_set import PLACE, Course
+from carla_rl.env.route_set import FRENET_STATE, RouteSet
 from carla_rl.sim.scene import Scene
 
 PAST_STEPS = 5  # how many steps ago the view's "past" is
@@ -25,13 +25,13 @@ class Infraction(enum.IntEnum):
 
 
 @dataclasses.dataclass
-class Situation:
+class EnvState:
     """A batch of episodes after a step or reset. Every array has one row for each world."""
 
-    course: Course
+    route_set: RouteSet
     scene: Scene
     past: np.ndarray  # BODY (worlds, any): the road users PAST_STEPS ago, the ego first
-    places: np.ndarray  # PLACE
+    frenet: np.ndarray  # FRENET_STATE
     action: np.ndarray  # (worlds, 2): the last one, clipped
     earlier_action: np.ndarray  # the one before it
     control: np.ndarray  # (worlds, 2): the pedal, and the steer that the last action stood for
@@ -45,25 +45,27 @@ class Situation:
     steps: np.ndarray  # taken in this episode
     standing: np.ndarray  # steps for which the car has stood with nothing to wait for
     allowed: np.ndarray  # metres that the target speed would have covered, or while `held`, those gained
-    ending: np.ndarray  # an index into endings.NAMES; 0 while the episode runs
-    seat: np.ndarray  # which car of a meeting it is, from 1; 0 for an empty seat, after its last step, or on its own
-    middle: np.ndarray  # (worlds, 2): x and y of the junction where they meet
+    ending: np.ndarray  # an index into termination.NAMES; 0 while the episode runs
+    agent_id: (
+        np.ndarray
+    )  # which car of a meeting it is, from 1; 0 for an empty seat, after its last step, or on its own
+    junction_centre: np.ndarray  # (worlds, 2): x and y of the junction where they meet
 
     @staticmethod
-    def empty(course: Course, scene: Scene) -> Situation:
+    def empty(route_set: RouteSet, scene: Scene) -> EnvState:
         worlds = len(scene.bodies)
-        return Situation(
-            course,
+        return EnvState(
+            route_set,
             scene,
             past=scene.bodies.copy(),
-            places=np.zeros(worlds, PLACE),
+            frenet=np.zeros(worlds, FRENET_STATE),
             **{
                 name: np.zeros((worlds, 2))
-                for name in ("action", "earlier_action", "control", "velocity", "acceleration", "middle")
+                for name in ("action", "earlier_action", "control", "velocity", "acceleration", "junction_centre")
             },
             **{name: np.zeros(worlds) for name in ("gained", "allowed")},
             **{name: np.full(worlds, np.inf) for name in ("limit", "clearance")},
-            **{name: np.zeros(worlds, int) for name in ("hit", "ran", "steps", "standing", "ending", "seat")},
+            **{name: np.zeros(worlds, int) for name in ("hit", "ran", "steps", "standing", "ending", "agent_id")},
         )
 
     def columns(self) -> dict[str, np.ndarray]:
@@ -73,10 +75,10 @@ class Situation:
     @property
     def held(self) -> np.ndarray:
         """Whether a road user, a signal or a junction sets the target speed."""
-        return self.limit <= self.places["target"]
+        return self.limit <= self.frenet["target"]
 
     @property
     def progress(self) -> np.ndarray:
         """0 at the start and 1 at the goal."""
-        places = self.places
-        return np.minimum(np.maximum((places["s"] - places["start"]) / (places["goal"] - places["start"]), 0.0), 1.0)
+        frenet = self.frenet
+        return np.minimum(np.maximum((frenet["s"] - frenet["start"]) / (frenet["goal"] - frenet["start"]), 0.0), 1.0)

@@ -6,13 +6,13 @@ import dataclasses
 
 import numpy as np
 
-from carla_rl.env import termination as endings
-from carla_rl.env.state import SIGHT, Situation
+from carla_rl.env import termination
+from carla_rl.env.state import SIGHT, EnvState
 from carla_rl.sim.scene import Kind
 
 
 @dataclasses.dataclass(frozen=True)
-class Moment:
+class StepContext:
     """A batch of worlds after a step or reset. Every array has one row for each world, and is the function's own.
 
     Metres, seconds and radians; sideways is positive to the right.
@@ -36,8 +36,12 @@ class Moment:
     failed: np.ndarray
 
 
-def moment_of(now: Situation) -> Moment:
-    ego, others, places = now.scene.bodies[:, :1], now.scene.bodies[:, 1:], now.places
+Moment = StepContext
+"""Its name in 0.1.0."""
+
+
+def step_context_of(state: EnvState) -> StepContext:
+    ego, others, frenet = state.scene.bodies[:, :1], state.scene.bodies[:, 1:], state.frenet
     turn = np.exp(-1j * ego["yaw"])
     at, velocity = (
         (others["x"] - ego["x"] + 1j * (others["y"] - ego["y"])) * turn,
@@ -45,10 +49,10 @@ def moment_of(now: Situation) -> Moment:
     )
     seen = (others["kind"] != Kind.NONE) & (np.abs(at) < SIGHT)
     arrays = (
-        *(now.scene.ego[field] for field in ("x", "y", "yaw")),
-        *(places[field] for field in ("speed", "target", "lateral", "heading")),
-        *(now.progress, now.acceleration, now.action, now.earlier_action, np.minimum(now.clearance, SIGHT)),
+        *(state.scene.ego[field] for field in ("x", "y", "yaw")),
+        *(frenet[field] for field in ("speed", "target", "lateral", "heading")),
+        *(state.progress, state.acceleration, state.action, state.earlier_action, np.minimum(state.clearance, SIGHT)),
         np.where(seen[..., None], np.stack([at.real, at.imag, velocity.real, velocity.imag], 2), np.nan),
-        *(seen & (others["kind"] == Kind.WALKER), now.steps, endings.failed(now)),
+        *(seen & (others["kind"] == Kind.WALKER), state.steps, termination.failed(state)),
     )
-    return Moment(*(array.copy() for array in arrays))
+    return StepContext(*(array.copy() for array in arrays))

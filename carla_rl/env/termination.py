@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from carla_rl.env.state import Situation
+from carla_rl.env.state import EnvState
 from carla_rl.jit import inner
 from carla_rl.sim.scene import STEP
 
@@ -19,19 +19,19 @@ STANDING_SPEED = 0.5
 WAITING_DISTANCE = 10.0  # a car that stands this close to something that it must stop for is waiting, not blocked
 
 
-def decide(now: Situation) -> None:
+def decide(state: EnvState) -> None:
     """Updates `standing` and `ending` after a step."""
-    task, rules = now.course.task, now.course.task.endings
+    task, rules = state.route_set.task, state.route_set.task.endings
     seconds = (rules.seconds_per_metre, rules.spare_seconds if rules.must_arrive else np.inf, rules.blocked_seconds)
     _decide(
-        now.places, now.velocity, now.clearance, now.ran, now.scene.collided, now.steps, now.standing, now.ending,
+        state.frenet, state.velocity, state.clearance, state.ran, state.scene.collided, state.steps, state.standing, state.ending,
         task.max_steps, *seconds, rules.max_offset, rules.red_light, rules.collision, STEP,
     )  # fmt: skip
 
 
 @inner
 def _decide(
-    places: np.ndarray,
+    frenet: np.ndarray,
     velocity: np.ndarray,
     clearance: np.ndarray,
     ran: np.ndarray,
@@ -48,7 +48,7 @@ def _decide(
     collisions_end: bool,
     step: float,
 ) -> None:
-    for world, place in enumerate(places):
+    for world, place in enumerate(frenet):
         idle = abs(velocity[world, 0]) < STANDING_SPEED and clearance[world] > WAITING_DISTANCE
         standing[world] = standing[world] + 1 if idle else 0
         late = steps[world] * step >= (place.goal - place.start) * seconds_per_metre + spare_seconds
@@ -66,21 +66,21 @@ def _decide(
             ending[world] = TIME_LIMIT if late or steps[world] >= max_steps else 0
 
 
-def failed(now: Situation) -> np.ndarray:
-    return _FAILS[now.ending]
+def failed(state: EnvState) -> np.ndarray:
+    return _FAILS[state.ending]
 
 
-def terminated(now: Situation) -> np.ndarray:
-    return failed(now) | (now.ending == GOAL) if now.course.task.lot else failed(now)
+def terminated(state: EnvState) -> np.ndarray:
+    return failed(state) | (state.ending == GOAL) if state.route_set.task.lot else failed(state)
 
 
-def truncated(now: Situation) -> np.ndarray:
-    return (now.ending > 0) & ~terminated(now)
+def truncated(state: EnvState) -> np.ndarray:
+    return (state.ending > 0) & ~terminated(state)
 
 
-def succeeded(now: Situation) -> np.ndarray:
-    if now.course.task.lot:
-        return now.ending == GOAL
-    rules, covered = now.course.task.endings, now.places["s"] - now.places["start"]
-    finished = (now.ending == GOAL) | ((now.ending == TIME_LIMIT) & (not rules.must_arrive))
-    return finished & (covered >= rules.min_coverage * now.allowed)
+def succeeded(state: EnvState) -> np.ndarray:
+    if state.route_set.task.lot:
+        return state.ending == GOAL
+    rules, covered = state.route_set.task.endings, state.frenet["s"] - state.frenet["start"]
+    finished = (state.ending == GOAL) | ((state.ending == TIME_LIMIT) & (not rules.must_arrive))
+    return finished & (covered >= rules.min_coverage * state.allowed)

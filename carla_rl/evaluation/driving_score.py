@@ -7,8 +7,8 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from carla_rl.env.state import Infraction, Situation
-from carla_rl.runs.episode import Verdict
+from carla_rl.env.state import EnvState, Infraction
+from carla_rl.runs.episode import LeaderboardResult
 from carla_rl.sim.scene import STEP, Kind
 
 # For each event, a factor in 1.0 and 2.0, and a weight in 2.1.
@@ -45,7 +45,7 @@ def route_score(
     return 100 * completion * penalty * (1 - outside)
 
 
-class Referee:
+class LeaderboardScorer:
     """Follows a batch of episodes from their reset, past the task's own endings, to the Leaderboard's."""
 
     def __init__(self, version: str, worlds: int) -> None:
@@ -55,36 +55,38 @@ class Referee:
         self._counts = np.zeros((worlds, max(Infraction) + 1), int)
         self._speeds = np.zeros((worlds, CHECKPOINTS, 2))  # sums of the ego's, and of the traffic's
 
-    def watch(self, now: Situation) -> None:
+    def watch(self, state: EnvState) -> None:
         """Call after each step."""
-        live, places = np.flatnonzero(self.running), now.places
-        gain = np.maximum(now.progress - self._completion, 0) * self.running
+        live, frenet = np.flatnonzero(self.running), state.frenet
+        gain = np.maximum(state.progress - self._completion, 0) * self.running
         self._completion += gain
-        self._outside += gain * (np.abs(places["lateral"]) > now.course.points["width"][places["index"]] / 2)
-        for kinds in (now.hit, now.ran):
+        self._outside += gain * (np.abs(frenet["lateral"]) > state.route_set.points["width"][frenet["index"]] / 2)
+        for kinds in (state.hit, state.ran):
             self._counts[live, kinds[live]] += 1
 
-        ego, others, speed = now.scene.bodies[:, :1], now.scene.bodies[:, 1:], np.hypot(*now.velocity.T)
+        ego, others, speed = state.scene.bodies[:, :1], state.scene.bodies[:, 1:], np.hypot(*state.velocity.T)
         near = (others["kind"] == Kind.VEHICLE) & (np.hypot(others["x"] - ego["x"], others["y"] - ego["y"]) < NEARBY)
         traffic = (np.hypot(others["vx"], others["vy"]) * near).sum(1) / np.maximum(near.sum(1), 1)
         part = np.minimum(self._completion * CHECKPOINTS, CHECKPOINTS - 1).astype(int)
         # Waiting for others, or slowing for a bend, is not dawdling.
-        compared = np.stack([speed, np.minimum(traffic, places["target"])], 1) * (near.any(1) & ~now.held)[:, None]
+        compared = np.stack([speed, np.minimum(traffic, frenet["target"])], 1) * (near.any(1) & ~state.held)[:, None]
         self._speeds[live, part[live]] += compared[live]
 
         self._standing = (self._standing + 1) * (speed < STANDING_SPEED)
         for name, ended in (
             ("goal", self._completion >= 1 - 1e-9),
-            ("off_route", np.abs(places["lateral"]) > OFF_ROUTE),
+            ("off_route", np.abs(frenet["lateral"]) > OFF_ROUTE),
             ("blocked", self._standing >= round(STANDING_SECONDS / STEP)),
-            ("time_limit", now.steps * STEP >= time_limit(self._version, places["goal"] - places["start"])),
+            ("time_limit", state.steps * STEP >= time_limit(self._version, frenet["goal"] - frenet["start"])),
         ):
             self._endings[ended & self.running] = name
             self.running &= ~ended
 
-    def verdict(self, world: int) -> Verdict:
+    def result(self, world: int) -> LeaderboardResult:
         counts = {kind: int(self._counts[world, kind]) for kind in Infraction}
         slow = [own / theirs for own, theirs in self._speeds[world].tolist() if own < theirs]
         completion = round(float(self._completion[world]), 9)
         score = route_score(self._version, completion, counts, slow, outside := float(self._outside[world]))
-        return Verdict(self._version, score, completion, self._endings[world], counts, len(slow) - sum(slow), outside)
+        return LeaderboardResult(
+            self._version, score, completion, self._endings[world], counts, len(slow) - sum(slow), outside
+        )

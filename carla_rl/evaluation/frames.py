@@ -9,8 +9,8 @@ import cv2
 import numpy as np
 
 from carla_rl.env.drawing import ROAD_USERS, ROUTE, TRAIL, draw_scene
-from carla_rl.env.obs import observer_for, photograph
-from carla_rl.env.state import Situation
+from carla_rl.env.obs import camera_images, observer_for
+from carla_rl.env.state import EnvState
 from carla_rl.rendering.town import Camera, dot, draw_town, stroke
 from carla_rl.rendering.widgets import BAD, GOOD, MUTED, PANEL, RULE, TEXT, WELL, Chart, block, gauge, text
 from carla_rl.roads.graph import SPACING
@@ -64,28 +64,28 @@ def _signed(value: float) -> str:
 
 class _Dashboard:
     def __init__(self, episode: Episode, caption: str) -> None:
-        self.episode, self.moments, self.task = episode, episode.moments, episode.moments.course.task
+        self.episode, self.states, self.task = episode, episode.states, episode.states.route_set.task
         self.observe = observer_for(self.task, episode.town)
         self.redrawn = episode.simulator != "builtin" and not episode.images
-        places, bound = self.moments.places, self.task.endings.max_offset
-        top_speed = 5 * math.ceil(max(places["speed"].max(), self.task.target_speed + 1) / 5)
+        frenet, bound = self.states.frenet, self.task.endings.max_offset
+        top_speed = 5 * math.ceil(max(frenet["speed"].max(), self.task.target_speed + 1) / 5)
         zero, best = np.zeros(2), math.ceil(max(episode.rewards.max(), 0.1) * 5) / 5
         charts = [
-            ("Speed against target, m/s", places["speed"], places["target"], (0, top_speed), SPEED),
-            ("Lane offset, m (up is right)", places["lateral"], zero, (-bound, bound), TRAIL),
+            ("Speed against target, m/s", frenet["speed"], frenet["target"], (0, top_speed), SPEED),
+            ("Lane offset, m (up is right)", frenet["lateral"], zero, (-bound, bound), TRAIL),
             ("Reward", episode.rewards, zero, (-best, best), REWARD),
         ]
         if self.task.lot:
-            top_speed, left = math.ceil(np.abs(places["speed"]).max() + 0.1), places["goal"] - places["s"]
-            charts[0] = "Speed, m/s (below 0 is reverse)", places["speed"], zero, (-top_speed, top_speed), SPEED
+            top_speed, left = math.ceil(np.abs(frenet["speed"]).max() + 0.1), frenet["goal"] - frenet["s"]
+            charts[0] = "Speed, m/s (below 0 is reverse)", frenet["speed"], zero, (-top_speed, top_speed), SPEED
             charts[1] = "Distance to the bay, m", left, zero, (0, math.ceil(left.max())), TRAIL
         self.charts = [Chart((LEFT, 412 + 104 * row, RIGHT - LEFT, 72), *chart) for row, chart in enumerate(charts)]
         self.background = np.empty((HEIGHT, WIDTH, 3), np.uint8)
         self._draw_background(caption)
         self.map_camera = Camera.over(episode.town, 168, margin=8)
         self.map = draw_town(episode.town, self.map_camera)
-        first, start, goal = (places[field][0] for field in ("first", "start", "goal"))
-        route = self.moments.course.points[first + max(int(start / SPACING), 0) : first + round(goal / SPACING) + 1]
+        first, start, goal = (frenet[field][0] for field in ("first", "start", "goal"))
+        route = self.states.route_set.points[first + max(int(start / SPACING), 0) : first + round(goal / SPACING) + 1]
         stroke(self.map, self.map_camera.pixels(np.stack([route["x"], route["y"]], 1))[None], ROUTE, 2)
 
     def _draw_background(self, caption: str) -> None:
@@ -103,14 +103,14 @@ class _Dashboard:
             text(image, x, y - 21, title, 14, MUTED)
             text(image, x, y + 22, low, 12, MUTED)
             text(image, RIGHT, y + 22, high, 12, MUTED, align=1)
-        cast = self.task.traffic.cast
+        actor_counts = self.task.traffic.actor_counts
         names = [
             "route",
             "trail",
             "markings",
             "road",
-            *["vehicles"] * (cast.cars > 1 or self.task.seats > 1),
-            *["walkers"] * (cast.walkers > 0),
+            *["vehicles"] * (actor_counts.cars > 1 or self.task.num_agents > 1),
+            *["walkers"] * (actor_counts.walkers > 0),
         ]
         for row, name in enumerate(names, 6 - len(names)):
             block(image, (x, 240 + 22 * row, 12, 12), CHANNELS.get(name, TRAIL))
@@ -119,13 +119,13 @@ class _Dashboard:
             chart.draw_frame(image)
 
     def draw(self, moment: int) -> np.ndarray:
-        image, moments = self.background.copy(), self.moments
-        now = self.episode.at(moment)
-        place, trail = moments.places[moment], moments.scene.ego[: moment + 1]
+        image, states = self.background.copy(), self.states
+        state = self.episode.at(moment)
+        place, trail = states.frenet[moment], states.scene.ego[: moment + 1]
         top = CHASE.height * self.task.chase
-        image[top:, :SCENE] = draw_scene(self.episode.town, now, 0, (SCENE, HEIGHT - top), trail[-150:])
+        image[top:, :SCENE] = draw_scene(self.episode.town, state, 0, (SCENE, HEIGHT - top), trail[-150:])
         if top:
-            image[:top, :SCENE] = photograph(self.episode.town, now.scene, "chase", CHASE)[0]
+            image[:top, :SCENE] = camera_images(self.episode.town, state.scene, "chase", CHASE)[0]
             if self.redrawn:
                 text(image, SCENE - 12, top - 26, "redrawn", 14, TEXT, align=1)
 
@@ -140,9 +140,9 @@ class _Dashboard:
         dot(inset, self.map_camera.pixels(np.array([trail["x"][-1], trail["y"][-1]])), 4, TRAIL)
         image[HEIGHT - 20 - height : HEIGHT - 20, 20 : 20 + width] = inset
 
-        self._draw_observation(image, now)
+        self._draw_observation(image, state)
         x = LEFT + VIEW[2] + 20
-        pedal, steer = moments.action[moment]
+        pedal, steer = states.action[moment]
         for y, value, colour in ((VIEW[1], pedal, GOOD if pedal > 0 else BAD), (VIEW[1] + 76, steer, SPEED)):
             gauge(image, (x, y, RIGHT - x, 18), value, colour)
             text(image, RIGHT, y - 21, _signed(value), 14, align=1)
@@ -156,8 +156,8 @@ class _Dashboard:
             chart.draw(image, moment, reading)
         return image
 
-    def _draw_observation(self, image: np.ndarray, now: Situation) -> None:
-        observation, (x, y, side, _) = self.observe(now), VIEW
+    def _draw_observation(self, image: np.ndarray, state: EnvState) -> None:
+        observation, (x, y, side, _) = self.observe(state), VIEW
         if self.task.obs == "goal":
             observation = np.concatenate(list(observation.values()), 1)
         if not isinstance(observation, dict):
@@ -187,7 +187,7 @@ class _Dashboard:
         dot(image, np.array([x + side / 2, row]), 3, TRAIL)
 
     def draw_ending(self, image: np.ndarray) -> None:
-        episode, places = self.episode, self.moments.places
+        episode, frenet = self.episode, self.states.frenet
         reason = (ENDINGS | (PARKING_ENDINGS if self.task.lot else {}))[episode.ending]
         if not episode.success and episode.ending in ("goal", "time_limit"):
             reason = "too slow"
@@ -195,5 +195,5 @@ class _Dashboard:
         block(image, (240, 20, 540, 96), PANEL, 0.88)
         block(image, (240, 20, 6, 96), colour)
         text(image, 266, 32, f"{'Success' if episode.success else 'Failure'}: {reason}", 30, colour)
-        distance, seconds = np.hypot(*self.moments.velocity[1:].T).sum() * STEP, (len(places) - 1) * STEP
+        distance, seconds = np.hypot(*self.states.velocity[1:].T).sum() * STEP, (len(frenet) - 1) * STEP
         text(image, 266, 78, f"{distance:.0f} m in {seconds:.1f} s, return {episode.rewards.sum():.1f}", 18)

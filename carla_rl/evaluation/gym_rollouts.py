@@ -39,14 +39,14 @@ def moments(env: gymnasium.Env[Any, Any], driver: Any, seed: int) -> Iterator[tu
 
 
 def play(
-    env: gymnasium.Env[Any, Any], driver: Any, first_seed: int, count: int, beat: Callable[[], None]
+    env: gymnasium.Env[Any, Any], driver: Any, first_seed: int, count: int, heartbeat: Callable[[], None]
 ) -> list[Outcome]:
     outcomes = []
     for number in range(count):
         passed = []
         for moment in moments(env, driver, first_seed + number):
             passed.append(moment)
-            beat()
+            heartbeat()
         total, ending, success = passed[-1]
         if not math.isfinite(total):
             raise CarlaRLError(f"the environment paid a reward of {total} under seed {first_seed + number}.")

@@ -11,7 +11,7 @@ import cv2
 import gymnasium
 import numpy as np
 
-from carla_rl.env.config.gym_env import Foreign
+from carla_rl.env.config.gym_env import GymEnvConfig
 from carla_rl.errors import CarlaRLError
 from carla_rl.evaluation.gym_rollouts import Outcome, moments
 from carla_rl.rendering.video import encode
@@ -21,13 +21,13 @@ LEAST_WIDTH, FOOTER = 480, 56
 
 
 def record(
-    settings: Foreign,
+    settings: GymEnvConfig,
     driver: Any,
     outcomes: Sequence[Outcome],
     count: int,
     stem: Path,
     caption: str,
-    beat: Callable[[], None],
+    heartbeat: Callable[[], None],
 ) -> list[Path]:
     """Plays the `count` worst episodes again under their seeds, this time with pictures."""
     paths = []
@@ -35,7 +35,7 @@ def record(
         paths.append(stem.with_name(f"{stem.name}-episode-{outcome.number:03d}.mp4"))
         with contextlib.closing(settings.make(render=True)) as env:
             pictures = _frames(env, driver, outcome.seed, f"{settings.id}  |  {caption}")
-            encode(paths[-1], pictures, beat, rate=round(env.metadata.get("render_fps") or 30))
+            encode(paths[-1], pictures, heartbeat, rate=round(env.metadata.get("render_fps") or 30))
     return paths
 
 

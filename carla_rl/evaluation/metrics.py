@@ -22,7 +22,7 @@ def summarise(episodes: Sequence[Episode]) -> dict[str, Any]:
     """The object that `evaluate --json` prints."""
     towns = list(dict.fromkeys(episode.town.name for episode in episodes))
     return {
-        "task": episodes[0].moments.course.task.name,
+        "task": episodes[0].states.route_set.task.name,
         "town": ",".join(towns),
         "simulator": episodes[0].simulator,
         **_figures(episodes),
@@ -32,7 +32,7 @@ def summarise(episodes: Sequence[Episode]) -> dict[str, Any]:
 
 def row(episode: Episode) -> dict[str, Any]:
     """One episode's figures, as in episodes.csv."""
-    moments, places, verdict = episode.moments, episode.moments.places, episode.verdict
+    states, frenet, leaderboard = episode.states, episode.states.frenet, episode.leaderboard
     return {
         "episode": episode.number,
         "town": episode.town.name,
@@ -40,19 +40,19 @@ def row(episode: Episode) -> dict[str, Any]:
         "ending": episode.ending,
         "success": int(episode.success),
         "return": float(episode.rewards.sum()),
-        "seconds": round(float(moments.steps[-1] * STEP), 6),
-        "metres": float(np.hypot(*moments.velocity[1:].T).sum() * STEP),
-        "route_completion": float(moments.progress.max()),
-        "coverage": float((places["s"][-1] - places["start"][-1]) / max(moments.allowed[-1], 1e-3)),
+        "seconds": round(float(states.steps[-1] * STEP), 6),
+        "metres": float(np.hypot(*states.velocity[1:].T).sum() * STEP),
+        "route_completion": float(states.progress.max()),
+        "coverage": float((frenet["s"][-1] - frenet["start"][-1]) / max(states.allowed[-1], 1e-3)),
         **_means([episode]),
-        **{kind.name.lower(): int((moments.hit == kind).sum() + (moments.ran == kind).sum()) for kind in Infraction},
-        "driving_score": verdict and verdict.score,
-        "leaderboard": verdict and verdict.version,
-        "leaderboard_completion": verdict and verdict.completion,
-        "leaderboard_slowness": verdict and verdict.slowness,
-        "leaderboard_outside": verdict and verdict.outside,
-        "leaderboard_ending": verdict and verdict.ending,
-        **{f"leaderboard_{kind.name.lower()}": verdict and verdict.counts[kind] for kind in Infraction},
+        **{kind.name.lower(): int((states.hit == kind).sum() + (states.ran == kind).sum()) for kind in Infraction},
+        "driving_score": leaderboard and leaderboard.score,
+        "leaderboard": leaderboard and leaderboard.version,
+        "leaderboard_completion": leaderboard and leaderboard.completion,
+        "leaderboard_slowness": leaderboard and leaderboard.slowness,
+        "leaderboard_outside": leaderboard and leaderboard.outside,
+        "leaderboard_ending": leaderboard and leaderboard.ending,
+        **{f"leaderboard_{kind.name.lower()}": leaderboard and leaderboard.counts[kind] for kind in Infraction},
     }
 
 
@@ -63,13 +63,13 @@ def _means(episodes: Sequence[Episode]) -> dict[str, float | None]:
         values = np.abs(np.concatenate(parts))
         return float(values.mean()) if len(values) else None
 
-    settled = [each.moments.places[SETTLING + 1 :] for each in episodes]
-    if episodes[0].moments.course.task.lot:  # there is no lane or speed to keep
+    settled = [each.states.frenet[SETTLING + 1 :] for each in episodes]
+    if episodes[0].states.route_set.task.lot:  # there is no lane or speed to keep
         settled = [settled[0][:0]]
-    felt = [(each.moments.acceleration[1:], each.moments.scene.collided[1:] == 0) for each in episodes]
+    felt = [(each.states.acceleration[1:], each.states.scene.collided[1:] == 0) for each in episodes]
     return {
-        "speed_error": mean([places["speed"] - places["target"] for places in settled]),
-        "lateral_error": mean([places["lateral"] for places in settled]),
+        "speed_error": mean([frenet["speed"] - frenet["target"] for frenet in settled]),
+        "lateral_error": mean([frenet["lateral"] for frenet in settled]),
         "jerk": mean([np.hypot(*np.diff(a, axis=0).T)[calm[1:] & calm[:-1]] / STEP for a, calm in felt]),
         "lateral_acceleration": mean([a[calm, 1] for a, calm in felt]),
     }

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from carla_rl.evaluation.metrics import FORMAT
-from carla_rl.evaluation.suites import Sitting
+from carla_rl.evaluation.suites import EvalResult
 from carla_rl.files import atomic, write_json
 from carla_rl.runs.folder import RunPaths
 
@@ -27,13 +27,13 @@ class Outputs:
         if flags.csv:
             flags.csv.open("a").close()
 
-    def write(self, sitting: Sitting, who: str, about: dict[str, Any], say: Callable[[str], None]) -> None:
+    def write(self, evaluation: EvalResult, who: str, about: dict[str, Any], say: Callable[[str], None]) -> None:
         """`who` begins the files' names."""
-        flags, result = self._flags, sitting.scores
+        flags, result = self._flags, evaluation.scores
         if flags.out:
             write_json(flags.out / "scores.json", {"format": FORMAT, **result})
         for path in filter(None, [flags.out and flags.out / "episodes.csv", flags.csv]):
-            _write_rows(path, [{"format": FORMAT, **row} for row in sitting.rows()])
+            _write_rows(path, [{"format": FORMAT, **row} for row in evaluation.rows()])
 
         # Other results get another name, so that none is overwritten and no video is taken for another's.
         words = filter(None, [who, result["task"], result["town"], result["simulator"], f"seed{flags.seed}"])
@@ -41,11 +41,11 @@ class Outputs:
         name = re.sub(r"[^\w.]+", "-", "-".join(words))[:100] + f"-{mark}"
         if self._home is not None:
             try:
-                sitting.store(RunPaths(self._home).episodes / f"{name}.zip", about)
+                evaluation.store(RunPaths(self._home).episodes / f"{name}.zip", about)
                 say(f"See the episodes with: python -m carla_rl.review {shlex.quote(str(self._home))}")
             except OSError as error:
                 say(f"The episodes were not stored in {self._home}: {error.strerror}. Give --out another folder.")
-        for path in sitting.film(flags.videos, self._videos / name, about["caption"]) if flags.videos else ():
+        for path in evaluation.film(flags.videos, self._videos / name, about["caption"]) if flags.videos else ():
             say(f"Wrote {path}")
 
 

@@ -8,17 +8,17 @@ from typing import Any
 
 import numpy as np
 
-from carla_rl.env import termination as endings
-from carla_rl.env.core import Driving
+from carla_rl.env import termination
+from carla_rl.env.core import EnvCore
 from carla_rl.env.gym_env import DrivingVectorEnv
-from carla_rl.env.state import SIGHT, Situation
-from carla_rl.evaluation.driving_score import Referee
-from carla_rl.rendering import jpeg as snapshots
+from carla_rl.env.state import SIGHT, EnvState
+from carla_rl.evaluation.driving_score import LeaderboardScorer
+from carla_rl.rendering import jpeg
 from carla_rl.runs.episode import _FIELDS, OTHER, Episode
 from carla_rl.sim.scene import Kind, Scene
 
 Driver = Callable[[Any], np.ndarray]
-"""Maps a batch of observations to a batch of actions. One with a critic then has its figures in `opinion`."""
+"""Maps a batch of observations to a batch of actions. One with a critic then has its figures in `q_values`."""
 MOST_PICTURED = 10  # episodes in a town whose images are kept: the worst
 _MOTION = 12.0  # the furthest that anybody moves between the view's past and its present, m
 
@@ -28,48 +28,50 @@ def drive(
     driver: Driver,
     first_seed: int,
     numbers: Sequence[int],
-    beat: Callable[[], None],
+    heartbeat: Callable[[], None],
     leaderboard: str | None = None,
 ) -> list[Episode]:
-    """Drives exactly one episode for each number, seeded `first_seed + number`. Calls `beat` at every step.
+    """Drives exactly one episode for each number, seeded `first_seed + number`. Calls `heartbeat` at every step.
 
     With a version of the Leaderboard, each drive goes on past its episode's end, until those rules end it too.
     """
     episodes: list[Episode] = []
-    driving, worlds = env.driving, env.num_envs
-    seats = driving.task.seats
-    for done in range(0, len(numbers), worlds // seats):
-        batch = [number for number in numbers[done : done + worlds // seats] for _ in range(seats)]
+    core, worlds = env.core, env.num_envs
+    num_agents = core.task.num_agents
+    for done in range(0, len(numbers), worlds // num_agents):
+        batch = [number for number in numbers[done : done + worlds // num_agents] for _ in range(num_agents)]
         observation, _ = env.reset(seed=[first_seed + batch[i % len(batch)] for i in range(worlds)])
         getattr(driver, "reset", lambda: None)()  # a policy with a history must forget it
-        log, referee = _Log(driving), Referee(leaderboard, worlds) if leaderboard else None
+        log, scorer = _Log(core), LeaderboardScorer(leaderboard, worlds) if leaderboard else None
         running = wanted = np.arange(worlds) < len(batch)
         while True:
-            beat()
+            heartbeat()
             actions = driver(observation)
-            log.add(running, getattr(driver, "opinion", {}))
-            running = running & (driving.now.ending == 0)
-            if not (driven := running | (wanted & referee.running) if referee else running).any():
+            log.add(running, getattr(driver, "q_values", {}))
+            running = running & (core.state.ending == 0)
+            if not (driven := running | (wanted & scorer.running) if scorer else running).any():
                 break
-            driving.step(np.where(driven[:, None], actions, (-1.0, 0.0)))
-            observation = driving.observe()
-            if referee:
-                referee.watch(driving.now)
+            core.step(np.where(driven[:, None], actions, (-1.0, 0.0)))
+            observation = core.observe()
+            if scorer:
+                scorer.watch(core.state)
         found = list(log.split(batch))
-        if seats > 1:
-            found = [_together(found[first : first + seats]) for first in range(0, len(found), seats)]
+        if num_agents > 1:
+            found = [_together(found[first : first + num_agents]) for first in range(0, len(found), num_agents)]
         for world, episode in enumerate(found):
-            episodes.append(dataclasses.replace(episode, verdict=referee.verdict(world)) if referee else episode)
-        pictured = sorted((i for i, each in enumerate(episodes) if each.images), key=lambda i: episodes[i].merit)
+            episodes.append(dataclasses.replace(episode, leaderboard=scorer.result(world)) if scorer else episode)
+        pictured = sorted((i for i, each in enumerate(episodes) if each.images), key=lambda i: episodes[i].rank)
         for i in pictured[MOST_PICTURED:]:
             episodes[i] = dataclasses.replace(episodes[i], images={})
     return episodes
 
 
-def _together(seats: Sequence[Episode]) -> Episode:
+def _together(num_agents: Sequence[Episode]) -> Episode:
     """A meeting as the car saw it that failed, or else came last. It succeeds if all do, and pays their mean."""
-    cars = [each for each in seats if each.moments.seat[0]]
-    shown = max(cars, key=lambda each: (len(each.rewards), each.moments.ending[-1] != endings.HALTED, not each.success))
+    cars = [each for each in num_agents if each.states.agent_id[0]]
+    shown = max(
+        cars, key=lambda each: (len(each.rewards), each.states.ending[-1] != termination.HALTED, not each.success)
+    )
     terms = {name: np.zeros(len(shown.rewards)) for name in shown.terms}
     for car in cars:
         for name, term in car.terms.items():
@@ -80,41 +82,41 @@ def _together(seats: Sequence[Episode]) -> Episode:
 class _Log:
     """The moments of the episodes under way, with only those road users that an observation or a picture can show."""
 
-    def __init__(self, driving: Driving) -> None:
-        self._driving, self._reach = driving, max(driving.task.view.range, SIGHT) + _MOTION
-        if driving.task.meeting:
+    def __init__(self, core: EnvCore) -> None:
+        self._core, self._reach = core, max(core.task.view.range, SIGHT) + _MOTION
+        if core.task.meeting:
             self._reach = np.inf
         self._groups: dict[str, list[dict[str, np.ndarray]]] = {"now": [], "scene": [], "terms": [], "critic": []}
         self._others: list[np.ndarray] = []
         self._images: dict[str, list[bytes]] = {}  # a server has one world
 
     def add(self, running: np.ndarray, critic: Mapping[str, np.ndarray]) -> None:
-        now, worlds = self._driving.now, np.flatnonzero(running)
-        bodies = now.scene.bodies[worlds]
+        state, worlds = self._core.state, np.flatnonzero(running)
+        bodies = state.scene.bodies[worlds]
         ego, others = bodies[:, :1].copy(), bodies[:, 1:]
         near = (others["kind"] != Kind.NONE) & (np.hypot(others["x"] - ego["x"], others["y"] - ego["y"]) < self._reach)
-        scene = {"collided": now.scene.collided, "lights": now.scene.lights}
-        for rows, group in zip(self._groups.values(), (now.columns(), scene, self._driving.terms, critic), strict=True):
+        scene = {"collided": state.scene.collided, "lights": state.scene.lights}
+        for rows, group in zip(self._groups.values(), (state.columns(), scene, self._core.terms, critic), strict=True):
             rows.append({name: column[worlds] for name, column in group.items()})
         self._groups["scene"][-1].update(world=worlds, ego=ego, count=near.sum(1))
         kept = np.empty(near.sum(), OTHER)
         kept[_FIELDS], kept["slot"] = others[near], np.nonzero(near)[1] + 1
         self._others.append(kept)
-        for name, pictures in now.scene.pictures.items() if len(worlds) else ():
-            self._images.setdefault(name, []).append(snapshots.compress(pictures[0]))
+        for name, pictures in state.scene.pictures.items() if len(worlds) else ():
+            self._images.setdefault(name, []).append(jpeg.compress(pictures[0]))
 
     def split(self, numbers: Sequence[int]) -> Iterator[Episode]:
         """The first worlds' episodes, under these numbers."""
         groups = [
             {name: np.concatenate([row[name] for row in rows]) for name in rows[0]} for rows in self._groups.values()
         ]
-        simulator, worlds = self._driving.simulator, groups[1]["world"]
+        simulator, worlds = self._core.simulator, groups[1]["world"]
         others, owners = np.concatenate(self._others), np.repeat(worlds, groups[1]["count"])
         for world, number in enumerate(numbers):
             rows = np.flatnonzero(worlds == world)
-            now, seen, terms, critic = ({name: column[rows] for name, column in group.items()} for group in groups)
+            state, seen, terms, critic = ({name: column[rows] for name, column in group.items()} for group in groups)
             scene, bounds = Scene(seen["ego"], seen["collided"], seen["lights"]), np.append(0, seen["count"].cumsum())
-            moments = Situation(self._driving.course, scene, scene.bodies, **now)
-            success, own = bool(endings.succeeded(moments)[-1]), others[owners == world]
+            states = EnvState(self._core.route_set, scene, scene.bodies, **state)
+            success, own = bool(termination.succeeded(states)[-1]), others[owners == world]
             where = number, simulator.town, simulator.name
-            yield Episode(*where, success, moments, own, bounds, terms, critic, images=self._images)
+            yield Episode(*where, success, states, own, bounds, terms, critic, images=self._images)

@@ -11,35 +11,34 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from carla_rl.env.config.gym_env import Foreign
-from carla_rl.env.config.task import Task
+from carla_rl.env.config.gym_env import GymEnvConfig
+from carla_rl.env.config.task import TaskConfig
 from carla_rl.errors import CarlaRLError
-from carla_rl.evaluation import gym_rollouts as foreign
-from carla_rl.evaluation import metrics as scores
-from carla_rl.evaluation.envs import Pulse, Track
-from carla_rl.runs.env_spec import Problem, TaskProblem, Vector
+from carla_rl.evaluation import gym_rollouts, metrics
+from carla_rl.evaluation.envs import EvalEnvs, Heartbeat
+from carla_rl.runs.env_spec import EnvSpec, TaskEnvSpec, Vector
 from carla_rl.runs.episode import Episode
 from carla_rl.runs.episode_archive import store
 from carla_rl.sim.carla.address import Server
 
-DriverFor = Callable[[Any], Callable[[Any], Any]]
+DriverFactory = Callable[[Any], Callable[[Any], Any]]
 """Makes the driver for an environment."""
 
 
 @dataclasses.dataclass(frozen=True)
-class Sitting:
+class EvalResult:
     """One driver's go at a fixed set of episodes."""
 
     scores: dict[str, Any]
     rows: Callable[[], list[dict[str, Any]]]  # each episode's figures
     steps: int
-    trial: str  # equal for sittings whose scores can be compared
+    config_hash: str  # equal for sittings whose scores can be compared
     film: Callable[[int, Path, str], list[Path]]  # takes how many, the start of the files' paths, and a caption
     episodes: Sequence[Episode] = ()  # of a driving task
 
-    def store(self, path: Path, about: Mapping[str, Any], beat: Callable[[], None] = lambda: None) -> None:
+    def store(self, path: Path, about: Mapping[str, Any], heartbeat: Callable[[], None] = lambda: None) -> None:
         """`about` has a `caption` and the `first_seed`, the problem's notes, and in training the `step`."""
-        store(path, {**about, "scores": self.scores}, self.rows(), self.episodes, beat)
+        store(path, {**about, "scores": self.scores}, self.rows(), self.episodes, heartbeat)
 
 
 def _digest(*facts: Any) -> str:
@@ -47,72 +46,77 @@ def _digest(*facts: Any) -> str:
 
 
 @dataclasses.dataclass(frozen=True)
-class TaskExaminer:
-    task: Task
-    track: Track
-    beat: Pulse
+class TaskEvalSuite:
+    task: TaskConfig
+    envs: EvalEnvs
+    heartbeat: Heartbeat
 
     def vector_env(self) -> Vector:
-        return self.track.env(0)
+        return self.envs.env(0)
 
-    def examine(self, driver_for: DriverFor, first_seed: int, leaderboard: str | None = None) -> Sitting:
+    def evaluate(self, make_driver: DriverFactory, first_seed: int, leaderboard: str | None = None) -> EvalResult:
         if leaderboard and not self.task.has_driving_score:
             raise CarlaRLError(
                 f"a driving score needs one car on a route, unlike {self.task.name}. Leave out --leaderboard."
             )
-        episodes = self.track.drive(driver_for, first_seed, leaderboard)
+        episodes = self.envs.drive(make_driver, first_seed, leaderboard)
         rules = self.task.model_dump(
             mode="json", exclude={"towns", "carla_town", "name", "plugins", "effort"}, exclude_defaults=True
         )
 
         def film(count: int, stem: Path, caption: str) -> list[Path]:
-            from carla_rl.evaluation import videos as video
+            from carla_rl.evaluation import videos
 
-            return video.record(episodes, count, stem, caption, self.beat)
+            return videos.record(episodes, count, stem, caption, self.heartbeat)
 
-        trial = _digest(rules, episodes[0].simulator, [episode.town.digest for episode in episodes])
+        config_hash = _digest(rules, episodes[0].simulator, [episode.town.digest for episode in episodes])
         steps = sum(len(episode.rewards) - 1 for episode in episodes)
-        return Sitting(
-            scores.summarise(episodes), lambda: list(map(scores.row, episodes)), steps, trial, film, episodes
+        return EvalResult(
+            metrics.summarise(episodes), lambda: list(map(metrics.row, episodes)), steps, config_hash, film, episodes
         )
 
     def close(self) -> None:
-        self.track.close()
+        self.envs.close()
 
 
-class ForeignExaminer:
-    def __init__(self, settings: Foreign, episodes: int, beat: Pulse) -> None:
-        self._settings, self._episodes, self._beat = settings, episodes, beat
+class GymEvalSuite:
+    def __init__(self, settings: GymEnvConfig, episodes: int, heartbeat: Heartbeat) -> None:
+        self._settings, self._episodes, self._heartbeat = settings, episodes, heartbeat
         self._stack = contextlib.ExitStack()
 
     @functools.cached_property
     def _vector(self) -> Any:
-        self._beat(connecting=True)
+        self._heartbeat(connecting=True)
         return self._stack.enter_context(contextlib.closing(self._settings.make_vec(1)))
 
     def vector_env(self) -> Vector:
         return self._vector
 
-    def examine(self, driver_for: DriverFor, first_seed: int, leaderboard: str | None = None) -> Sitting:
+    def evaluate(self, make_driver: DriverFactory, first_seed: int, leaderboard: str | None = None) -> EvalResult:
         if leaderboard:
             raise CarlaRLError("a driving score needs a driving task. Leave out --leaderboard.")
         env = self._vector.envs[0]
-        outcomes = foreign.play(env, driver := driver_for(env), first_seed, self._episodes, self._beat)
+        outcomes = gym_rollouts.play(env, driver := make_driver(env), first_seed, self._episodes, self._heartbeat)
 
         def film(count: int, stem: Path, caption: str) -> list[Path]:
             from carla_rl.evaluation.gym_videos import record
 
-            return record(self._settings, driver, outcomes, count, stem, caption, self._beat)
+            return record(self._settings, driver, outcomes, count, stem, caption, self._heartbeat)
 
-        trial, steps = _digest(self._settings.as_dict(), self._episodes), sum(outcome.steps for outcome in outcomes)
-        summary = foreign.summarise(self._settings.id, outcomes)
-        return Sitting(summary, lambda: list(map(foreign.row, outcomes)), steps, trial, film)
+        config_hash, steps = (
+            _digest(self._settings.as_dict(), self._episodes),
+            sum(outcome.steps for outcome in outcomes),
+        )
+        summary = gym_rollouts.summarise(self._settings.id, outcomes)
+        return EvalResult(summary, lambda: list(map(gym_rollouts.row, outcomes)), steps, config_hash, film)
 
     def close(self) -> None:
         self._stack.close()
 
 
-def make_suite(problem: Problem, server: Server | None, episodes: int, beat: Pulse) -> TaskExaminer | ForeignExaminer:
-    if isinstance(problem, TaskProblem):
-        return TaskExaminer(problem.task, Track(problem.task, server, episodes, beat), beat)
-    return ForeignExaminer(problem.env, episodes, beat)
+def make_suite(
+    env_spec: EnvSpec, server: Server | None, episodes: int, heartbeat: Heartbeat
+) -> TaskEvalSuite | GymEvalSuite:
+    if isinstance(env_spec, TaskEnvSpec):
+        return TaskEvalSuite(env_spec.task, EvalEnvs(env_spec.task, server, episodes, heartbeat), heartbeat)
+    return GymEvalSuite(env_spec.env, episodes, heartbeat)

@@ -10,61 +10,65 @@ import torch
 from gymnasium.vector import VectorEnv
 
 from carla_rl.agents.algorithms.base import Algorithm
-from carla_rl.agents.config import Agent
+from carla_rl.agents.config import AgentConfig
 from carla_rl.agents.networks.actors import GaussianActor
 from carla_rl.agents.networks.inputs import CPU, Inputs, to_inputs
 from carla_rl.agents.policy.history import History
 from carla_rl.agents.policy.policy import Policy
 
 
-class Appraised(Policy):
-    """A policy that also notes, in `opinion`, the Q of its last actions, and σ if the critics have one."""
+class PolicyWithCritic(Policy):
+    """A policy that also notes, in `q_values`, the Q of its last actions, and σ if the critics have one."""
 
     def __init__(self, policy: Policy, algorithm: Algorithm[Any]) -> None:
-        super().__init__(policy._network, policy._design, policy._notes)
+        super().__init__(policy._network, policy._policy_spec, policy._notes)
         self._algorithm = algorithm
-        self.opinion: dict[str, np.ndarray] = {}
+        self.q_values: dict[str, np.ndarray] = {}
 
     def _act(self, inputs: Inputs) -> torch.Tensor:
         actions = super()._act(inputs)
         q, sigma = self._algorithm.estimate(self._algorithm.policy.encoder(inputs), actions)
-        self.opinion = {"q": q.numpy()} | ({} if sigma is None else {"sigma": sigma.numpy()})
+        self.q_values = {"q": q.numpy()} | ({} if sigma is None else {"sigma": sigma.numpy()})
         return actions
 
 
 @torch.inference_mode()
 def measure_bias(
-    algorithm: Algorithm[Any], env: VectorEnv[Any, Any, Any], first_seed: int, episodes: int, beat: Callable[[], None]
+    algorithm: Algorithm[Any],
+    env: VectorEnv[Any, Any, Any],
+    first_seed: int,
+    episodes: int,
+    heartbeat: Callable[[], None],
 ) -> dict[str, float]:
     """Runs at least `episodes` of the policy that Q describes: sampled if it is stochastic, without noise if not."""
-    design, generator, rows = algorithm.design, torch.Generator().manual_seed(0), []
+    policy_spec, generator, rows = algorithm.policy_spec, torch.Generator().manual_seed(0), []
     for done in range(0, episodes, env.num_envs):
         observation, info = env.reset(seed=first_seed + done)
         history, absent = (
-            History(design.senses.steps_back, design.layout.pack(observation)),
-            design.layout.resting(env.num_envs, info),
+            History(policy_spec.observation.steps_back, policy_spec.space_spec.pack(observation)),
+            policy_spec.space_spec.inactive_mask(env.num_envs, info),
         )
         log, lengths, truncated = [], np.zeros(env.num_envs, int), np.zeros(env.num_envs, bool)
         reward = np.zeros(env.num_envs)
         while True:
-            beat()
+            heartbeat()
             actor, features = (
                 algorithm.policy.actor,
-                algorithm.policy.encoder(to_inputs(design.inputs, history.stacked(), CPU)),
+                algorithm.policy.encoder(to_inputs(policy_spec.inputs, history.stacked(), CPU)),
             )
             if isinstance(actor, GaussianActor):
-                action, log_density = actor.sample(
-                    features, torch.randn(env.num_envs, design.layout.actions, generator=generator)
+                action, log_prob = actor.sample(
+                    features, torch.randn(env.num_envs, policy_spec.space_spec.actions, generator=generator)
                 )
             else:
-                action, log_density = actor(features), torch.zeros(env.num_envs)
+                action, log_prob = actor(features), torch.zeros(env.num_envs)
             q, sigma = algorithm.estimate(features, action)
-            log.append(np.stack([reward, -algorithm.alpha * log_density, q, q * np.nan if sigma is None else sigma]))
+            log.append(np.stack([reward, -algorithm.alpha * log_prob, q, q * np.nan if sigma is None else sigma]))
             if lengths.all():
                 break
-            observation, reward, terminated, cut, _ = env.step(design.layout.to_env(action.numpy()))
+            observation, reward, terminated, cut, _ = env.step(policy_spec.space_spec.to_env(action.numpy()))
             reward = algorithm.settings.reward_scale * reward
-            history.push(design.layout.pack(observation), np.zeros(env.num_envs, bool))
+            history.push(policy_spec.space_spec.pack(observation), np.zeros(env.num_envs, bool))
             ending = (lengths == 0) & (terminated | cut)
             lengths[ending], truncated[ending] = len(log), ~terminated[ending]
         moments = np.stack(log, 1)
@@ -83,7 +87,7 @@ def measure_bias(
     return {name: float(value) for name, value in figures.items() if np.isfinite(value)}
 
 
-def _realise(moments: np.ndarray, truncated: bool, settings: Agent) -> np.ndarray:
+def _realise(moments: np.ndarray, truncated: bool, settings: AgentConfig) -> np.ndarray:
     """For each step of one episode: Q, σ, the soft return, and the share of that return which was really observed.
 
     `moments` includes the final one. For each it has the reward that led there, −α log π there, Q and σ.

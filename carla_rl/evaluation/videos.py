@@ -10,11 +10,13 @@ from carla_rl.rendering.video import encode
 from carla_rl.runs.episode import Episode
 
 
-def record(episodes: Sequence[Episode], count: int, stem: Path, caption: str, beat: Callable[[], None]) -> list[Path]:
-    """Writes videos of `count` episodes, the worst first. Calls `beat` at every frame."""
+def record(
+    episodes: Sequence[Episode], count: int, stem: Path, caption: str, heartbeat: Callable[[], None]
+) -> list[Path]:
+    """Writes videos of `count` episodes, the worst first. Calls `heartbeat` at every frame."""
     paths = []
-    for episode in sorted(episodes, key=lambda episode: episode.merit)[:count]:
+    for episode in sorted(episodes, key=lambda episode: episode.rank)[:count]:
         outcome = "success" if episode.success else f"failure-{episode.ending}"
         paths.append(stem.with_name(f"{stem.name}-episode-{episode.number:03d}-{outcome}.mp4"))
-        encode(paths[-1], frames(episode, caption), beat)
+        encode(paths[-1], frames(episode, caption), heartbeat)
     return paths

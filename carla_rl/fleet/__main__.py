@@ -16,8 +16,7 @@ from collections.abc import Sequence
 
 from carla_rl import cli
 from carla_rl.errors import CarlaRLError
-from carla_rl.fleet import control, record
-from carla_rl.fleet import launch_commands as recipes
+from carla_rl.fleet import control, launch_commands, record
 from carla_rl.fleet.gpus import installed_gpus
 from carla_rl.fleet.record import Entry, Kind
 from carla_rl.sim.carla.address import PORTS
@@ -61,7 +60,10 @@ def _plan(flags: argparse.Namespace, extra: Sequence[str]) -> list[Entry]:
     if ports[-1] + PORTS > 65536:
         raise CarlaRLError(f"{flags.count} servers do not fit above port {flags.port}. Choose a lower --port.")
     gpus: Sequence[int | None] = _gpus(flags, kind) or [None]
-    return [recipes.recipe(kind, port, gpus[i % len(gpus)], not flags.no_render, extra) for i, port in enumerate(ports)]
+    return [
+        launch_commands.recipe(kind, port, gpus[i % len(gpus)], not flags.no_render, extra)
+        for i, port in enumerate(ports)
+    ]
 
 
 def _start(flags: argparse.Namespace, extra: Sequence[str]) -> None:
@@ -70,7 +72,7 @@ def _start(flags: argparse.Namespace, extra: Sequence[str]) -> None:
     if flags.dry_run:
         print("\n".join(shlex.join(entry.command) for entry in planned))
         return
-    recipes.check_possible(kind)
+    launch_commands.check_possible(kind)
     with record.editing() as entries:
         for entry in list(entries.values()):
             if not control.is_running(entry):
@@ -89,7 +91,7 @@ def _start(flags: argparse.Namespace, extra: Sequence[str]) -> None:
     why = {
         "lite": "" if flags.lite else ", because CARLA_ROOT is not set",
         "unreal": f" from {os.environ.get('CARLA_ROOT')}",
-        "docker": f" from the image {recipes.image()} (Docker downloads it if it must)",
+        "docker": f" from the image {launch_commands.image()} (Docker downloads it if it must)",
     }[kind]
     print(f"Starting {servers}{why}.", flush=True)
     if kind == "lite":

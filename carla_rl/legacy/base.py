@@ -6,9 +6,9 @@ import abc
 from collections.abc import Callable
 from typing import Any
 
-from carla_rl.env.config.task import Task
-from carla_rl.env.core import Driving
-from carla_rl.env.factory import open_simulator
+from carla_rl.env.config.task import TaskConfig
+from carla_rl.env.core import EnvCore
+from carla_rl.env.factory import make_simulator
 from carla_rl.env.gym_env import DrivingEnv
 from carla_rl.legacy.params import Params
 from carla_rl.sim.scene import Simulator
@@ -17,8 +17,8 @@ from carla_rl.sim.scene import Simulator
 class AncestorEnv(DrivingEnv):
     """Has Gymnasium's five-value step."""
 
-    def _open(self, params: Params, task: Task, pose: Callable[[Task, Simulator], Driving]) -> Driving:  # type: ignore[override]
-        simulator = open_simulator(1, task, params.town, params.server, evaluating=False)
+    def _open(self, params: Params, task: TaskConfig, pose: Callable[[TaskConfig, Simulator], EnvCore]) -> EnvCore:  # type: ignore[override]
+        simulator = make_simulator(1, task, params.town, params.server, evaluating=False)
         try:
             return pose(task, simulator)
         except BaseException:
@@ -61,8 +61,8 @@ class FourValues(abc.ABC):
         """A picture from above for "rgb_array"; otherwise nothing, as in the ancestors."""
         from carla_rl.env.drawing import draw_scene
 
-        driving = self._env.driving
-        return draw_scene(driving.simulator.town, driving.now, 0) if mode == "rgb_array" else None
+        core = self._env.core
+        return draw_scene(core.simulator.town, core.state, 0) if mode == "rgb_array" else None
 
     def close(self) -> None:
         self._env.close()

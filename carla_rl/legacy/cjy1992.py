@@ -13,10 +13,10 @@ import pydantic
 from gymnasium import spaces
 
 from carla_rl.env.config.files import load_task
-from carla_rl.env.config.task import Task
-from carla_rl.env.core import Driving
-from carla_rl.env.obs import photograph
-from carla_rl.env.state import Situation
+from carla_rl.env.config.task import TaskConfig
+from carla_rl.env.core import EnvCore
+from carla_rl.env.obs import camera_images
+from carla_rl.env.state import EnvState
 from carla_rl.errors import CarlaRLError
 from carla_rl.legacy.base import AncestorEnv, FourValues
 from carla_rl.legacy.birdeye import Birdeye
@@ -66,7 +66,7 @@ class GymCarlaParams(Params):
                 raise ValueError(f"{key} must go from the lower bound to the higher.")
         return self
 
-    def task(self) -> Task:
+    def task(self) -> TaskConfig:
         own = {
             "obs": "camera",
             "ticks": 1,
@@ -82,14 +82,14 @@ class GymCarlaParams(Params):
         return load_task("Navigate", merge(self.task_changes(), own, {"carla_town": "Town03", "spawn": {"within": 50}}))
 
 
-class _FromRest(Driving):
-    def __init__(self, task: Task, simulator: Simulator) -> None:
+class _FromRest(EnvCore):
+    def __init__(self, task: TaskConfig, simulator: Simulator) -> None:
         super().__init__(task, simulator, evaluating=False)
 
     def _start(self, draws: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        places, starts = self.course.draw_starts(draws, evaluating=True)
+        frenet, starts = self.route_set.draw_starts(draws, evaluating=True)
         starts["speed"] = 0
-        return places, starts
+        return frenet, starts
 
 
 class Env(AncestorEnv):
@@ -101,7 +101,7 @@ class Env(AncestorEnv):
             stacklevel=2,
         )
         super().__init__(render_mode, params=given, task=given.task(), pose=_FromRest)
-        self._birdeye = Birdeye(self.driving.simulator.town, given.side, given.obs_range, given.d_behind)
+        self._birdeye = Birdeye(self.core.simulator.town, given.side, given.obs_range, given.d_behind)
         self._past: collections.deque[np.ndarray] = collections.deque(maxlen=given.max_past_step)
         picture = spaces.Box(0, 255, (given.side, given.side, 3), np.uint8)
         self.observation_space = spaces.Dict(camera=picture, lidar=picture, birdeye=picture, state=STATE)
@@ -123,35 +123,37 @@ class Env(AncestorEnv):
         return super().step(np.array([values[0] / (THROTTLE if values[0] > 0 else BRAKE), -values[1]]))
 
     def _waypoints(self) -> np.ndarray:
-        now = self.driving.now
-        return now.course.points[now.course.ahead(now.places, WAYPOINT_SPACING * np.arange(self._params.max_waypt))[0]]
+        state = self.core.state
+        return state.route_set.points[
+            state.route_set.ahead(state.frenet, WAYPOINT_SPACING * np.arange(self._params.max_waypt))[0]
+        ]
 
     def _observation(self) -> dict[str, np.ndarray]:
-        now, task = self.driving.now, self.driving.task
-        place, point = now.places[0], now.course.points[now.places["index"][0]]
-        self._past.append(now.scene.bodies[0].copy())
-        last = now.course.ahead(now.places, np.array([WAYPOINT_SPACING * (self._params.max_waypt - 1)]))[0, 0]
-        route = now.course.points[place["index"] : last + 1 if self._params.display_route else 0]
-        at_red = point["to_light"] < PROXIMITY and now.scene.lights[0, point["light"]] == Light.RED
-        state = np.array([-place["lateral"], place["heading"], np.hypot(*now.velocity[0]), _vehicle_front(now)])
+        state, task = self.core.state, self.core.task
+        place, point = state.frenet[0], state.route_set.points[state.frenet["index"][0]]
+        self._past.append(state.scene.bodies[0].copy())
+        last = state.route_set.ahead(state.frenet, np.array([WAYPOINT_SPACING * (self._params.max_waypt - 1)]))[0, 0]
+        route = state.route_set.points[place["index"] : last + 1 if self._params.display_route else 0]
+        at_red = point["to_light"] < PROXIMITY and state.scene.lights[0, point["light"]] == Light.RED
+        numbers = np.array([-place["lateral"], place["heading"], np.hypot(*state.velocity[0]), _vehicle_front(state)])
         return {
-            "camera": photograph(self.driving.simulator.town, now.scene, "front", task.camera)[0].copy(),
+            "camera": camera_images(self.core.simulator.town, state.scene, "front", task.camera)[0].copy(),
             "lidar": self._birdeye.outlines(self._past[-1], route),
             "birdeye": self._birdeye.draw(self._past, route, at_red),
-            "state": state.astype(np.float32).clip(STATE.low, STATE.high),
+            "state": numbers.astype(np.float32).clip(STATE.low, STATE.high),
         }
 
     def _info(self) -> dict[str, Any]:
         points = self._waypoints()
         waypoints = np.stack([points["x"], points["y"], np.degrees(points["yaw"])], 1).tolist()
-        return super()._info() | {"waypoints": waypoints, "vehicle_front": _vehicle_front(self.driving.now)}
+        return super()._info() | {"waypoints": waypoints, "vehicle_front": _vehicle_front(self.core.state)}
 
 
-def _vehicle_front(now: Situation) -> bool:
+def _vehicle_front(state: EnvState) -> bool:
     """Whether a car is on the route within PROXIMITY ahead."""
-    others = now.scene.bodies[0, 1:]
+    others = state.scene.bodies[0, 1:]
     cars = others[others["kind"] == Kind.VEHICLE][:, None]
-    ahead = now.course.points[now.course.ahead(now.places, np.arange(3, PROXIMITY, SPACING))[0]]
+    ahead = state.route_set.points[state.route_set.ahead(state.frenet, np.arange(3, PROXIMITY, SPACING))[0]]
     return bool((np.linalg.norm([cars[axis] - ahead[axis] for axis in "xyz"], axis=0) < ahead["width"] / 2).any())
 
 

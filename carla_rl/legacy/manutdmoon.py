@@ -13,8 +13,8 @@ import pydantic
 from gymnasium import spaces
 
 from carla_rl.env.config.files import load_task, read_task
-from carla_rl.env.config.task import Task
-from carla_rl.env.state import Situation
+from carla_rl.env.config.task import TaskConfig
+from carla_rl.env.state import EnvState
 from carla_rl.errors import CarlaRLError, unknown
 from carla_rl.legacy.base import AncestorEnv, FourValues
 from carla_rl.legacy.moon_rules import GOAL_RADIUS, MoonDriving, Rules
@@ -59,7 +59,7 @@ class MoonParams(Params):
             raise ValueError(f"a decision takes {STEP} s, in whole ticks of dt. Use 0.025, 0.05 or 0.1.")
         return dt
 
-    def task(self, rules: Rules) -> Task:
+    def task(self, rules: Rules) -> TaskConfig:
         mode = self.task_mode.capitalize()
         name = "Curve" if mode == "One_curve" else mode
         listed = {"Straight": read_task(name)["listed"][:1], "One_curve": [ONE_CURVE]}
@@ -76,7 +76,7 @@ class MoonParams(Params):
 class Env(AncestorEnv):
     """Our actions and observations, under the ancestor's rules."""
 
-    driving: MoonDriving
+    core: MoonDriving
 
     def __init__(self, params: Mapping[str, Any], render_mode: str | None = None, branch: str = "image") -> None:
         given = MoonParams.of(params)
@@ -92,9 +92,9 @@ class Env(AncestorEnv):
         super().__init__(render_mode, params=given, task=given.task(rules), pose=functools.partial(MoonDriving, rules))
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
-        self.driving.tests *= seed is None
+        self.core.tests *= seed is None
         result = super().reset(seed=seed)
-        self.driving.tests += 1
+        self.core.tests += 1
         return result
 
     def step(self, action: np.ndarray) -> tuple[Any, float, bool, bool, dict[str, Any]]:
@@ -104,7 +104,7 @@ class Env(AncestorEnv):
             reward,
             terminated,
             truncated,
-            info | ({"ending": "too_fast"} if self.driving.too_fast else {}),
+            info | ({"ending": "too_fast"} if self.core.too_fast else {}),
         )
 
 
@@ -117,7 +117,7 @@ class OwnForms(FourValues):
         super().__init__(
             env := Env({**params, "obs": "vector" if branch == "vectorized_state" else "camera"}, None, branch)
         )
-        self._rules, camera = env.rules, env.driving.task.camera
+        self._rules, camera = env.rules, env.core.task.camera
         self._cut = 0 if branch == "turn-dev" else round(SKY_SHARE * camera.height)
         shape = camera.height - self._cut, camera.width, 1 if branch == "image" else 3
         self.action_space = spaces.Box(-1 - self._rules.is_late, 1 + self._rules.is_late, (2,), np.float32)
@@ -131,14 +131,14 @@ class OwnForms(FourValues):
     def step(self, action: Any) -> tuple[Any, float, bool, Any]:
         control = np.asarray(action, float).squeeze()
         if self._rules.is_late and control.shape == (2,):
-            control = control + self._env.driving.now.control[0]
+            control = control + self._env.core.state.control[0]
         observation, reward, terminated, truncated, info = self._env.step(control)
         state, extra = self._forms(observation, info)
         return state, reward, terminated or truncated, extra
 
     def _forms(self, observation: Any, info: dict[str, Any]) -> tuple[np.ndarray, Any]:
-        now, branch = self._env.driving.now, self._rules.branch
-        named = _measured(now)
+        state, branch = self._env.core.state, self._rules.branch
+        named = _measured(state)
         scales = (1, 1, 1 / 2, 1 / 5, 10, 10, 1 / 2)
         twelve = np.hstack([np.multiply(*pair) for pair in zip(named.values(), scales, strict=True)])
         twelve = twelve.clip(-BOUND, BOUND).astype(np.float32)
@@ -147,32 +147,35 @@ class OwnForms(FourValues):
         picture = observation["camera"].transpose(1, 2, 0)[self._cut :] / np.float32(255)
         if branch == "image":
             return (picture @ np.array([[0.299], [0.587], [0.114]], np.float32)).clip(0, 1), twelve[SEVEN]
-        turn = np.exp(1j * now.scene.ego["yaw"][0])
+        turn = np.exp(1j * state.scene.ego["yaw"][0])
         for key in ("velocity_t", "acceleration_t"):  # in the world's frame
             named[key] = np.array([(complex(*named[key]) * turn).real, (complex(*named[key]) * turn).imag])
         return picture, info | {key: named[key] for key in list(named)[:4]} | _guidance(
-            now, self._env.driving.simulator.town
+            state, self._env.core.simulator.town
         )
 
 
-def _measured(now: Situation) -> dict[str, Any]:
+def _measured(state: EnvState) -> dict[str, Any]:
     """In the order of the twelve numbers. Angles are in degrees, and left of the lane's centre is positive."""
-    place, yaws = now.places[0], now.course.points["yaw"][now.course.ahead(now.places, np.array([0.0, 1, 5, 10]))[0]]
+    place, yaws = (
+        state.frenet[0],
+        state.route_set.points["yaw"][state.route_set.ahead(state.frenet, np.array([0.0, 1, 5, 10]))[0]],
+    )
     return {
-        "velocity_t": now.velocity[0].copy(),
-        "acceleration_t": now.acceleration[0].copy(),
+        "velocity_t": state.velocity[0].copy(),
+        "acceleration_t": state.acceleration[0].copy(),
         "delta_yaw_t": math.degrees(place["heading"]),
-        "dyaw_dt_t": math.degrees(now.scene.ego["yaw_rate"][0]),
+        "dyaw_dt_t": math.degrees(state.scene.ego["yaw_rate"][0]),
         "lateral_dist_t": -float(place["lateral"]),
-        "action_t_1": now.control[0].copy(),
+        "action_t_1": state.control[0].copy(),
         "angles_t": np.degrees(yaws[1:] - yaws[0]),
     }
 
 
-def _guidance(now: Situation, town: Town) -> dict[str, Any]:
+def _guidance(state: EnvState, town: Town) -> dict[str, Any]:
     """`direction` is one-hot: at the goal, follow the lane, left, right, or straight on at a junction within 20 m."""
-    place, ego = now.places[0], now.scene.ego[0]
-    route = now.course.points[place["first"] : place["end"]]
+    place, ego = state.frenet[0], state.scene.ego[0]
+    route = state.route_set.points[place["first"] : place["end"]]
     goal, ahead = route[round(place["goal"] / SPACING)], route[place["index"] - place["first"] :]
     distance, choice = math.hypot(goal["x"] - ego["x"], goal["y"] - ego["y"]), 1
     inside = np.flatnonzero(town.lanes["junction"][ahead["lane"][: round(20 / SPACING)]] >= 0)

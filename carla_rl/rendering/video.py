@@ -17,7 +17,9 @@ CODEC, RATE = "libx264", round(1 / STEP)
 BT601, LIMITED_RANGE = 6, 1  # what OpenCV's conversion gives; untagged, players assume BT.709 at this size
 
 
-def encode(path: Path, images: Iterable[np.ndarray], beat: Callable[[], None] = lambda: None, rate: int = RATE) -> None:
+def encode(
+    path: Path, images: Iterable[np.ndarray], heartbeat: Callable[[], None] = lambda: None, rate: int = RATE
+) -> None:
     """Writes RGB images of one size as MP4 with its index first, so that it plays while loading."""
     images = iter(images)
     first = next(images)
@@ -28,7 +30,7 @@ def encode(path: Path, images: Iterable[np.ndarray], beat: Callable[[], None] = 
         stream.codec_context.colorspace, stream.codec_context.color_range = BT601, LIMITED_RANGE
         stream.codec_context.thread_count = 1  # the learner needs the other cores
         for image in itertools.chain([first], images):
-            beat()
+            heartbeat()
             planes = cv2.cvtColor(image, cv2.COLOR_RGB2YUV_I420).astype(np.uint8, copy=False)
             container.mux(stream.encode(av.VideoFrame.from_ndarray(planes, "yuv420p")))
         container.mux(stream.encode())

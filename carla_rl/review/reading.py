@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 from carla_rl.errors import CarlaRLError
 from carla_rl.files import check_format
 from carla_rl.runs import folder
-from carla_rl.runs.episode_archive import Archive
+from carla_rl.runs.episode_archive import EpisodeArchive
 from carla_rl.runs.metrics import read_rows
 from carla_rl.settings import read_toml
 
@@ -54,7 +54,7 @@ class RunReader:
             problems.append(f"{path.name} cannot be read, and is left out.")
         return None
 
-    def archive(self, name: str, problems: list[str] | None = None) -> Archive | None:
+    def archive(self, name: str, problems: list[str] | None = None) -> EpisodeArchive | None:
         problems = [] if problems is None else problems
         archive = self._read(self.paths.episodes / f"{name}.zip", _open, problems)
         if archive and not all(self.holds(archive.town_file(key)) for key in archive.about["towns"]):
@@ -62,7 +62,7 @@ class RunReader:
             return None
         return archive
 
-    def archives(self, problems: list[str] | None = None) -> dict[str, Archive]:
+    def archives(self, problems: list[str] | None = None) -> dict[str, EpisodeArchive]:
         names = sorted(path.stem for path in self.paths.episodes.glob("*.zip"))
         return {name: archive for name in names if (archive := self.archive(name, problems))}
 
@@ -86,7 +86,7 @@ class RunReader:
             self._curves = began + 20 * max(time.monotonic() - began - 0.05, 0), curves or {}
         return self._curves[1]
 
-    def _listed(self, archive: Archive) -> dict[str, Any]:
+    def _listed(self, archive: EpisodeArchive) -> dict[str, Any]:
         """`stamp` changes when the evaluation's episodes or videos do."""
         return {**_describe(archive), "stamp": f"{self._cache[archive.path][0][0]}-{len(self.videos(archive.name))}"}
 
@@ -117,12 +117,12 @@ def _read_record(path: Path) -> dict[str, Any]:
     return {**record, "written": path.stat().st_mtime}
 
 
-def _open(path: Path) -> Archive:
-    _describe(archive := Archive(path))  # fails if something is missing
+def _open(path: Path) -> EpisodeArchive:
+    _describe(archive := EpisodeArchive(path))  # fails if something is missing
     return archive
 
 
-def _describe(archive: Archive) -> dict[str, Any]:
+def _describe(archive: EpisodeArchive) -> dict[str, Any]:
     about, keys = archive.about, ("task", "town", "simulator", "episodes", "success_rate", "return_mean")
     return {
         "name": archive.name,

@@ -36,25 +36,25 @@ def page(scripts: str) -> str:
     return before.replace("/* style */", (PAGE / "style.css").read_text("utf-8")) + scripts + after
 
 
-def write_report(paths: RunPaths, beat: Callable[[], None] = lambda: None) -> None:
+def write_report(paths: RunPaths, heartbeat: Callable[[], None] = lambda: None) -> None:
     from carla_rl.review.views import as_json
 
-    data = as_json(_collect(RunReader(paths.path), beat))
+    data = as_json(_collect(RunReader(paths.path), heartbeat))
     library = chart_library().read_text("utf-8").replace("</script", "<\\/script")
     scripts = f'<script id="data" type="application/json">{data}</script><script>{library}</script>'
     write_bytes(paths.report, page(f"{scripts}<script>{script()}</script>").encode())
 
 
-def refresh_report(paths: RunPaths, beat: Callable[[], None] = lambda: None) -> list[str]:
+def refresh_report(paths: RunPaths, heartbeat: Callable[[], None] = lambda: None) -> list[str]:
     """Returns a warning instead of failing: a run is worth more than its report."""
     try:
-        write_report(paths, beat)
+        write_report(paths, heartbeat)
     except Exception as error:
         return [f"WARNING: report.html was not written ({error}). `carla-rl review --report` tries again."]
     return []
 
 
-def _collect(reader: RunReader, beat: Callable[[], None]) -> dict[str, Any]:
+def _collect(reader: RunReader, heartbeat: Callable[[], None]) -> dict[str, Any]:
     """What the server would answer, by path, as far as a file of reasonable size can hold it."""
     from carla_rl.review import views
 
@@ -79,9 +79,9 @@ def _collect(reader: RunReader, beat: Callable[[], None]) -> dict[str, Any]:
                 for episode in (
                     archive.episodes(list(numbers))
                     if own
-                    else views.expert_episodes(archive, worst[:WITH_EXPERT], beat)
+                    else views.expert_episodes(archive, worst[:WITH_EXPERT], heartbeat)
                 ):
-                    beat()
+                    heartbeat()
                     if room > 0:
                         data[f"{kind}/0/{archive.name}/{episode.number}"] = found = views.trace(episode)
                         room -= len(views.as_json(found))

@@ -25,7 +25,7 @@ from carla_rl.rendering.video import encode
 from carla_rl.review import report, views
 from carla_rl.review.reading import RunReader
 from carla_rl.runs.episode import Episode
-from carla_rl.runs.episode_archive import Archive
+from carla_rl.runs.episode_archive import EpisodeArchive
 
 HOSTS = ["127.0.0.1", "localhost"]  # with any port, so that a tunnel works
 POLICY = "default-src 'self'; style-src 'self' 'unsafe-inline'; img-src 'self' data: blob:; frame-ancestors 'none'"
@@ -84,7 +84,7 @@ class Review:
             raise HTTPException(404, MISSING)
         return self._readers[request.path_params["run"]]
 
-    def _archive(self, request: Request) -> Archive:
+    def _archive(self, request: Request) -> EpisodeArchive:
         if (archive := self._reader(request).archive(request.path_params["name"])) is None:
             raise HTTPException(404, MISSING)
         return archive
@@ -119,11 +119,11 @@ class Review:
             raise HTTPException(403, "Only the review page may ask for a video.")
         left = threading.Event()
 
-        def beat() -> None:
+        def heartbeat() -> None:
             if left.is_set():
                 raise _Abandoned
 
-        work = asyncio.ensure_future(run_in_threadpool(self._make_video, request, beat))
+        work = asyncio.ensure_future(run_in_threadpool(self._make_video, request, heartbeat))
         try:
             while not (await asyncio.wait([work], timeout=0.1))[0]:
                 if await request.is_disconnected():
@@ -134,12 +134,14 @@ class Review:
         finally:
             left.set()
 
-    def _make_video(self, request: Request, beat: Callable[[], None]) -> str:
+    def _make_video(self, request: Request, heartbeat: Callable[[], None]) -> str:
         archive = self._archive(request)
         name = hashlib.sha256(f"{request.url.path} {archive.path.stat().st_mtime_ns}".encode()).hexdigest()[:16]
         path, own = self._scratch / f"{name}.mp4", request.path_params["kind"] == "episode"
         with self._filming:
             if not path.exists():
-                beat()
-                encode(path, frames(self._episode(request), archive.about["caption"] if own else views.EXPERT), beat)
+                heartbeat()
+                encode(
+                    path, frames(self._episode(request), archive.about["caption"] if own else views.EXPERT), heartbeat
+                )
         return path.name

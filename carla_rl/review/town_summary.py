@@ -40,7 +40,7 @@ def survey(town: Town) -> dict[str, Any]:
 def _count_routes(name: str, town: Town) -> int:
     task = load_task(name)
     try:
-        return len(kind_of(task).course_in(task, town).lengths)
+        return len(kind_of(task).route_set_in(task, town).lengths)
     except CarlaRLError:
         return 0
 

@@ -10,17 +10,17 @@ from typing import Any
 
 import numpy as np
 
-from carla_rl.env.config.task import Spawn
+from carla_rl.env.config.task import SpawnConfig
 from carla_rl.env.expert import Expert
 from carla_rl.env.gym_env import DrivingVectorEnv
 from carla_rl.errors import CarlaRLError
-from carla_rl.evaluation import metrics as scores
+from carla_rl.evaluation import metrics
 from carla_rl.evaluation.rollouts import drive
 from carla_rl.review.reading import RunReader
 from carla_rl.roads.graph import SPACING
 from carla_rl.roads.town import Town
 from carla_rl.runs.episode import Episode
-from carla_rl.runs.episode_archive import Archive, simplified
+from carla_rl.runs.episode_archive import EpisodeArchive, simplified
 from carla_rl.sim.scene import STEP, Light
 
 EXPERT = "Scripted expert"
@@ -56,7 +56,7 @@ def town_view(town: Town) -> dict[str, Any]:
     }
 
 
-def gallery(reader: RunReader, archive: Archive) -> list[dict[str, Any]]:
+def gallery(reader: RunReader, archive: EpisodeArchive) -> list[dict[str, Any]]:
     videos = reader.videos(archive.name)
     shown = ("episode", "town", "ending", "success", "return", "seconds", "metres", "place", "path", "end")
     return [{**{key: row.get(key) for key in shown}, "video": videos.get(n)} for n, row in archive.rows.items()]
@@ -64,23 +64,23 @@ def gallery(reader: RunReader, archive: Archive) -> list[dict[str, Any]]:
 
 def trace(episode: Episode) -> dict[str, Any]:
     """Every series has a value for each moment."""
-    moments, others = episode.moments, episode.others
-    places, ego, lights = moments.places, moments.scene.ego, moments.scene.lights
+    states, others = episode.states, episode.others
+    places, ego, lights = states.frenet, states.scene.ego, states.scene.lights
     when = np.repeat(np.arange(len(places)), np.diff(episode.bounds))
     near = np.hypot(others["x"] - ego["x"][when], others["y"] - ego["y"][when]) < NEARBY
     bodies = np.stack([others[field][near] for field in ("x", "y", "yaw", "kind")], 1)
-    route = moments.course.points[places["first"][0] :][: math.ceil(places["goal"][0] / SPACING) + 1]
+    route = states.route_set.points[places["first"][0] :][: math.ceil(places["goal"][0] / SPACING) + 1]
     changes = np.argwhere(lights != np.concatenate([np.full_like(lights[:1], Light.OFF), lights[:-1]]))
     series = {
         **{name: ego[name] for name in ("x", "y", "yaw")},
         **{name: places[name] for name in ("speed", "target", "lateral")},
-        **({"distance": places["goal"] - places["s"]} if moments.course.task.lot else {}),
-        **{"pedal": moments.action[:, 0], "steer": moments.action[:, 1], **episode.critic},
+        **({"distance": places["goal"] - places["s"]} if states.route_set.task.lot else {}),
+        **{"pedal": states.action[:, 0], "steer": states.action[:, 1], **episode.critic},
     }
     return {
-        **{key: value for key, value in scores.row(episode).items() if value is not None},
+        **{key: value for key, value in metrics.row(episode).items() if value is not None},
         "step_seconds": STEP,
-        "bound": moments.course.task.endings.max_offset,
+        "bound": states.route_set.task.endings.max_offset,
         "series": {name: _rounded(values) for name, values in series.items()},
         "terms": {name: _rounded(values) for name, values in episode.terms.items()},
         "route": simplified(route, TOLERANCE),
@@ -89,17 +89,21 @@ def trace(episode: Episode) -> dict[str, Any]:
     }
 
 
-def expert_episodes(archive: Archive, numbers: Sequence[int], beat: Callable[[], None] = lambda: None) -> list[Episode]:
+def expert_episodes(
+    archive: EpisodeArchive, numbers: Sequence[int], heartbeat: Callable[[], None] = lambda: None
+) -> list[Episode]:
     """The expert's drive from the same starts, among the same traffic, on the built-in simulator."""
     task, episodes = archive.task, []
-    changes: dict[str, Any] = {"traffic": {"driver": "ours"}, "spawn": {"blueprint": Spawn().blueprint}}
+    changes: dict[str, Any] = {"traffic": {"driver": "ours"}, "spawn": {"blueprint": SpawnConfig().blueprint}}
     for key in archive.about["towns"]:
         if own := [number for number in numbers if archive.rows[number]["place"] == key]:
-            env = DrivingVectorEnv(len(own) * task.seats, task=task, town=archive.town(key), mode="eval", **changes)
+            env = DrivingVectorEnv(
+                len(own) * task.num_agents, task=task, town=archive.town(key), mode="eval", **changes
+            )
             with contextlib.closing(env):
-                episodes += drive(env, Expert(env), int(archive.about["first_seed"]), own, beat)
+                episodes += drive(env, Expert(env), int(archive.about["first_seed"]), own, heartbeat)
     for episode in episodes:
-        cars, (x, y) = episode.at(0).scene.bodies[0, : task.seats], archive.rows[episode.number]["path"][:2]
+        cars, (x, y) = episode.at(0).scene.bodies[0, : task.num_agents], archive.rows[episode.number]["path"][:2]
         if np.hypot(cars["x"] - x, cars["y"] - y).min() > 1:
             raise CarlaRLError("the expert cannot be given this episode's start. Compare it with another checkpoint.")
     return episodes

@@ -17,8 +17,7 @@ import numpy as np
 
 from carla_rl.errors import CarlaRLError
 from carla_rl.files import write_bytes
-from carla_rl.roads import light_phases as phasing
-from carla_rl.roads import opendrive
+from carla_rl.roads import light_phases, opendrive
 from carla_rl.roads.town import LANE, MARKING, POINT, STOP_LINE, Signal, Surface, Town
 
 SAMPLING = 0.5  # metres between samples, before thinning
@@ -74,7 +73,7 @@ def compile_town(text: str) -> Town:
         markings=np.array(markings, MARKING),
         stop_lines=_stop_lines(reader, source.root, driving, lines),
     )
-    phasing.assign(town, source.root)
+    light_phases.assign(town, source.root)
     shift = {"x": source.origin[0], "y": -source.origin[1]}
     for array in (town.points, town.markings, town.stop_lines):
         for field in array.dtype.names or ():

@@ -17,7 +17,7 @@ from carla_rl.roads.grid import Grid
 
 FORMAT = 2
 """The version of compiled towns. Raise it whenever compiling gives another result: caches are keyed by it. Stored
-episodes keep towns of earlier versions, so a new array needs a default in `Archive.town`."""
+episodes keep towns of earlier versions, so a new array needs a default in `EpisodeArchive.town`."""
 
 LEVEL_GAP = 3.0
 """Things further apart than this in height, beyond what a slope explains, are on different levels."""

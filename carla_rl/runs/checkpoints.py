@@ -10,7 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from carla_rl.agents.replay.buffer import Replay
+from carla_rl.agents.replay.buffer import ReplayBuffer
 from carla_rl.errors import CarlaRLError
 from carla_rl.files import atomic, check_format
 from carla_rl.runs.replay_archive import DAMAGE, ReplayArchive
@@ -34,7 +34,7 @@ class Checkpoints:
         """Newest first."""
         return sorted(self._folder.glob(f"checkpoint-{'[0-9]' * 6}.zip"), reverse=True)
 
-    def save(self, checkpoint: Checkpoint, replay: Replay, with_rows: bool) -> None:
+    def save(self, checkpoint: Checkpoint, replay: ReplayBuffer, with_rows: bool) -> None:
         """Safe while actors write to `replay`. Nothing older is removed until the new checkpoint is whole."""
         number = max((int(path.stem[-6:]) for path in self._paths()), default=0) + 1
         state = {"format": FORMAT, **checkpoint.state, "replay": self._archive.save(replay, number, with_rows)}
@@ -59,7 +59,7 @@ class Checkpoints:
             )
         return None
 
-    def fill(self, replay: Replay, checkpoint: Checkpoint) -> bool:
+    def fill(self, replay: ReplayBuffer, checkpoint: Checkpoint) -> bool:
         """Loads the checkpoint's transitions into an empty replay. Returns whether it is exactly as it was."""
         return self._archive.load(replay, checkpoint.state["replay"], self._warn)
 

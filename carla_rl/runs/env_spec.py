@@ -10,53 +10,53 @@ from typing import Any
 
 from gymnasium.vector import VectorEnv
 
-from carla_rl.agents.replay.her import Judge
-from carla_rl.agents.spaces import Layout
+from carla_rl.agents.replay.her import GoalRewardFn
+from carla_rl.agents.spaces import SpaceSpec
 from carla_rl.env.config.files import read_task
-from carla_rl.env.config.gym_env import Foreign
-from carla_rl.env.config.task import Task
-from carla_rl.env.gym_env import open_env
+from carla_rl.env.config.gym_env import GymEnvConfig
+from carla_rl.env.config.task import TaskConfig
+from carla_rl.env.gym_env import make_vector_env
 from carla_rl.env.obs import action_space, image_bits, observation_space
 from carla_rl.env.tasks import goals
-from carla_rl.runs.seeds import Seeds
+from carla_rl.runs.seeds import SeedSet
 from carla_rl.sim.carla.address import Server
 
 
 @dataclasses.dataclass(frozen=True)
-class TaskProblem:
-    task: Task
+class TaskEnvSpec:
+    task: TaskConfig
 
     @property
     def name(self) -> str:
         return self.task.name
 
     @property
-    def places(self) -> int:
+    def num_towns(self) -> int:
         """How many different environments it has; each needs an actor."""
         return len(self.task.towns)
 
     def notes(self) -> dict[str, Any]:
         return {"task": self.task.as_dict()}
 
-    def layout(self) -> Layout:
-        layout = Layout.of(observation_space(self.task), action_space(), image_bits(self.task))
-        return dataclasses.replace(layout, agents=self.task.seats)
+    def space_spec(self) -> SpaceSpec:
+        space_spec = SpaceSpec.of(observation_space(self.task), action_space(), image_bits(self.task))
+        return dataclasses.replace(space_spec, agents=self.task.num_agents)
 
-    def judge(self) -> Judge:
+    def goal_reward_fn(self) -> GoalRewardFn:
         assert self.task.lot is not None
         return functools.partial(goals.judge, self.task.lot)
 
-    def seed(self, kind: Seeds, seed: int, stream: int = 0) -> int:
+    def seed(self, kind: SeedSet, seed: int, stream: int = 0) -> int:
         return kind.first(seed, stream)
 
     def open(self, index: int, server: Server | None, worlds: int) -> Vector:
-        return open_env(self.task, index, server, worlds, "train")
+        return make_vector_env(self.task, index, server, worlds, "train")
 
 
 @dataclasses.dataclass(frozen=True)
-class ForeignProblem:
-    env: Foreign
-    places = 1
+class GymEnvSpec:
+    env: GymEnvConfig
+    num_towns = 1
 
     @property
     def name(self) -> str:
@@ -65,13 +65,13 @@ class ForeignProblem:
     def notes(self) -> dict[str, Any]:
         return {"env": self.env.as_dict()}
 
-    def layout(self) -> Layout:
-        return Layout.of(*self.env.spaces(), {})
+    def space_spec(self) -> SpaceSpec:
+        return SpaceSpec.of(*self.env.spaces(), {})
 
-    def judge(self) -> Judge:
-        return self.env.judge()
+    def goal_reward_fn(self) -> GoalRewardFn:
+        return self.env.goal_reward_fn()
 
-    def seed(self, kind: Seeds, seed: int, stream: int = 0) -> int:
+    def seed(self, kind: SeedSet, seed: int, stream: int = 0) -> int:
         """Below 2³¹, as many environments require. The three sets still share none."""
         return (kind.value << 29) + zlib.crc32(f"{seed} {stream}".encode()) % 2**28
 
@@ -79,20 +79,20 @@ class ForeignProblem:
         return self.env.make_vec(worlds)
 
 
-Problem = TaskProblem | ForeignProblem
+EnvSpec = TaskEnvSpec | GymEnvSpec
 
 
-def problem_in(notes: Mapping[str, Any], source: str = "") -> Problem:
+def env_spec_from(notes: Mapping[str, Any], source: str = "") -> EnvSpec:
     """The problem of a config's or a policy's values."""
     if notes.get("env"):
-        return ForeignProblem(Foreign.parse(notes["env"], source))
-    return TaskProblem(Task.parse(notes.get("task", {}), source))
+        return GymEnvSpec(GymEnvConfig.parse(notes["env"], source))
+    return TaskEnvSpec(TaskConfig.parse(notes.get("task", {}), source))
 
 
 Vector = VectorEnv[Any, Any, Any]
 
 
-def named_problem(flags: Mapping[str, Any]) -> dict[str, Any]:
+def named_env(flags: Mapping[str, Any]) -> dict[str, Any]:
     """The `task` or `env` values that the flags name, if any. Our own Gymnasium ids are tasks."""
     if flags.get("env") and not flags["env"].startswith("CarlaRL/"):
         return {"env": {"id": flags["env"]}}

@@ -8,9 +8,9 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from carla_rl.env import termination as endings
-from carla_rl.env.state import PAST_STEPS, Infraction, Situation
-from carla_rl.rendering import jpeg as snapshots
+from carla_rl.env import termination
+from carla_rl.env.state import PAST_STEPS, EnvState, Infraction
+from carla_rl.rendering import jpeg
 from carla_rl.roads.town import Town
 from carla_rl.sim.scene import BODY, Scene
 
@@ -25,45 +25,45 @@ class Episode:
     town: Town
     simulator: str
     success: bool
-    moments: Situation  # one row for each moment from the reset to the end, where a batch has one for each world
-    others: np.ndarray  # OTHER: the road users near the ego, moment after moment; `moments` has only the ego
+    states: EnvState  # one row for each moment from the reset to the end, where a batch has one for each world
+    others: np.ndarray  # OTHER: the road users near the ego, moment after moment; `states` has only the ego
     bounds: np.ndarray  # where each moment's begin among them, and the last one's end
     terms: dict[str, np.ndarray]  # of the reward, for each moment; 0 at the reset
     critic: dict[str, np.ndarray]  # what the driver's critic thought of each moment's action, if it has one
-    verdict: Verdict | None = None  # of the same drive, carried on to the Leaderboard's endings
+    leaderboard: LeaderboardResult | None = None  # of the same drive, carried on to the Leaderboard's endings
     images: Mapping[str, Sequence[bytes]] = dataclasses.field(default_factory=dict)  # of a server's cameras, if kept
 
     @functools.cached_property
     def rewards(self) -> np.ndarray:
         return np.add.reduce(list(self.terms.values()))
 
-    def at(self, moment: int) -> Situation:
+    def at(self, moment: int) -> EnvState:
         """That moment in full, as a batch of one."""
 
         def bodies(index: int) -> np.ndarray:
             others = self.others[self.bounds[index] : self.bounds[index + 1]][_FIELDS].astype(BODY)
-            return np.concatenate([self.moments.scene.bodies[index], others])[None]
+            return np.concatenate([self.states.scene.bodies[index], others])[None]
 
-        rows, scene = slice(moment, moment + 1), self.moments.scene
+        rows, scene = slice(moment, moment + 1), self.states.scene
         now = Scene(bodies(moment), scene.collided[rows], scene.lights[rows])
         for name, images in self.images.items():
-            if (picture := snapshots.expand(images[moment])) is not None:
+            if (picture := jpeg.expand(images[moment])) is not None:
                 now.pictures[name] = picture[None]
-        columns = {name: column[rows] for name, column in self.moments.columns().items()}
-        return Situation(self.moments.course, now, bodies(max(moment - PAST_STEPS, 0)), **columns)
+        columns = {name: column[rows] for name, column in self.states.columns().items()}
+        return EnvState(self.states.route_set, now, bodies(max(moment - PAST_STEPS, 0)), **columns)
 
     @property
     def ending(self) -> str:
-        return endings.NAMES[self.moments.ending[-1]]
+        return termination.NAMES[self.states.ending[-1]]
 
     @property
-    def merit(self) -> tuple[bool, float]:
+    def rank(self) -> tuple[bool, float]:
         """Sorts the worst first."""
         return self.success, self.rewards.sum()
 
 
 @dataclasses.dataclass(frozen=True)
-class Verdict:
+class LeaderboardResult:
     version: str
     score: float
     completion: float

@@ -13,12 +13,12 @@ from typing import Any
 
 import numpy as np
 
-from carla_rl.env.config.task import Task
-from carla_rl.env.route_set import Course
-from carla_rl.env.state import Situation
+from carla_rl.env.config.task import TaskConfig
+from carla_rl.env.route_set import RouteSet
+from carla_rl.env.state import EnvState
 from carla_rl.errors import CarlaRLError
 from carla_rl.files import atomic, check_format, write_bytes
-from carla_rl.rendering import jpeg as snapshots
+from carla_rl.rendering import jpeg
 from carla_rl.roads import town as towns
 from carla_rl.roads.graph import ROUTE_POINT
 from carla_rl.roads.routes import Route
@@ -30,6 +30,8 @@ from carla_rl.sim.scene import Scene
 
 FORMAT = 1
 ABOUT, ROWS = "about.json", "rows.json"
+STORED_NAMES = {"frenet": "places", "agent_id": "seat", "junction_centre": "middle"}
+"""What the format calls those arrays of an EnvState that it does not call by their own names."""
 PATH_TOLERANCE, NEARBY = 0.1, 25.0  # of a row's sketch of its episode, m
 _DAMAGE = (*DAMAGE, TypeError, IndexError)
 
@@ -43,7 +45,7 @@ def store(
     about: Mapping[str, Any],
     rows: Sequence[Mapping[str, Any]],
     episodes: Sequence[Episode] = (),
-    beat: Callable[[], None] = lambda: None,
+    heartbeat: Callable[[], None] = lambda: None,
 ) -> None:
     """`episodes` go with `rows` one by one, unless there are none. Towns are kept beside the file, once each."""
     places = {town_key(episode.town): episode.town for episode in episodes}
@@ -56,10 +58,10 @@ def store(
         file.writestr(ABOUT, json.dumps(about))
         file.writestr(ROWS, json.dumps(sorted(rows, key=lambda row: row["episode"])))
         for episode in episodes:
-            beat()
+            heartbeat()
             file.writestr(f"{episode.number}.tables", _encode(episode))
             for name, images in episode.images.items():
-                file.writestr(f"{episode.number}.{name}.jpegs", snapshots.join(images), zipfile.ZIP_STORED)
+                file.writestr(f"{episode.number}.{name}.jpegs", jpeg.join(images), zipfile.ZIP_STORED)
 
 
 def simplified(points: np.ndarray, tolerance: float) -> list[float]:
@@ -73,27 +75,28 @@ def simplified(points: np.ndarray, tolerance: float) -> list[float]:
 
 def _sketch(episode: Episode) -> dict[str, Any]:
     """Enough to draw it on a map without opening it."""
-    ego, last = episode.moments.scene.ego, episode.at(len(episode.rewards) - 1).scene.bodies[0]
+    ego, last = episode.states.scene.ego, episode.at(len(episode.rewards) - 1).scene.bodies[0]
     near = last[np.hypot(last["x"] - last["x"][0], last["y"] - last["y"][0]) < NEARBY]
     bodies = np.stack([near[field] for field in ("x", "y", "yaw", "kind")], 1)
     return {"place": town_key(episode.town), "path": simplified(ego, PATH_TOLERANCE), "end": bodies.round(2).tolist()}
 
 
-def _parts(moments: Situation) -> dict[str, np.ndarray]:
-    scene = moments.scene
-    return {**moments.columns(), "ego": scene.ego, "collided": scene.collided, "lights": scene.lights}
+def _parts(states: EnvState) -> dict[str, np.ndarray]:
+    scene = states.scene
+    columns = {STORED_NAMES.get(name, name): column for name, column in states.columns().items()}
+    return {**columns, "ego": scene.ego, "collided": scene.collided, "lights": scene.lights}
 
 
 def _encode(episode: Episode) -> bytes:
-    moments, first = episode.moments, episode.moments.places["first"][0]
-    places = moments.places.copy()
+    states, first = episode.states, episode.states.frenet["first"][0]
+    places = states.frenet.copy()
     for field in ("first", "end", "index"):
         places[field] -= first
     when = np.repeat(np.arange(len(places)), np.diff(episode.bounds))
     order = np.argsort(episode.others["slot"], kind="stable")  # each one's own path is smooth
     contents = {
-        "moments": {**_parts(moments), "places": places},
-        "route": {"point": moments.course.points[first : moments.places["end"][0]]},
+        "moments": {**_parts(states), "places": places},
+        "route": {"point": states.route_set.points[first : states.frenet["end"][0]]},
         "others": {"moment": when[order], "body": episode.others[order]},
         "terms": episode.terms,
         "critic": episode.critic,
@@ -101,26 +104,26 @@ def _encode(episode: Episode) -> bytes:
     return tables.pack({name: tables.columns(arrays) for name, arrays in contents.items() if arrays})
 
 
-def _decode(file: zipfile.ZipFile, row: Mapping[str, Any], task: Task, town: Town) -> Episode:
+def _decode(file: zipfile.ZipFile, row: Mapping[str, Any], task: TaskConfig, town: Town) -> Episode:
     stored, names = tables.unpack(file.read(f"{row['episode']}.tables")), file.NameToInfo
     entries = {camera: f"{row['episode']}.{camera}.jpegs" for camera in task.cameras(evaluating=True)}
     points = np.zeros(len(stored["route"]["point.x"]), ROUTE_POINT)
     tables.fill({"point": points}, stored["route"])
     goals = stored["moments"]["places.goal"]
-    moments = Situation.empty(Course(task, [Route(points, goals[0])]), Scene.empty(town, len(goals), 1))
-    tables.fill(_parts(moments), stored["moments"])
+    states = EnvState.empty(RouteSet(task, [Route(points, goals[0])]), Scene.empty(town, len(goals), 1))
+    tables.fill(_parts(states), stored["moments"])
     when = stored["others"]["moment"].round()
     others = np.zeros(len(when), OTHER)
     tables.fill({"body": others}, stored["others"])
     bounds = np.searchsorted(np.sort(when), np.arange(len(goals) + 1))
     return Episode(
-        *(row["episode"], town, row["simulator"], bool(row["success"]), moments),
+        *(row["episode"], town, row["simulator"], bool(row["success"]), states),
         *(others[np.argsort(when, kind="stable")], bounds, stored["terms"], stored.get("critic", {})),
-        images={camera: snapshots.split(file.read(entry)) for camera, entry in entries.items() if entry in names},
+        images={camera: jpeg.split(file.read(entry)) for camera, entry in entries.items() if entry in names},
     )
 
 
-class Archive:
+class EpisodeArchive:
     """One evaluation's file. Any method raises a CarlaRLError if it is damaged."""
 
     def __init__(self, path: Path) -> None:
@@ -148,9 +151,9 @@ class Archive:
         return self._rows
 
     @property
-    def task(self) -> Task:
+    def task(self) -> TaskConfig:
         """Without what needs a user's code."""
-        task = Task.parse(self.about["task"], str(self.path))
+        task = TaskConfig.parse(self.about["task"], str(self.path))
         reward = task.reward.model_copy(update={"extra": ()})
         return task.model_copy(update={"plugins": (), "extra_observations": (), "reward": reward})
 

@@ -17,7 +17,7 @@ from carla_rl.files import write_bytes
 from carla_rl.runs.folder import RunPaths
 
 
-class Metrics:
+class MetricsWriter:
     def __init__(self, paths: RunPaths, step: int) -> None:
         """Begins at `step`. Points beyond it were made by work that a crash undid, and are dropped."""
         self._paths = paths

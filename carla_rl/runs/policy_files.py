@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from carla_rl.agents import serialization as weights
+from carla_rl.agents import serialization
 from carla_rl.errors import CarlaRLError
 from carla_rl.files import shipped
 from carla_rl.runs.folder import RunPaths
@@ -39,4 +39,4 @@ def read_policy(source: str | os.PathLike[str]) -> tuple[Path, bytes]:
 
 def policy_notes(source: str | os.PathLike[str]) -> dict[str, Any]:
     path, data = read_policy(source)
-    return weights.decode("policy", data, str(path))[1]
+    return serialization.decode("policy", data, str(path))[1]

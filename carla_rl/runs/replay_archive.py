@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from carla_rl.agents.replay.buffer import Replay, Rows, Shard, transition_bytes
+from carla_rl.agents.replay.buffer import ReplayBuffer, Rows, Shard, transition_bytes
 from carla_rl.files import atomic
 
 DAMAGE = (OSError, EOFError, ValueError, KeyError, RuntimeError, zipfile.BadZipFile, zlib.error)
@@ -28,12 +28,12 @@ class ReplayArchive:
         self._folder = folder
         self._written: dict[int, list[list[Any]]] = {}  # by shard
 
-    def save(self, replay: Replay, number: int, with_rows: bool) -> Index:
+    def save(self, replay: ReplayBuffer, number: int, with_rows: bool) -> Index:
         index = []
         for i, shard in enumerate(replay.shards):
             head, steps = shard.head, shard.steps
             segments = [segment for segment in self._written.get(i, []) if segment[2] > shard.oldest]
-            stride = max(SEGMENT_BYTES // (shard.worlds * transition_bytes(shard.layout)), 2)
+            stride = max(SEGMENT_BYTES // (shard.worlds * transition_bytes(shard.space_spec)), 2)
             start = max(segments[-1][2] if segments else 0, shard.oldest)
             for wanted in range(start, head, stride) if with_rows else ():
                 end = min(wanted + stride, head)
@@ -45,7 +45,7 @@ class ReplayArchive:
             index.append({"worlds": shard.worlds, "head": head, "steps": steps, "segments": segments})
         return index
 
-    def load(self, replay: Replay, index: Index, warn: Callable[[str], None]) -> bool:
+    def load(self, replay: ReplayBuffer, index: Index, warn: Callable[[str], None]) -> bool:
         """Fills an empty replay. Returns whether it is exactly as it was saved."""
         if [shard.worlds for shard in replay.shards] != [stored["worlds"] for stored in index]:
             self._deal_out(replay, index, warn)
@@ -66,7 +66,7 @@ class ReplayArchive:
             self._written.clear()  # rows may have new numbers, so all are written afresh
         return exact
 
-    def _deal_out(self, replay: Replay, index: Index, warn: Callable[[str], None]) -> None:
+    def _deal_out(self, replay: ReplayBuffer, index: Index, warn: Callable[[str], None]) -> None:
         """For a run resumed with other numbers of actors or worlds. Each cut in a stream costs one transition."""
         oldest_first = sorted(segment for stored in index for segment in stored["segments"])
         for (_, rows), shard in zip(self._read(oldest_first, warn), itertools.cycle(replay.shards)):
@@ -104,7 +104,7 @@ def _write(path: Path, rows: Rows) -> None:
 def _regroup(rows: Rows, shard: Shard) -> Rows:
     """Lays the worlds' streams end to end and cuts them into as many as the shard has. Agents stay together."""
     rows["linked"][0] = False
-    agents, length = shard.layout.agents, -(-rows["linked"].size // shard.worlds)
+    agents, length = shard.space_spec.agents, -(-rows["linked"].size // shard.worlds)
     regrouped = {}
     for name, column in rows.items():
         cell = (agents, *column.shape[2:])

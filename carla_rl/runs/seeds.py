@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 
 
-class Seeds(enum.IntEnum):
+class SeedSet(enum.IntEnum):
     """Three sets of episode seeds that share none."""
 
     TRAINING = 1

@@ -33,13 +33,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
     flags = parser.parse_args(arguments)
     from carla_rl.server.engine import Engine, log
     from carla_rl.server.network import Network, listen
-    from carla_rl.sim.settings import Vehicle
+    from carla_rl.sim.settings import VehicleConfig
 
     logging.basicConfig(stream=sys.stdout, format="%(asctime)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
     log.setLevel(logging.INFO)
     dialect = DIALECTS.get(flags.client_version or client_version() or "", DIALECTS["0.9.16"])
     engine = Engine(
-        flags.town, flags.port, dialect, flags.tick_ms / 1000, flags.vehicle and Vehicle.read(flags.vehicle)
+        flags.town, flags.port, dialect, flags.tick_ms / 1000, flags.vehicle and VehicleConfig.read(flags.vehicle)
     )
     network = Network(engine, listen(flags.host, flags.port))
     log.info("lite server for the %s client, listening on %s:%d", dialect.version, flags.host, flags.port)

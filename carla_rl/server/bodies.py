@@ -16,7 +16,7 @@ from carla_rl.roads.town import Town
 from carla_rl.server import wire
 from carla_rl.sim import contact, vehicle
 from carla_rl.sim.scene import BODY, CAR_EXTENTS, WALKER_EXTENTS, Kind
-from carla_rl.sim.settings import Vehicle
+from carla_rl.sim.settings import VehicleConfig
 
 START_UP_LAG = 2.0
 SKID_SECONDS, ENGINE_INERTIA = 0.08, 1.0  # the time constant with which a new speed reaches the engine; kg m²
@@ -46,7 +46,7 @@ _STATE = np.dtype(
 class Bodies:
     """Each has a slot in three arrays. A walker's `z` is its underside here, and its middle on the wire."""
 
-    def __init__(self, town: Town, has_terrain: bool, car: Vehicle) -> None:
+    def __init__(self, town: Town, has_terrain: bool, car: VehicleConfig) -> None:
         """A built town has terrain beside its roads. A generated one has nothing."""
         self._town, self._has_terrain, self._car = town, has_terrain, car
         self.bodies, self.motions, self.states = np.zeros(1, BODY), np.zeros(1, vehicle.MOTION), np.zeros(1, _STATE)
@@ -72,7 +72,7 @@ class Bodies:
 
     def retune(self, slot: int, gains: Mapping[str, float], mass: float) -> None:
         """`gains` multiply traits of the server's car."""
-        factors = [gains.get(name, 1.0) for name in Vehicle.model_fields]
+        factors = [gains.get(name, 1.0) for name in VehicleConfig.model_fields]
         vehicle.give_traits(self.motions, slot, vehicle.traits(self._car) * factors)
         self.states["mass"][slot] = max(mass, 1.0)
 

@@ -17,7 +17,7 @@ from carla_rl.server.actor import NOWHERE
 from carla_rl.server.world import World
 from carla_rl.sim.carla.address import GENERATED
 from carla_rl.sim.perspective import Air, perspective_of
-from carla_rl.sim.settings import Mount, Vehicle
+from carla_rl.sim.settings import CameraConfig, VehicleConfig
 
 IDLE_TICK = 0.05  # the period of the server's own clock, when no client holds it
 LATE_SHARE, LATE_SECONDS = 0.25, 0.003  # sensor data that arrives after `tick` has returned
@@ -28,13 +28,13 @@ log = logging.getLogger("carla_rl.server")
 
 class Engine:
     def __init__(
-        self, town: str, port: int, dialect: wire.Dialect, tick_seconds: float = 0.0, car: Vehicle | None = None
+        self, town: str, port: int, dialect: wire.Dialect, tick_seconds: float = 0.0, car: VehicleConfig | None = None
     ) -> None:
         """`tick_seconds` makes each tick take that long, as Unreal's do."""
         self.dialect, self.stream_port, self._tick_seconds = dialect, port + 1, tick_seconds
         self.send: Callable[[int, bytes], None] = lambda stream, message: None
         self.is_heard: Callable[[int], bool] = lambda stream: True
-        self._car = car or Vehicle()
+        self._car = car or VehicleConfig()
         self.settings: list[Any] = list(DEFAULT_SETTINGS)
         self.weather: list[float] = [5.0, 0.0, 0.0, 10.0, -1.0, 45.0, 2.0, 0.75, 0.1, 0.0, 1.0, 0.03, 0.0331, 0.0]
         self.frame, self.cues, self.episode = 0, 0, random.getrandbits(48)
@@ -50,7 +50,7 @@ class Engine:
         self.maps[first.stem] = first
         self.load(first.stem)
         world = self.world  # the camera's kernels are compiled now, too
-        perspective_of(world.town).from_ego(Mount(), world.bodies.bodies, world.lights.by_stop_line())
+        perspective_of(world.town).from_ego(CameraConfig(), world.bodies.bodies, world.lights.by_stop_line())
 
     def load(self, name: str) -> None:
         if name == GENERATED and self.sent_text is not None:

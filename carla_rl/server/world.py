@@ -20,7 +20,7 @@ from carla_rl.server.wire import Refusal
 from carla_rl.sim.carla.address import GENERATED
 from carla_rl.sim.perspective import Air, frame
 from carla_rl.sim.scene import Kind
-from carla_rl.sim.settings import Vehicle
+from carla_rl.sim.settings import VehicleConfig
 
 SPAWN_REFUSED = "Spawn failed because of collision at spawn position"
 
@@ -29,7 +29,7 @@ Reading = tuple[Actor, int, bytes]
 
 
 class World:
-    def __init__(self, name: str, text: str, town: Town, ids: Iterator[int], car: Vehicle) -> None:
+    def __init__(self, name: str, text: str, town: Town, ids: Iterator[int], car: VehicleConfig) -> None:
         self.name, self.text, self.town = name, text, town
         self.spectator = Actor(next(ids), [0, "spectator", []])
         self.bodies, self.lights = Bodies(town, name != GENERATED, car), Lights(town, ids)

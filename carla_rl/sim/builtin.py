@@ -11,7 +11,7 @@ from carla_rl.errors import CarlaRLError
 from carla_rl.jit import inner
 from carla_rl.roads.town import Town
 from carla_rl.sim import contact, vehicle
-from carla_rl.sim.scene import STEP, TICKS, Cast, Kind, Scene, Sky, bodies_at
+from carla_rl.sim.scene import STEP, TICKS, ActorCounts, EpisodeWeather, Kind, Scene, bodies_at
 from carla_rl.sim.settings import LINCOLN
 
 
@@ -26,7 +26,7 @@ class BuiltinSimulator:
         town: Town,
         worlds: int,
         blueprint: str = LINCOLN,
-        cast: Cast | None = None,
+        actor_counts: ActorCounts | None = None,
         spare: int = 0,
         ticks: int = TICKS,
     ) -> None:
@@ -35,15 +35,15 @@ class BuiltinSimulator:
                 f"the blueprint filter '{blueprint}' matches no car of the built-in simulator, which has only the "
                 f"Lincoln MKZ. Use '{LINCOLN}', or a CARLA server."
             )
-        self._cast, self._ticks = cast or Cast(), ticks
-        if self._cast.managed:
+        self._actor_counts, self._ticks = actor_counts or ActorCounts(), ticks
+        if self._actor_counts.managed:
             raise CarlaRLError("CARLA's Traffic Manager needs a server. Use one, or set traffic.driver to 'ours'.")
         self.town, self._hilly = town, np.ptp(town.points["z"]) > 0
-        self.scene = Scene.empty(town, worlds, self._cast.size + spare)
+        self.scene = Scene.empty(town, worlds, self._actor_counts.size + spare)
         self.motions = np.zeros(self.scene.bodies.shape, vehicle.MOTION)
 
     def place(self, worlds: np.ndarray, starts: np.ndarray, lights: np.ndarray | None = None) -> np.ndarray:
-        self._put((worlds, slice(self._cast.size)), starts)
+        self._put((worlds, slice(self._actor_counts.size)), starts)
         self.scene.collided[worlds] = Kind.NONE
         if lights is not None:
             self.scene.lights[worlds] = lights[worlds]
@@ -58,12 +58,12 @@ class BuiltinSimulator:
         self.scene.bodies[where], self.motions[where] = bodies_at(starts), motions  # type: ignore[index]
 
     def step(self, controls: np.ndarray, lights: np.ndarray | None = None) -> None:
-        scene, cars = self.scene, self._cast.cars
+        scene, cars = self.scene, self._actor_counts.cars
         bodies = scene.bodies.reshape(-1)
         before = {world: scene.bodies[world].copy() for world in scene.collided.nonzero()[0].tolist()}
         _press(self.motions, controls, cars)
         vehicle.drive(bodies, self.motions.reshape(-1), STEP / self._ticks, self._ticks)
-        if self._cast.walkers:
+        if self._actor_counts.walkers:
             _walk(scene.bodies, controls, cars, STEP)
         if self._hilly:
             height, slope = contact.ground_under(self.town, bodies).T
@@ -92,7 +92,7 @@ class BuiltinSimulator:
     def set_cars(self, worlds: np.ndarray, traits: np.ndarray) -> None:
         vehicle.give_traits(self.motions, (worlds, 0), traits)
 
-    def set_weather(self, sky: Sky) -> None:
+    def set_weather(self, sky: EpisodeWeather) -> None:
         """It has none."""
 
     def state(self) -> list[np.ndarray] | None:

@@ -14,7 +14,7 @@ from carla_rl.roads.town import Town
 from carla_rl.sim import vehicle
 from carla_rl.sim.builtin import BuiltinSimulator
 from carla_rl.sim.scene import START, STEP, Kind, Simulator
-from carla_rl.sim.settings import Vehicle
+from carla_rl.sim.settings import VehicleConfig
 
 _LANES = [
     "".join(
@@ -107,16 +107,16 @@ class Record:
         misses = np.array([_step(simulator, controls) for controls in self._controls]) - self._measured
         return misses[np.isfinite(misses[:, :, 0])]
 
-    def errors(self, car: Vehicle) -> Errors:
+    def errors(self, car: VehicleConfig) -> Errors:
         return Errors(*np.sqrt(np.square(self._misses(vehicle.traits(car))).mean(0)).tolist())
 
-    def fit(self) -> Vehicle:
+    def fit(self) -> VehicleConfig:
         """From several guesses, since the error is not smooth in the speeds of the gear changes."""
         limits = [
             [getattr(rule, "ge", getattr(rule, "le", math.nan)) for rule in field.metadata]
-            for field in Vehicle.model_fields.values()
+            for field in VehicleConfig.model_fields.values()
         ]
-        guesses = [Vehicle(shift_gap=0.2, gearing=gearing) for gearing in (0.6, 0.75, 0.9, 1.0, 1.1, 1.25, 1.5)]
+        guesses = [VehicleConfig(shift_gap=0.2, gearing=gearing) for gearing in (0.6, 0.75, 0.9, 1.0, 1.1, 1.25, 1.5)]
         fits = [
             least_squares(
                 lambda traits: (self._misses(traits) * (1, YAW_WEIGHT)).ravel(),
@@ -127,5 +127,7 @@ class Record:
             )
             for guess in guesses
         ]
-        found = dict(zip(Vehicle.model_fields, min(fits, key=lambda fit: fit.cost).x.round(3).tolist(), strict=True))
-        return Vehicle(**found | ({} if found["shift_gap"] > 0.01 else {"shift_gap": 0.0, "gearing": 1.0}))
+        found = dict(
+            zip(VehicleConfig.model_fields, min(fits, key=lambda fit: fit.cost).x.round(3).tolist(), strict=True)
+        )
+        return VehicleConfig(**found | ({} if found["shift_gap"] > 0.01 else {"shift_gap": 0.0, "gearing": 1.0}))

@@ -5,18 +5,20 @@ from __future__ import annotations
 import numpy as np
 
 from carla_rl.sim import contact
-from carla_rl.sim.scene import Kind, Scene, Simulator, Sky
+from carla_rl.sim.scene import EpisodeWeather, Kind, Scene, Simulator
 
 
-class SharedRoad:
-    """Reports each of the `seats` cars of a world as the ego of a world of its own, in adjacent rows. Those rows are
+class MultiEgoSimulator:
+    """Reports each of the `num_agents` cars of a world as the ego of a world of its own, in adjacent rows. Those rows are
     placed together, and the first always has a car."""
 
-    def __init__(self, inner: Simulator, seats: int) -> None:
-        self._inner, self._seats, self.name, self.town = inner, seats, inner.name, inner.town
+    def __init__(self, inner: Simulator, num_agents: int) -> None:
+        self._inner, self._seats, self.name, self.town = inner, num_agents, inner.name, inner.town
         worlds, slots = inner.scene.bodies.shape
-        self.scene = Scene.empty(inner.town, worlds * seats, slots)
-        self._views = np.array([[*np.roll(range(seats), -seat), *range(seats, slots)] for seat in range(seats)])
+        self.scene = Scene.empty(inner.town, worlds * num_agents, slots)
+        self._views = np.array(
+            [[*np.roll(range(num_agents), -seat), *range(num_agents, slots)] for seat in range(num_agents)]
+        )
 
     def place(self, worlds: np.ndarray, starts: np.ndarray, lights: np.ndarray | None = None) -> np.ndarray:
         shared, starts = worlds[:: self._seats] // self._seats, starts.reshape(-1, self._seats)
@@ -36,8 +38,8 @@ class SharedRoad:
         hit = contact.first_overlap(self.scene.bodies, 0)
         kinds = self.scene.bodies["kind"]
         self.scene.collided[:] = np.where((hit >= 0) & (kinds[:, 0] != Kind.NONE), kinds[np.arange(len(hit)), hit], 0)
-        if (knocks := self._inner.scene.knocks) is not None:
-            np.copyto(self.scene.collided, knocks, where=knocks != Kind.NONE)
+        if (ego_collisions := self._inner.scene.ego_collisions) is not None:
+            np.copyto(self.scene.collided, ego_collisions, where=ego_collisions != Kind.NONE)
 
     def replace(self, world: int, slot: int, start: np.void) -> None:
         self._inner.replace(world // self._seats, self._views[world % self._seats, slot], start)
@@ -45,7 +47,7 @@ class SharedRoad:
     def set_cars(self, worlds: np.ndarray, traits: np.ndarray) -> None:
         """They are all the plain Lincoln."""
 
-    def set_weather(self, sky: Sky) -> None:
+    def set_weather(self, sky: EpisodeWeather) -> None:
         self._inner.set_weather(sky)
 
     def state(self) -> list[np.ndarray] | None:

@@ -14,7 +14,7 @@ from carla_rl.roads.grid import Grid
 from carla_rl.roads.shapes import marking_outlines, stop_line_outlines
 from carla_rl.roads.town import Signal, Surface, Town
 from carla_rl.sim.scene import WALKER_EXTENTS, Kind, Light
-from carla_rl.sim.settings import Mount
+from carla_rl.sim.settings import CameraConfig
 
 NEAR, FAR = 0.05, 120.0
 LAMP_BEYOND = 6.0  # a light hangs over its lane, this far past the stop line
@@ -96,7 +96,7 @@ class Perspective:
         _develop(picture, paints, nearness, pose, focal, *_lighting(air))
         return picture
 
-    def from_ego(self, mount: Mount, bodies: np.ndarray, lights: np.ndarray) -> np.ndarray:
+    def from_ego(self, mount: CameraConfig, bodies: np.ndarray, lights: np.ndarray) -> np.ndarray:
         """What a camera on the first of these bodies sees."""
         x, y, z, yaw, slope, *_ = bodies[0].item()
         pose = frame((x, y, z), math.atan(slope), yaw) @ frame((mount.x, 0, mount.z), math.radians(mount.pitch), 0)

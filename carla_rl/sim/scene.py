@@ -12,7 +12,7 @@ from carla_rl.roads.town import Town
 
 STEP = 0.1  # between decisions
 TICKS = 2  # of physics in each, unless a task asks otherwise
-STRAYS = 5
+JITTER_SIZE = 5
 
 
 class Kind(enum.IntEnum):
@@ -58,7 +58,7 @@ def bodies_at(starts: np.ndarray) -> np.ndarray:
 
 
 @dataclasses.dataclass(frozen=True)
-class Cast:
+class ActorCounts:
     """The road users of one world, in the order of their slots."""
 
     cars: int = 1  # the ego first
@@ -76,9 +76,9 @@ class Cast:
         return self.size + FOREIGN_SLOTS
 
 
-class Sky(NamedTuple):
+class EpisodeWeather(NamedTuple):
     preset: str  # of CARLA's weather
-    strays: tuple[float, ...]  # STRAYS numbers from -1 to 1: how far its sun, clouds and so on are moved
+    jitter: tuple[float, ...]  # JITTER_SIZE numbers from -1 to 1: how far its sun, clouds and so on are moved
 
 
 @dataclasses.dataclass
@@ -88,7 +88,7 @@ class Scene:
     bodies: np.ndarray  # BODY (worlds, slots); slot 0 is the ego
     collided: np.ndarray  # int8 (worlds,): the Kind that the ego touched during the last step
     lights: np.ndarray  # int8 (worlds, the town's stop lines): a Light
-    knocks: np.ndarray | None = None  # from a server's sensors: `collided` for each of the cast's learners
+    ego_collisions: np.ndarray | None = None  # from a server's sensors: `collided` for each of the cast's learners
     pictures: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
     """uint8 (worlds, height, width, 3) in RGB, from each camera on a server. Elsewhere they are drawn when needed."""
 
@@ -122,7 +122,7 @@ class Simulator(Protocol):
     def set_cars(self, worlds: np.ndarray, traits: np.ndarray) -> None:
         """After `place`, gives these worlds' egos `vehicle.traits`. A server's car is its own."""
 
-    def set_weather(self, sky: Sky) -> None:
+    def set_weather(self, sky: EpisodeWeather) -> None:
         """For the next `place`. Only a server has weather."""
 
     def state(self) -> list[np.ndarray] | None:

@@ -19,7 +19,7 @@ PRESETS = (
 )
 
 
-class Vehicle(Settings):
+class VehicleConfig(Settings):
     """How a car differs from the measured Lincoln. A vehicle file holds these keys."""
 
     throttle: float = setting(1.0, "Multiplies what the throttle adds to coasting", ge=0.1, le=5)
@@ -36,13 +36,13 @@ class Vehicle(Settings):
         return cls.read(Path(value).expanduser()).as_dict() if isinstance(value, (str, os.PathLike)) else value
 
     @classmethod
-    def read(cls, path: Path) -> Vehicle:
+    def read(cls, path: Path) -> VehicleConfig:
         if not (values := read_toml(path, "vehicle file")):
             raise CarlaRLError(f"the vehicle file {path} sets nothing. `carla-rl calibrate` writes one.")
         return cls.parse(values, str(path))
 
 
-class Randomise(Settings):
+class RandomizationConfig(Settings):
     """How far each training episode's car may be from the task's. All are drawn uniformly."""
 
     gains: float = setting(0.0, "Share by which throttle, brake, steering and gearing each vary", ge=0, le=0.8)
@@ -51,7 +51,7 @@ class Randomise(Settings):
     shift_gap: float = setting(0.0, "The most that is added to the gap at gear changes, s", ge=0, le=2)
 
 
-class Mount(Settings):
+class CameraConfig(Settings):
     """A camera on the ego. The defaults are the mounting of ManUtdMoon/Gym-Carla."""
 
     width: int = setting(96, "Of the camera's picture, pixels", ge=16, le=2048)
@@ -62,10 +62,10 @@ class Mount(Settings):
     pitch: float = setting(-10.0, "Its tilt; below 0 is down, degrees", ge=-90, le=90)
 
 
-CHASE = Mount(width=800, height=360, fov=90, x=-8.0, z=3.5, pitch=-12.0)
+CHASE = CameraConfig(width=800, height=360, fov=90, x=-8.0, z=3.5, pitch=-12.0)
 
 
-class Weather(Settings):
+class WeatherConfig(Settings):
     presets: tuple[str, ...] = setting(("ClearNoon",), "CARLA's presets, one drawn for each episode; or all")
     jitter: float = setting(0.0, "How far the sun, clouds, fog and wetness stray from the preset", ge=0, le=1)
 

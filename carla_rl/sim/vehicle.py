@@ -13,7 +13,7 @@ import numpy as np
 
 from carla_rl.jit import inner, kernel
 from carla_rl.sim.scene import STEP
-from carla_rl.sim.settings import Vehicle
+from carla_rl.sim.settings import VehicleConfig
 
 BLUEPRINTS = ("vehicle.lincoln.mkz_2020", "vehicle.lincoln.mkz_2017")
 WHEELBASE = 2.8605
@@ -45,19 +45,19 @@ COASTING = list(MEASURED).index(0.0)
 SHIFT_SPEEDS = np.array([7.6, 11.7, 18.1, 23.9, 34.6])  # from the same author's readout of its gear ratios
 SHIFT_DOWN = 0.8  # of those speeds
 
-_CHANGES = [f"more_{name}" for name in Vehicle.model_fields]
+_CHANGES = [f"more_{name}" for name in VehicleConfig.model_fields]
 _STATE = ("speed", "curvature", "throttle", "steer", "brake", "gear_sign", "drag", "gear", "shifting")
 MOTION = np.dtype([(name, "f8") for name in (*_STATE, *_CHANGES)])
 """A car's state beside its BODY. `speed` is the rear axle's; `gear_sign` is 1 forwards and -1 in reverse; `drag` is
 any further deceleration. `gear` is 0 until it is chosen. The rest say how much its traits exceed the Lincoln's."""
 
 
-def traits(car: Vehicle) -> np.ndarray:
+def traits(car: VehicleConfig) -> np.ndarray:
     return np.array(list(car.as_dict().values()))
 
 
 def give_traits(motions: np.ndarray, where: object, values: np.ndarray) -> None:
-    for name, column in zip(_CHANGES, (values - traits(Vehicle())).T, strict=True):
+    for name, column in zip(_CHANGES, (values - traits(VehicleConfig())).T, strict=True):
         motions[name][where] = column  # type: ignore[call-overload]
 
 

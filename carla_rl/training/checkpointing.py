@@ -6,20 +6,20 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from carla_rl.agents import serialization as weights
-from carla_rl.agents.policy.spec import Design
-from carla_rl.env.config.task import Task, senses_of
+from carla_rl.agents import serialization
+from carla_rl.agents.policy.spec import PolicySpec
+from carla_rl.env.config.task import TaskConfig, policy_io_settings
 from carla_rl.errors import CarlaRLError
 from carla_rl.files import write_bytes
 from carla_rl.runs.checkpoints import Checkpoint, Checkpoints
 from carla_rl.runs.folder import RunFolder
-from carla_rl.training.shared_state import Shared
+from carla_rl.training.shared_state import SharedState
 
 LEARNER, POLICY, ACTOR = "learner.safetensors", "policy.safetensors", "actor-{}.safetensors"
 
 
-class Saver:
-    def __init__(self, folder: RunFolder, shared: Shared, say: Callable[[str], None]) -> None:
+class Checkpointer:
+    def __init__(self, folder: RunFolder, shared: SharedState, say: Callable[[str], None]) -> None:
         """Fills `shared` from the folder's newest checkpoint, if it has one."""
         self._folder, self._shared, self._say, self._config = folder, shared, say, shared.plan.config
         self.actor_states: list[bytes] = []  # the episodes under way in a serial run
@@ -40,11 +40,11 @@ class Saver:
 
     def _resume(self, checkpoint: Checkpoint) -> None:
         shared, state, parts = self._shared, checkpoint.state, checkpoint.parts
-        self._check_fit(weights.decode("policy", parts[POLICY], "the checkpoint")[1])
+        self._check_fit(serialization.decode("policy", parts[POLICY], "the checkpoint")[1])
         exact = self._checkpoints.fill(shared.replay, checkpoint)
         shared.snapshot.publish(parts[LEARNER])
         shared.policy.publish(parts[POLICY])
-        shared.updates = weights.decode("learner", parts[LEARNER], "the checkpoint")[1]["updates"]
+        shared.updates = serialization.decode("learner", parts[LEARNER], "the checkpoint")[1]["updates"]
         shared.began -= state["seconds"]
         if state["steps_per_update"] == self._config.collect.steps_per_update:
             shared.origin = tuple(state["origin"])
@@ -60,16 +60,16 @@ class Saver:
 
     def _check_fit(self, learnt: dict[str, Any]) -> None:
         """Compares with the checkpoint rather than with config.toml, which may have been edited."""
-        old, new = Design.from_notes(learnt), self._shared.plan.design
-        task, wanted = Task.parse(learnt.get("task", {})), self._config.task or Task()
-        senses = senses_of(wanted.as_dict())
+        old, new = PolicySpec.from_notes(learnt), self._shared.plan.policy_spec
+        task, wanted = TaskConfig.parse(learnt.get("task", {})), self._config.task or TaskConfig()
+        senses = policy_io_settings(wanted.as_dict())
         for key, before, now in (
             ("algo", old.algo, new.algo),
             ("agent.network", old.network, new.network),
-            ("agent.observation", old.senses, new.senses),
-            *((f"task.{key}", value, senses.get(key)) for key, value in senses_of(task.as_dict()).items()),
+            ("agent.observation", old.observation, new.observation),
+            *((f"task.{key}", value, senses.get(key)) for key, value in policy_io_settings(task.as_dict()).items()),
             ("task.lot", task.lot, wanted.lot),  # replay's goals and their rewards are in its terms
-            ("the environment's observation or action", old.layout, new.layout),
+            ("the environment's observation or action", old.space_spec, new.space_spec),
         ):
             if before != now:
                 raise CarlaRLError(

@@ -13,18 +13,18 @@ from typing import Any
 from carla_rl import __version__
 from carla_rl.evaluation.summary import describe_scores
 from carla_rl.runs.folder import RunFolder, RunPaths
-from carla_rl.runs.metrics import Metrics
+from carla_rl.runs.metrics import MetricsWriter
 from carla_rl.sim.labels import SIMULATORS
-from carla_rl.training.checkpointing import Saver
+from carla_rl.training.checkpointing import Checkpointer
 from carla_rl.training.display import Display
-from carla_rl.training.runtime.messages import Beat, Evaluated, Ready, Tally
-from carla_rl.training.shared_state import Shared
+from carla_rl.training.runtime.messages import Evaluated, HeartbeatMessage, MetricValues, Ready
+from carla_rl.training.shared_state import SharedState
 
 REPORT_SECONDS = 2.0
 
 
-class Ledger:
-    def __init__(self, folder: RunFolder, shared: Shared, display: Display) -> None:
+class RunLogger:
+    def __init__(self, folder: RunFolder, shared: SharedState, display: Display) -> None:
         """Fills `shared` from the folder's newest checkpoint, if it has one."""
         self.shared, self.paths, self._folder, self._display = shared, RunPaths(folder.path), folder, display
         self._config = shared.plan.config
@@ -38,16 +38,19 @@ class Ledger:
             "towns": {},
             "best": None,
         }
-        self._tally: Tally = collections.defaultdict(list)
+        self._pending: MetricValues = collections.defaultdict(list)
         self._announced: set[Ready | str] = set()
-        self.saver, self._versions = Saver(folder, shared, self.say), package_versions()
-        self._evaluated_at, self._steps_at_start = self.saver.resumed.get("evaluated_at", 0), shared.replay.steps
-        if self.saver.resumed:
-            recorded = {**self.saver.resumed["record"], **folder.read_record()}  # run.json is newer, if it has survived
+        self.checkpointer, self._versions = Checkpointer(folder, shared, self.say), package_versions()
+        self._evaluated_at, self._steps_at_start = self.checkpointer.resumed.get("evaluated_at", 0), shared.replay.steps
+        if self.checkpointer.resumed:
+            recorded = {
+                **self.checkpointer.resumed["record"],
+                **folder.read_record(),
+            }  # run.json is newer, if it has survived
             self._record = {key: recorded.get(key, value) for key, value in self._record.items()}
         for part in self._record["parts"].values():
             part["state"] = "stopped"
-        self._metrics = Metrics(folder, shared.replay.steps)
+        self._metrics = MetricsWriter(folder, shared.replay.steps)
         self._reported = (time.monotonic(), shared.replay.steps, shared.updates)
         self.write_record("running")
 
@@ -77,14 +80,14 @@ class Ledger:
         self._record["restarts"][kind] += 1
         self.part(part)["server_restarts" if kind == "server" else "restarts"] += 1
 
-    def add_tally(self, tally: Tally) -> None:
-        for name, values in tally.items():
-            self._tally[name] += values
+    def add_metrics(self, metrics: MetricValues) -> None:
+        for name, values in metrics.items():
+            self._pending[name] += values
 
     def note(self, message: object) -> None:
         """Takes in a worker's message."""
-        if isinstance(message, Beat):
-            self.add_tally(message.tally)
+        if isinstance(message, HeartbeatMessage):
+            self.add_metrics(message.metrics)
         elif isinstance(message, Ready) and message.simulator and message not in self._announced:
             self._announced.add(message)
             self._record["simulator"] = message.simulator
@@ -128,7 +131,7 @@ class Ledger:
 
     def report(self, now: bool = False) -> None:
         """Every few seconds, adds a point to the curves and refreshes run.json and the display."""
-        self.saver.keep_numbered_policy()
+        self.checkpointer.keep_numbered_policy()
         shared, (then, steps_then, updates_then) = self.shared, self._reported
         passed = time.monotonic() - then
         if passed < REPORT_SECONDS and not now:
@@ -142,9 +145,9 @@ class Ledger:
             "steps_per_second": (steps - steps_then) / passed,
             "updates_per_second": max(updates - updates_then, 0) / passed,
             "replay_size": shared.replay.size,
-            **{name: statistics.fmean(values) for name, values in self._tally.items() if values},
+            **{name: statistics.fmean(values) for name, values in self._pending.items() if values},
         }
-        self._tally.clear()
+        self._pending.clear()
         if (steps, updates) != (steps_then, updates_then):
             self._metrics.add_training(row)
         self._display.show(row, shared.progress)
@@ -158,7 +161,7 @@ class Ledger:
             {
                 "status": status,
                 "message": message,
-                "task": shared.plan.problem.name,
+                "task": shared.plan.env_spec.name,
                 "algo": config.algo,
                 "steps": shared.replay.steps,
                 "updates": shared.updates,
@@ -171,7 +174,7 @@ class Ledger:
         )
 
     def save(self) -> bool:
-        return self.saver.save({"evaluated_at": self._evaluated_at, "record": self._record})
+        return self.checkpointer.save({"evaluated_at": self._evaluated_at, "record": self._record})
 
 
 def package_versions() -> dict[str, str]:

@@ -7,22 +7,22 @@ import time
 
 import numpy as np
 
-from carla_rl.agents.replay.buffer import Replay
-from carla_rl.agents.shared_memory import Block, Latest
+from carla_rl.agents.replay.buffer import ReplayBuffer
+from carla_rl.agents.shared_memory import SharedMemory, VersionedBuffer
 from carla_rl.training.config.resolve import Plan
 
 LEAD = 50  # how many updates' worth of steps the actors may get ahead
 
 
-class Shared:
+class SharedState:
     """Each actor writes its shard of `replay`. The learner writes everything else. The pace is a ratio."""
 
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
-        self.replay = Replay(plan.layout, plan.replay_size, plan.actors, plan.worlds)
-        self.policy = Latest()  # a policy file
-        self.snapshot = Latest()  # the learner's whole state, for its successor and for checkpoints
-        self._counter = Block(8)
+        self.replay = ReplayBuffer(plan.space_spec, plan.replay_size, plan.actors, plan.worlds)
+        self.policy = VersionedBuffer()  # a policy file
+        self.snapshot = VersionedBuffer()  # the learner's whole state, for its successor and for checkpoints
+        self._counter = SharedMemory(8)
         self.began = time.monotonic()  # moved back by the time spent before a resume; the clock is the machine's
         self.origin = (plan.config.collect.warmup or 0, 0)  # the steps and updates from which the ratio is held
 
@@ -102,7 +102,7 @@ class Shared:
         return self._share_of_time >= 1 or (self._all_collected(self.replay.steps) and not self.update_is_due)
 
 
-class InRounds(Shared):
+class InRounds(SharedState):
     """The on-policy pace: the actors gather a rollout under one version of the weights, and wait while it is learnt
     from. Whichever actors are working fill it, so a lost one holds up nobody. `updates` moves only between rounds."""
 
@@ -129,5 +129,5 @@ class InRounds(Shared):
         return min(max(self.replay.steps / (self.plan.config.steps or math.inf), self._share_of_time), 1.0)
 
 
-def share(plan: Plan) -> Shared:
-    return (InRounds if plan.design.on_policy else Shared)(plan)
+def share(plan: Plan) -> SharedState:
+    return (InRounds if plan.policy_spec.on_policy else SharedState)(plan)

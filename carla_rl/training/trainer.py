@@ -11,11 +11,11 @@ from carla_rl.errors import CarlaRLError, DivergedError
 from carla_rl.evaluation.summary import describe_endings, describe_place, describe_scores
 from carla_rl.fleet.selection import check_servers
 from carla_rl.review.report import refresh_report
-from carla_rl.runs.env_spec import Problem
+from carla_rl.runs.env_spec import EnvSpec
 from carla_rl.runs.folder import RunFolder, check_unused
 from carla_rl.training.config.resolve import Plan
 from carla_rl.training.display import Display, clock
-from carla_rl.training.logger import Ledger
+from carla_rl.training.logger import RunLogger
 from carla_rl.training.runtime.interrupts import Interrupts
 from carla_rl.training.runtime.messages import Failed
 from carla_rl.training.runtime.supervisor import Supervisor
@@ -33,82 +33,82 @@ def train(plan: Plan, out: Path | None, resumed: RunFolder | None, display: Disp
         if local:
             check_servers(local, display.say)
         else:
-            _try_out(plan.problem)
-        folder = resumed or stack.enter_context(contextlib.closing(RunFolder.create(out, plan.problem.name)))
+            _try_out(plan.env_spec)
+        folder = resumed or stack.enter_context(contextlib.closing(RunFolder.create(out, plan.env_spec.name)))
         interrupts = stack.enter_context(Interrupts())
         had_finished = folder.read_record().get("status") == "finished"
-        ledger = Ledger(folder, share(plan), display)
-        if had_finished and ledger.finished:
-            ledger.write_record("finished")
+        logger = RunLogger(folder, share(plan), display)
+        if had_finished and logger.finished:
+            logger.write_record("finished")
             remedy = (
                 "raise its eval.stop_at_* target with --set"
-                if ledger.target_reached
+                if logger.target_reached
                 else "add a larger --steps or --minutes"
             )
-            ledger.say(f"This run has already finished. To extend it, {remedy}.")
+            logger.say(f"This run has already finished. To extend it, {remedy}.")
             return 0
 
-        ledger.say(_introduction(plan, folder.path))
+        logger.say(_introduction(plan, folder.path))
         try:
             with display.live():
-                _carry_out(ledger, interrupts)
-                ledger.report(now=True)
-            saved = ledger.save()
-            ledger.write_record("finished" if ledger.evaluated_at_end else "interrupted")
+                _carry_out(logger, interrupts)
+                logger.report(now=True)
+            saved = logger.save()
+            logger.write_record("finished" if logger.evaluated_at_end else "interrupted")
         except Exception as error:
             failure = Failed.of(error)
-            if failure.kind is CarlaRLError and resumed is None and not ledger.shared.updates:
+            if failure.kind is CarlaRLError and resumed is None and not logger.shared.updates:
                 folder.discard()
                 raise
-            _give_up(ledger, failure)
+            _give_up(logger, failure)
             if failure.kind is Exception:
                 raise
-            raise failure.kind(f"{failure.message}\n{_what_is_kept(ledger)}") from None
+            raise failure.kind(f"{failure.message}\n{_what_is_kept(logger)}") from None
 
-        for remark in refresh_report(ledger.paths):
-            ledger.say(remark)
-        if ledger.evaluated_at_end:
-            ledger.say(_conclusion(ledger))
+        for remark in refresh_report(logger.paths):
+            logger.say(remark)
+        if logger.evaluated_at_end:
+            logger.say(_conclusion(logger))
             return 0
-        ledger.say(f"Stopped at step {ledger.shared.replay.steps:,}{' and saved' * saved}. {_how_to_resume(ledger)}")
+        logger.say(f"Stopped at step {logger.shared.replay.steps:,}{' and saved' * saved}. {_how_to_resume(logger)}")
         return 128 + interrupts.signal
 
 
-def _try_out(problem: Problem) -> None:
+def _try_out(env_spec: EnvSpec) -> None:
     """Finds an unfit town at once, and compiles the kernels once rather than in every process."""
-    for place in range(problem.places):
-        with contextlib.closing(problem.open(place, None, worlds=2 * problem.layout().agents)) as env:
+    for place in range(env_spec.num_towns):
+        with contextlib.closing(env_spec.open(place, None, worlds=2 * env_spec.space_spec().agents)) as env:
             env.reset(seed=0)
             env.step(env.action_space.sample())
 
 
-def _carry_out(ledger: Ledger, interrupts: Interrupts) -> None:
-    if ledger.shared.plan.config.serial:
+def _carry_out(logger: RunLogger, interrupts: Interrupts) -> None:
+    if logger.shared.plan.config.serial:
         from carla_rl.training.runtime.serial import SerialRun  # loads torch, which a supervisor does without
 
-        SerialRun(ledger, interrupts).run()
+        SerialRun(logger, interrupts).run()
     else:
-        Supervisor(ledger, interrupts).run()
+        Supervisor(logger, interrupts).run()
 
 
-def _give_up(ledger: Ledger, failure: Failed) -> None:
+def _give_up(logger: RunLogger, failure: Failed) -> None:
     """Saves what can be saved; the disk may be the trouble."""
-    ledger.log(f"error: {failure.message}")
-    if not ledger.saver.has_checkpoint or (ledger.has_advanced and failure.kind is not DivergedError):
+    logger.log(f"error: {failure.message}")
+    if not logger.checkpointer.has_checkpoint or (logger.has_advanced and failure.kind is not DivergedError):
         with contextlib.suppress(OSError):
-            ledger.save()
+            logger.save()
     with contextlib.suppress(OSError):
-        ledger.write_record("failed", failure.message)
-    refresh_report(ledger.paths)
+        logger.write_record("failed", failure.message)
+    refresh_report(logger.paths)
 
 
-def _what_is_kept(ledger: Ledger) -> str:
-    kept = "The last good checkpoint is kept." if ledger.saver.has_checkpoint else "Nothing was saved."
-    return f"{kept} {_how_to_resume(ledger)}"
+def _what_is_kept(logger: RunLogger) -> str:
+    kept = "The last good checkpoint is kept." if logger.checkpointer.has_checkpoint else "Nothing was saved."
+    return f"{kept} {_how_to_resume(logger)}"
 
 
-def _how_to_resume(ledger: Ledger) -> str:
-    return f"Continue with: python -m carla_rl.train --resume {shlex.quote(str(ledger.paths.path))}"
+def _how_to_resume(logger: RunLogger) -> str:
+    return f"Continue with: python -m carla_rl.train --resume {shlex.quote(str(logger.paths.path))}"
 
 
 def _introduction(plan: Plan, path: Path) -> str:
@@ -125,19 +125,19 @@ def _introduction(plan: Plan, path: Path) -> str:
     elif config.env:
         where = f"{actors} with {plan.actors * plan.worlds} environments"
     else:
-        where = f"{actors} on the built-in simulator, {plan.actors * plan.worlds // plan.layout.agents} worlds"
+        where = f"{actors} on the built-in simulator, {plan.actors * plan.worlds // plan.space_spec.agents} worlds"
     return (
-        f"Training {config.algo} on {plan.problem.name}{senses} for {' or '.join(budget)}, into {path}\n"
+        f"Training {config.algo} on {plan.env_spec.name}{senses} for {' or '.join(budget)}, into {path}\n"
         f"{where}; {learners}{'; all in one process' * config.serial}."
     )
 
 
-def _conclusion(ledger: Ledger) -> str:
-    best, shared, paths = ledger.best, ledger.shared, ledger.paths
+def _conclusion(logger: RunLogger) -> str:
+    best, shared, paths = logger.best, logger.shared, logger.paths
     assert best is not None
     lines = [
         f"Finished {shared.replay.steps:,} steps and {shared.updates:,} updates in {clock(shared.seconds)}"
-        f"{', at the target score' * ledger.target_reached}.",
+        f"{', at the target score' * logger.target_reached}.",
         f"The best policy (step {best['step']:,}) over {best['episodes']} validation episodes"
         f"{describe_place(best)}:\n  {describe_scores(best)}",
     ]

@@ -11,10 +11,10 @@ from small_agents import (
     ONE_CAR,
     agent,
     batch_for,
-    layout_of,
     learn,
     one_step_episodes,
     random_transitions,
+    space_spec_of,
 )
 
 from carla_rl.agents.algorithms.dsac import critic_losses
@@ -65,31 +65,29 @@ def critic_gradients(algo, old, transitions, adaptive):
     out = old.critics(state, torch.tensor(transitions.action).float())
     q = out[:, :, 0]
     if algo in SOFT:
-        action, log_density = gaussian(old.target_policy.actor, following, 3 if algo == "dsac-v1" else math.inf)
+        action, log_prob = gaussian(old.target_policy.actor, following, 3 if algo == "dsac-v1" else math.inf)
     else:
         smoothing = 0 if algo == "ddpg" else (0.2 * NOISE).clamp(-0.5, 0.5)
-        action, log_density = (old.target_policy.actor.layers(following).tanh() + smoothing).clamp(-1, 1), 0
+        action, log_prob = (old.target_policy.actor.layers(following).tanh() + smoothing).clamp(-1, 1), 0
     ahead = old.target_critics(following, action)
 
     if algo in ("sac", "single-q-sac", "td3", "ddpg"):
-        return 2 * (q - reward - discount * (ahead[:, :, 0].amin(0) - ALPHA * log_density))[:, :, None]
+        return 2 * (q - reward - discount * (ahead[:, :, 0].amin(0) - ALPHA * log_prob))[:, :, None]
     if algo == "double-q-sac":
         second, second_density = gaussian(old.second_target, following)
         values = [
-            ahead[1, :, 0] - ALPHA * log_density,
+            ahead[1, :, 0] - ALPHA * log_prob,
             old.target_critics(following, second)[0, :, 0] - ALPHA * second_density,
         ]
         return 2 * (q - reward - discount * torch.stack(values))[:, :, None]
     if algo in ("dsac-v1", "td4"):
-        y = reward + discount * (
-            ahead[0, :, 0] + Z.clamp(-2, 2) * bounded_sigma(ahead[0, :, 1])[0] - ALPHA * log_density
-        )
+        y = reward + discount * (ahead[0, :, 0] + Z.clamp(-2, 2) * bounded_sigma(ahead[0, :, 1])[0] - ALPHA * log_prob)
         sigma, slope = bounded_sigma(out[:, :, 1])
         error = (y - q).clamp(-3 * sigma, 3 * sigma) if adaptive else y - q
         assert adaptive or error.abs().max() > 20
         return torch.stack([-error / sigma**2, (1 / sigma - error.clamp(-20, 20) ** 2 / sigma**3) * slope], 2)
     lower = torch.where((ahead[0, :, 0] < ahead[1, :, 0])[:, None], ahead[0], ahead[1])
-    y_q = reward + discount * (lower[:, 0] - ALPHA * log_density)
+    y_q = reward + discount * (lower[:, 0] - ALPHA * log_prob)
     y_z = y_q + discount * Z.clamp(-3, 3) * lower[:, 1].exp().log1p()
     sigma = out[:, :, 1].exp().log1p()
     m = sigma.mean(1, keepdim=True)
@@ -124,7 +122,7 @@ def test_gradients_are_those_derived_by_hand(algo, adaptive):
     if algo == "double-q-sac":
         actors = [(*actors[0][:2], 0), (old.second_actor, new.second_actor, 1)]
     for before, after, critic in actors:
-        action, log_density = (
+        action, log_prob = (
             (before(state), None)
             if algo in DETERMINISTIC
             else gaussian(before, state, 3 if algo == "dsac-v1" else math.inf)
@@ -133,7 +131,7 @@ def test_gradients_are_those_derived_by_hand(algo, adaptive):
         by_hand = from_entropy - slope_of_q(new.critics, critic, state, action) * (1 - action**2)
         assert after.layers[-1].bias.grad[0].item() == pytest.approx(by_hand.mean().item(), rel=1e-3, abs=1e-5)
         if algo in SOFT and not critic:
-            assert new.log_alpha.grad.item() == pytest.approx(-(log_density.mean().item() - 1), rel=1e-3)
+            assert new.log_alpha.grad.item() == pytest.approx(-(log_prob.mean().item() - 1), rel=1e-3)
 
 
 def test_dsac_clips_its_weight_and_errors():
@@ -175,7 +173,9 @@ def test_a_distributional_critic_recovers_a_known_mean_and_deviation(algo, devia
 def test_every_method_learns_a_task_whose_reward_comes_a_step_late(algo, device):
     """The first action is remembered by the state, and the second step pays for it; the best one is half the cue."""
     changes = {"temperature_rate": 0.05} if algo in SOFT else {}
-    made = agent(algo, layout_of(Field("observation", (2,))), device, learning_rate=3e-3, tau=0.1, gamma=0.9, **changes)
+    made = agent(
+        algo, space_spec_of(Field("observation", (2,))), device, learning_rate=3e-3, tau=0.1, gamma=0.9, **changes
+    )
     rng, second = np.random.default_rng(0), np.arange(256) % 2 == 1
     for update in range(800):
         cue, action = rng.uniform(-1, 1, (2, 256)).astype("f4")
@@ -198,4 +198,4 @@ def test_a_fixed_temperature_stays_and_rates_are_annealed_by_a_cosine():
     for progress in (0, 0.25, 1):
         assert learn(made, one_step_episodes(rng, lambda o, a: o), progress)["alpha"].item() == pytest.approx(0.1)
         expected = 0.001 + 0.009 * (1 + math.cos(math.pi * progress)) / 2
-        assert made.actor_optimiser.param_groups[0]["lr"] == pytest.approx(expected)
+        assert made.actor_optimizer.param_groups[0]["lr"] == pytest.approx(expected)

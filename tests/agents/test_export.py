@@ -12,20 +12,20 @@ from gymnasium import spaces
 
 import carla_rl
 from carla_rl import CarlaRLError, export
-from carla_rl.agents.config import Agent
+from carla_rl.agents.config import AgentConfig
 from carla_rl.agents.networks.actors import PolicyNetwork
 from carla_rl.agents.policy.onnx_export import to_onnx
 from carla_rl.agents.policy.policy import Policy
-from carla_rl.agents.policy.spec import Design
-from carla_rl.agents.spaces import Layout
+from carla_rl.agents.policy.spec import PolicySpec
+from carla_rl.agents.spaces import SpaceSpec
 from carla_rl.env.config.files import load_task
-from carla_rl.runs.env_spec import TaskProblem
+from carla_rl.runs.env_spec import TaskEnvSpec
 
 
-def untrained(layout, algo="dsac", **senses):
+def untrained(space_spec, algo="dsac", **senses):
     torch.manual_seed(0)
-    design = Design.of(algo, layout, Agent.parse({"observation": senses}))
-    return Policy(PolicyNetwork(design).requires_grad_(False), design, {"steps": 0})
+    policy_spec = PolicySpec.of(algo, space_spec, AgentConfig.parse({"observation": senses}))
+    return Policy(PolicyNetwork(policy_spec).requires_grad_(False), policy_spec, {"steps": 0})
 
 
 def test_a_run_is_exported_and_other_files_are_left_alone(finished_run, tmp_path):
@@ -38,7 +38,7 @@ def test_a_run_is_exported_and_other_files_are_left_alone(finished_run, tmp_path
 
 
 def test_the_view_goes_in_raw():
-    policy, envs = untrained(TaskProblem(load_task("Town")).layout()), gym.make_vec("CarlaRL/Town-v0", 9)
+    policy, envs = untrained(TaskEnvSpec(load_task("Town")).space_spec()), gym.make_vec("CarlaRL/Town-v0", 9)
     session, seen = onnxruntime.InferenceSession(to_onnx(policy)), envs.reset(seed=0)[0]
     assert policy(seen).std(0).min() > 1e-3
     for rows in (np.s_[:1], np.s_[:]):
@@ -50,8 +50,8 @@ def test_the_view_goes_in_raw():
 def test_history_normalising_and_action_bounds_are_inside(with_numbers):
     numbers = {"n": spaces.Box(-9, 9, (2, 2))} if with_numbers else {}
     space = spaces.Dict({"picture": spaces.Box(0, 255, (20, 24, 3), np.uint8), **numbers}, seed=0)
-    layout = Layout.of(space, spaces.Box(np.float32([0, -3]), np.float32([5, -1])), {})
-    policy = untrained(layout, "td3", history=3, spacing="doubling", normalise=True)
+    space_spec = SpaceSpec.of(space, spaces.Box(np.float32([0, -3]), np.float32([5, -1])), {})
+    policy = untrained(space_spec, "td3", history=3, spacing="doubling", normalise=True)
     policy._network.encoder.normaliser.moments += torch.tensor([[1.0], [20.0]])
     session, seen = onnxruntime.InferenceSession(to_onnx(policy)), [space.sample() for _ in range(6)]
     back = json.loads(session.get_modelmeta().custom_metadata_map["carla_rl"])["steps_back"]

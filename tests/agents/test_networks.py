@@ -4,18 +4,18 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from small_agents import DEVICES, FLAT, agent, batch_for, layout_of, learn, needs_gpu, random_transitions
+from small_agents import DEVICES, FLAT, agent, batch_for, learn, needs_gpu, random_transitions, space_spec_of
 
-from carla_rl.agents.algorithms import METHODS
-from carla_rl.agents.config import Exploration
-from carla_rl.agents.networks import sparse_conv as patches
+from carla_rl.agents.algorithms import ALGORITHMS
+from carla_rl.agents.config import ExplorationConfig
+from carla_rl.agents.networks import sparse_conv
 from carla_rl.agents.networks.inputs import CPU, Inputs, to_inputs, unpack_on_cpu, unpack_on_device
 from carla_rl.agents.policy.exploration import Explorer
 from carla_rl.agents.policy.policy import decode_policy, encode_policy
 from carla_rl.agents.spaces import Field
-from carla_rl.runs.env_spec import TaskProblem
+from carla_rl.runs.env_spec import TaskEnvSpec
 
-SEEING = layout_of(Field("image", (2, 16, 16), (1, 4)), Field("state", (3,)))
+SEEING = space_spec_of(Field("image", (2, 16, 16), (1, 4)), Field("state", (3,)))
 
 
 def some(count=16):
@@ -40,11 +40,11 @@ def test_the_convolution_of_packed_frames_is_torchs_and_so_are_its_gradients(bit
     packed = rng.integers(0, 256, (3, field.packed_size), np.uint8) * (rng.random((3, field.packed_size)) < 0.3)
     torch.manual_seed(seed)
     layer, upstream = torch.nn.Conv2d(len(bits), filters, 4, 4), torch.randn(3, filters, 4, 8)
-    assert patches.suits(field, filters)
+    assert sparse_conv.suits(field, filters)
     ours, theirs = (
         (maps, *torch.autograd.grad(maps, [layer.weight, layer.bias], upstream))
         for maps in (
-            patches.convolve(field, packed, layer.weight, layer.bias),
+            sparse_conv.convolve(field, packed, layer.weight, layer.bias),
             layer(unpack_on_cpu(field, packed)).relu(),
         )
     )
@@ -53,10 +53,10 @@ def test_the_convolution_of_packed_frames_is_torchs_and_so_are_its_gradients(bit
 
 def test_the_encoder_gives_the_same_on_either_path():
     envs = gym.make_vec("CarlaRL/Town-v0", 16)
-    layout = TaskProblem(envs.driving.task).layout()
-    packed = layout.pack(envs.reset(seed=0)[0])
-    encoder, short = agent(layout=layout).policy.encoder, to_inputs(layout, packed, CPU)
-    whole = Inputs((unpack_on_device(layout.fields[0], torch.from_numpy(packed["bev"])),), short.numbers)
+    space_spec = TaskEnvSpec(envs.core.task).space_spec()
+    packed = space_spec.pack(envs.reset(seed=0)[0])
+    encoder, short = agent(space_spec=space_spec).policy.encoder, to_inputs(space_spec, packed, CPU)
+    whole = Inputs((unpack_on_device(space_spec.fields[0], torch.from_numpy(packed["bev"])),), short.numbers)
     assert torch.allclose(encoder(short), encoder(whole), atol=1e-5)
 
 
@@ -68,14 +68,16 @@ def test_normalisation_learns_the_moments_and_travels_with_the_policy():
         learn(made, transitions)
     raw = torch.tensor([[1000.0], [1000.2], [0.0]])
     assert made.target_policy.encoder(Inputs((), raw))[:, 0].tolist() == pytest.approx([0, 2, -10], abs=0.06)
-    stored = decode_policy(encode_policy(made.policy, made.design, {}), "")
+    stored = decode_policy(encode_policy(made.policy, made.policy_spec, {}), "")
     assert np.allclose(stored(raw.numpy()), made.policy(Inputs((), raw)).detach())
 
 
 @pytest.mark.parametrize(("kind", "correlation"), [("gaussian", 0.0), ("ou", 0.8)])
 def test_exploration_noise_has_its_deviation_and_memory_and_decays(kind, correlation):
     made = agent("ddpg")
-    explorer = Explorer(made.design, Exploration(kind=kind, scale=0.1, final_share=0.2, theta=0.2), 5000, seed=0)
+    explorer = Explorer(
+        made.policy_spec, ExplorationConfig(kind=kind, scale=0.1, final_share=0.2, theta=0.2), 5000, seed=0
+    )
     seen = {"observation": np.zeros((5000, 1), "f4")}
     plain = made.policy(Inputs((), torch.zeros(1, 1))).item()
     *_, before, after = (explorer.act(made.policy, seen, progress=0.0)[:, 0] - plain for _ in range(30))
@@ -86,7 +88,7 @@ def test_exploration_noise_has_its_deviation_and_memory_and_decays(kind, correla
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("algo", METHODS)
+@pytest.mark.parametrize("algo", ALGORITHMS)
 def test_a_snapshot_moves_between_the_cpu_and_the_device_and_goes_on(algo, device):
     original, copy, back = (
         agent(algo, SEEING, each, observation={"normalise": True}) for each in (device, "cpu", device)
@@ -100,7 +102,7 @@ def test_a_snapshot_moves_between_the_cpu_and_the_device_and_goes_on(algo, devic
         assert all(value.equal(original.snapshot()[name]) for name, value in back.snapshot().items())
 
 
-@pytest.mark.parametrize("algo", METHODS)
+@pytest.mark.parametrize("algo", ALGORITHMS)
 def test_an_update_keeps_to_its_device_and_reads_nothing_back(algo, monkeypatch):
     """The meta device has no data, so a stray CPU tensor or `.item()` raises, as it would fail or stall on a GPU."""
     adam, generator = torch.optim.Adam, torch.Generator
@@ -115,7 +117,7 @@ def test_an_update_keeps_to_its_device_and_reads_nothing_back(algo, monkeypatch)
 
 
 @needs_gpu
-@pytest.mark.parametrize("algo", METHODS)
+@pytest.mark.parametrize("algo", ALGORITHMS)
 def test_an_update_never_waits_for_the_gpu(algo):
     made = agent(algo, SEEING, "cuda", observation={"normalise": True})
     learn(made, some())

@@ -14,8 +14,8 @@ from support import settings
 
 from carla_rl.agents.algorithms.ppo import Minibatch, advantages
 from carla_rl.agents.networks.inputs import Inputs
-from carla_rl.agents.replay.buffer import Replay
-from carla_rl.agents.replay.rollout_loader import RolloutFeed
+from carla_rl.agents.replay.buffer import ReplayBuffer
+from carla_rl.agents.replay.rollout_loader import RolloutLoader
 from carla_rl.env.config.files import read_task
 from carla_rl.runs.metrics import read_rows
 from carla_rl.training.actor import Actor
@@ -84,16 +84,16 @@ def test_rescaling_keeps_the_values():
 def test_a_round_takes_only_its_own_version_and_bootstraps_truncation_alone(device):
     made = agent("ppo", device=device, gamma=0.5, batch_size=4, ppo={"rollout": 4, "epochs": 1, "gae_lambda": 0})
     made.updates, made.value = 7, lambda features: features[:, 0]
-    replay = Replay(made.design.layout, 100, 2, 1)
+    replay = ReplayBuffer(made.policy_spec.space_spec, 100, 2, 1)
     for shard, first, terminates in zip(replay.shards, (10, 20), (True, False), strict=True):
         for step, version in enumerate([0, 6, 7, 7]):
             shard.append({"observation": first + step}, 0.1, 1, terminates and step == 3, step > 0, version)
         shard.append({"observation": 99}, version=7)
-    feed = RolloutFeed(replay, made, 0)
+    feed = RolloutLoader(replay, made, 0)
     batch = feed.next(0.0)
     targets = dict(zip(batch.observation.numbers[:, 0].tolist(), batch.target.tolist(), strict=True))
     assert targets == {11: 1 + 6, 12: 1, 21: 1 + 11, 22: 1 + 11.5}
-    assert torch.allclose(batch.log_density, made.appraise(batch.observation, batch.action)[0])
+    assert torch.allclose(batch.log_prob, made.appraise(batch.observation, batch.action)[0])
     assert not feed.settled
     feed.report(batch.target)
     assert feed.settled

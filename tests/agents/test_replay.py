@@ -14,21 +14,21 @@ from hypothesis import strategies as st
 from small_agents import FLAT
 
 from carla_rl import SimulatorError
-from carla_rl.agents.replay.buffer import Replay, Transitions
-from carla_rl.agents.shared_memory import Latest
+from carla_rl.agents.replay.buffer import ReplayBuffer, Transitions
+from carla_rl.agents.shared_memory import VersionedBuffer
 from carla_rl.env.config.files import load_task
-from carla_rl.runs.env_spec import TaskProblem
+from carla_rl.runs.env_spec import TaskEnvSpec
 from carla_rl.runs.replay_archive import ReplayArchive
 from carla_rl.training.config.resolve import Plan
 from carla_rl.training.config.schema import Config
-from carla_rl.training.shared_state import Shared
+from carla_rl.training.shared_state import SharedState
 
 links = st.lists(st.lists(st.booleans(), min_size=3, max_size=3), min_size=1, max_size=60)
 
 
 def filled(rows, capacity):
     """Cell (row, world) observes 10 * row + world, and is paid that."""
-    replay = Replay(FLAT, capacity, actors=1, worlds=3)
+    replay = ReplayBuffer(FLAT, capacity, actors=1, worlds=3)
     for row, linked in enumerate([[False] * 3, *rows]):
         numbers = 10.0 * row + np.arange(3)
         replay.shards[0].append({"observation": numbers[:, None]}, reward=numbers, linked=linked)
@@ -58,7 +58,7 @@ def test_replay_holds_exactly_the_newest_linked_transitions(rows, capacity):
 def test_replay_comes_back_from_disk_in_any_shape(tmp_path_factory, rows, capacity, actors, worlds):
     replay, archive = filled(rows, capacity), ReplayArchive(tmp_path_factory.mktemp("replay"))
     index = archive.save(replay, 1, with_rows=True)
-    same, other = Replay(FLAT, capacity, 1, 3), Replay(FLAT, 1000, actors, worlds)
+    same, other = ReplayBuffer(FLAT, capacity, 1, 3), ReplayBuffer(FLAT, 1000, actors, worlds)
     assert archive.load(same, index, pytest.fail)
     archive.load(other, index, pytest.fail)
     assert held(same) == held(replay) >= held(other)
@@ -67,7 +67,7 @@ def test_replay_comes_back_from_disk_in_any_shape(tmp_path_factory, rows, capaci
 
 
 def test_shards_are_sampled_in_proportion_to_their_size():
-    replay = Replay(FLAT, 1000, actors=2, worlds=1)
+    replay = ReplayBuffer(FLAT, 1000, actors=2, worlds=1)
     for shard, count in zip(replay.shards, (100, 300), strict=True):
         for row in range(count + 1):
             shard.append({"observation": np.zeros((1, 1))}, reward=count, linked=row > 0)
@@ -75,12 +75,12 @@ def test_shards_are_sampled_in_proportion_to_their_size():
 
 
 def test_a_transition_takes_less_than_9_kb():
-    replay = Replay(TaskProblem(load_task("Straight")).layout(), 10_000, actors=2, worlds=16)
+    replay = ReplayBuffer(TaskEnvSpec(load_task("Straight")).space_spec(), 10_000, actors=2, worlds=16)
     assert sum(len(shard.block.bytes) for shard in replay.shards) / 10_000 < 9000
 
 
 def test_a_reader_never_sees_half_of_a_publication():
-    latest, versions = Latest(), set()
+    latest, versions = VersionedBuffer(), set()
 
     def publish():
         for version in range(1, 400):
@@ -97,10 +97,10 @@ def test_a_reader_never_sees_half_of_a_publication():
 
 def counting_run(actors):
     collect = {"worlds": 4 * actors, "replay_size": 1000, "warmup": 10**12}
-    return Shared(
+    return SharedState(
         Plan(
             Config.parse({"actors": actors, "collect": collect}),
-            TaskProblem(load_task("Straight")),
+            TaskEnvSpec(load_task("Straight")),
             counting.LAYOUT,
             ("cpu",),
             (),

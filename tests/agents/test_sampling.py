@@ -7,16 +7,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 from small_agents import DEVICES, FLAT, agent
 
-from carla_rl.agents.config import Agent, Priority, Senses
+from carla_rl.agents.config import AgentConfig, ObservationConfig, PriorityConfig
 from carla_rl.agents.networks.inputs import Inputs
 from carla_rl.agents.policy.history import History
 from carla_rl.agents.policy.policy import Policy
-from carla_rl.agents.replay.buffer import PLAIN, Replay, Window
-from carla_rl.agents.replay.loader import Feed
-from carla_rl.agents.replay.prioritized import Priorities
+from carla_rl.agents.replay.buffer import ONE_STEP, NStepSampler, ReplayBuffer
+from carla_rl.agents.replay.loader import BatchLoader
+from carla_rl.agents.replay.prioritized import PrioritizedReplay
 
 episodes = st.lists(st.tuples(st.integers(1, 9), st.booleans()), min_size=1, max_size=12)
-senses = st.builds(Senses, history=st.integers(1, 4), spacing=st.sampled_from(["even", "doubling"]))
+senses = st.builds(ObservationConfig, history=st.integers(1, 4), spacing=st.sampled_from(["even", "doubling"]))
 
 
 def write(shard, number, length, terminates=False):
@@ -28,10 +28,10 @@ def write(shard, number, length, terminates=False):
 
 @given(episodes, senses, st.integers(1, 4), st.integers(24, 150))
 def test_windows_stop_at_both_ends_of_an_episode(lengths, senses, n, capacity):
-    replay = Replay(FLAT, capacity, 1, 1)
+    replay = ReplayBuffer(FLAT, capacity, 1, 1)
     for number, (length, terminates) in enumerate(lengths):
         write(replay.shards[0], number, length, terminates)
-    drawn = replay.sample(200, np.random.default_rng(0), Window(senses.steps_back, n, 0.5))
+    drawn = replay.sample(200, np.random.default_rng(0), NStepSampler(senses.steps_back, n, 0.5))
     for i, action in enumerate(drawn.action[:, 0]):
         number, step = divmod(int(action) - 1, 100)
         length, terminates = lengths[number]
@@ -46,7 +46,7 @@ def test_windows_stop_at_both_ends_of_an_episode(lengths, senses, n, capacity):
 def test_actors_and_policies_see_the_history_that_replay_gives(senses):
     made = agent(observation=senses.as_dict())
     policy, history = (
-        Policy(made.policy, made.design, {}),
+        Policy(made.policy, made.policy_spec, {}),
         History(senses.steps_back, {"observation": np.zeros((2, 1), "f4")}),
     )
     for step in range(20):
@@ -60,47 +60,49 @@ def test_actors_and_policies_see_the_history_that_replay_gives(senses):
 
 
 def test_transitions_are_drawn_by_priority_and_weighted_back():
-    replay, rng = Replay(FLAT, 32, 2, 1), np.random.default_rng(0)
+    replay, rng = ReplayBuffer(FLAT, 32, 2, 1), np.random.default_rng(0)
     for number, shard in enumerate(replay.shards):
         write(shard, number, 2)
-    priorities = Priorities(replay, Priority(enabled=True, exponent=0.5, correction=0.4))
-    drawn, weights, cells = priorities.sample(100, rng, PLAIN, 0.0)
+    priorities = PrioritizedReplay(replay, PriorityConfig(enabled=True, exponent=0.5, correction=0.4))
+    drawn, weights, cells = priorities.sample(100, rng, ONE_STEP, 0.0)
     assert set(weights) == {1}
     errors = {1: 1.0, 2: -4.0, 101: 9.0, 102: 16.0}
     priorities.update(cells, np.array([errors[reward] for reward in drawn.reward]))
     write(replay.shards[0], 2, 1)  # a new one gets the highest priority so far
 
-    restored = Priorities(replay, Priority(enabled=True, exponent=0.5, correction=0.4))
+    restored = PrioritizedReplay(replay, PriorityConfig(enabled=True, exponent=0.5, correction=0.4))
     restored.restore(priorities.state())
-    drawn, weights, _ = restored.sample(30_000, rng, PLAIN, 0.5)
+    drawn, weights, _ = restored.sample(30_000, rng, ONE_STEP, 0.5)
     for reward, priority in {1: 1, 2: 2, 101: 3, 102: 4, 201: 4}.items():
         assert (drawn.reward == reward).mean() == pytest.approx(priority / 14, abs=0.01)
         assert weights[drawn.reward == reward] == pytest.approx(priority**-0.7, abs=0.001)
 
 
 def test_priorities_follow_the_ring_as_it_wraps():
-    replay, rng = Replay(FLAT, 16, 1, 1), np.random.default_rng(0)
-    priorities, stale = Priorities(replay, Priority(enabled=True)), None
+    replay, rng = ReplayBuffer(FLAT, 16, 1, 1), np.random.default_rng(0)
+    priorities, stale = PrioritizedReplay(replay, PriorityConfig(enabled=True)), None
     for number in range(12):
         write(replay.shards[0], number, 6)
-        drawn, _, cells = priorities.sample(300, rng, PLAIN, 0.0)
+        drawn, _, cells = priorities.sample(300, rng, ONE_STEP, 0.0)
         assert set(drawn.reward) == set(replay.sample(300, rng).reward)
         assert np.array_equal(drawn.observation["observation"][:, 0] + 1, drawn.reward)
         stale = cells if stale is None else stale
     priorities.update(stale, np.full(len(stale), 1e6))  # errors that arrive after their cells were overwritten
-    assert set(priorities.sample(300, rng, PLAIN, 0.0)[1]) == {1}
+    assert set(priorities.sample(300, rng, ONE_STEP, 0.0)[1]) == {1}
 
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_prefetching_gives_the_same_batches_and_takes_errors_in(device):
-    replay, device = Replay(FLAT, 200, 1, 1), torch.device(device)
+    replay, device = ReplayBuffer(FLAT, 200, 1, 1), torch.device(device)
     write(replay.shards[0], 0, 90)
-    direct, ahead = (Feed(replay, PLAIN, FLAT, Agent(), 16, device, each) for each in (False, True))
+    direct, ahead = (BatchLoader(replay, ONE_STEP, FLAT, AgentConfig(), 16, device, each) for each in (False, True))
     direct.rng, ahead.rng = np.random.default_rng(0), np.random.default_rng(0)
     for _ in range(5):
         assert all(a.equal(b) for a, b in zip(direct.next(0).tensors(), ahead.next(0).tensors(), strict=True))
 
-    feed = Feed(replay, PLAIN, FLAT, Agent(priority=Priority(enabled=True, exponent=1)), 64, device, ahead=True)
+    feed = BatchLoader(
+        replay, ONE_STEP, FLAT, AgentConfig(priority=PriorityConfig(enabled=True, exponent=1)), 64, device, ahead=True
+    )
     feed.rng = np.random.default_rng(0)
     for _ in range(30):
         batch = feed.next(0)

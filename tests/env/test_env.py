@@ -9,9 +9,9 @@ from gymnasium.utils.env_checker import check_env, data_equivalence
 
 from carla_rl import CarlaRLError, Expert
 from carla_rl.env.config.files import load_task
-from carla_rl.env.core import Driving
+from carla_rl.env.core import EnvCore
 from carla_rl.roads import catalog
-from carla_rl.runs.seeds import Seeds
+from carla_rl.runs.seeds import SeedSet
 from carla_rl.sim.builtin import BuiltinSimulator
 from carla_rl.sim.scene import Kind
 
@@ -94,7 +94,7 @@ def test_starts_cover_their_ranges_and_no_more():
         ):
             assert low - 1e-3 < info[key].min() < low + 0.02 * high
             assert 0.98 * high < info[key].max() < high + 1e-3
-        left[mode] = envs.driving.now.places["goal"] - envs.driving.now.places["s"]
+        left[mode] = envs.core.state.frenet["goal"] - envs.core.state.frenet["s"]
     assert left["train"].min() < 10
     assert 149.99 < left["eval"].min() < 152
 
@@ -159,24 +159,24 @@ def with_obstacle(half_size, **changes):
     obstacle["kind"], obstacle["half_length"], obstacle["half_width"] = Kind.VEHICLE, half_size, half_size
     obstacle["x"], obstacle["y"] = 200, 1.75
     route = {"town": "Ring", "start": (100, 1.75, 0), "goal": (300, 1.75, 0)}
-    return Driving(load_task("Straight", {"listed": [route], **changes}), simulator, evaluating=True)
+    return EnvCore(load_task("Straight", {"listed": [route], **changes}), simulator, evaluating=True)
 
 
 def test_a_collision_fails_the_episode():
-    driving = with_obstacle(1.0, spawn={"max_heading": 0})
-    driving.reset(np.array([0]), [np.random.default_rng(0)])
-    while not driving.now.ending[0]:
-        driving.step(np.array([[0.7, 0.0]]))
-    assert driving.now.scene.collided[0]
-    assert driving.terms["failure"][0] == -10
-    assert 200 - 1 - 2.45 < driving.info()["x"][0] < 200
+    core = with_obstacle(1.0, spawn={"max_heading": 0})
+    core.reset(np.array([0]), [np.random.default_rng(0)])
+    while not core.state.ending[0]:
+        core.step(np.array([[0.7, 0.0]]))
+    assert core.state.scene.collided[0]
+    assert core.terms["failure"][0] == -10
+    assert 200 - 1 - 2.45 < core.info()["x"][0] < 200
 
 
 def test_taken_starts_are_retried_a_bounded_number_of_times():
-    driving = with_obstacle(75.0)
+    core = with_obstacle(75.0)
     for seed in range(10):
-        driving.reset(np.array([0]), [np.random.default_rng(seed)])
-        assert driving.info()["x"][0] < 125 - 2.4
+        core.reset(np.array([0]), [np.random.default_rng(seed)])
+        assert core.info()["x"][0] < 125 - 2.4
     with pytest.raises(CarlaRLError, match="all 7 starts tried were taken"):
         with_obstacle(500.0, spawn={"max_tries": 7}).reset(np.array([0]), [np.random.default_rng(0)])
 
@@ -204,7 +204,7 @@ def test_straight_cannot_be_passed_without_steering():
 
 
 def test_the_three_sets_of_seeds_never_meet():
-    firsts = sorted(each.first(seed, stream) for each in Seeds for seed in (0, 1, 2**63 - 1) for stream in (0, 1))
+    firsts = sorted(each.first(seed, stream) for each in SeedSet for seed in (0, 1, 2**63 - 1) for stream in (0, 1))
     assert min(np.diff(np.array(firsts, object))) >= 2**32
 
 

@@ -9,12 +9,12 @@ import pytest
 import support
 import torch
 from pettingzoo.test import parallel_api_test, parallel_seed_test
-from small_agents import agent, batch_for, layout_of, learn
+from small_agents import agent, batch_for, learn, space_spec_of
 
 import carla_rl
 from carla_rl.agents.networks.inputs import Inputs
-from carla_rl.agents.replay.buffer import Replay, Transitions, Window
-from carla_rl.agents.replay.samplers import Joint
+from carla_rl.agents.replay.buffer import NStepSampler, ReplayBuffer, Transitions
+from carla_rl.agents.replay.samplers import JointSampler
 from carla_rl.agents.spaces import Field
 from carla_rl.env.config.files import read_task
 from carla_rl.env.expert import Heedless
@@ -24,7 +24,7 @@ from carla_rl.training.config.resolve import make_plan
 from carla_rl.training.config.schema import Config
 from carla_rl.training.shared_state import share
 
-PAIR = dataclasses.replace(layout_of(Field("observation", (3,))), agents=2)
+PAIR = dataclasses.replace(space_spec_of(Field("observation", (3,))), agents=2)
 
 
 def play(env, driver, seed):
@@ -61,7 +61,7 @@ def test_cars_that_take_turns_get_through_and_cars_that_ignore_one_another_colli
 def test_an_episode_succeeds_only_if_every_car_does():
     def one_stands(env):
         expert = carla_rl.Expert(env)
-        return lambda seen: np.where((env.driving.now.seat == 3)[:, None], (-1, 0), expert(seen))
+        return lambda seen: np.where((env.core.state.agent_id == 3)[:, None], (-1, 0), expert(seen))
 
     assert support.expert_scores("Crossing", "Grid", 12)["endings"] == {"goal": 12}
     endings = (result := support.expert_scores("Crossing", "Grid", 12, driver=one_stands))["endings"]
@@ -100,11 +100,11 @@ def test_replay_holds_only_cars_in_play_and_keeps_each_junctions_cars_together(t
     actor._choose = carla_rl.Expert(actor._env)
     for _ in range(400):
         actor.step()
-    assert set(actor.tally["success_rate"]) == {1}
+    assert set(actor.metrics["success_rate"]) == {1}
     index = ReplayArchive(tmp_path).save(shared.replay, 1, True)
-    ReplayArchive(tmp_path).load(resumed := Replay(shared.plan.layout, 20_000, 1, 8), index, pytest.fail)
+    ReplayArchive(tmp_path).load(resumed := ReplayBuffer(shared.plan.space_spec, 20_000, 1, 8), index, pytest.fail)
     for replay in (shared.replay, resumed):
-        drawn = replay.sample(2000, np.random.default_rng(0), Joint(Window(n_step=3)))
+        drawn = replay.sample(2000, np.random.default_rng(0), JointSampler(NStepSampler(n_step=3)))
         own, others = drawn.observation["observation"], drawn.others["observation"]["observation"]
         assert (own[:, -4:].sum(1) == 1).all()
         assert np.array_equal(own[:, -4:], drawn.next_observation["observation"][:, -4:])
@@ -156,4 +156,4 @@ def test_the_target_takes_the_others_target_actions_and_ignores_an_empty_seat():
     joined = torch.cat([own, other * acting, made.target_policy.actor(other) * acting], 1)
     expected = torch.tensor(drawn.reward) + 0.9 * made.target_critics(joined, made.target_policy.actor(own))[0, :, 0]
     batch = batch_for(made, drawn)
-    assert torch.allclose(made.fit(batch, *made.encode(batch)).target[0], expected.float(), atol=1e-6)
+    assert torch.allclose(made.critic_loss(batch, *made.encode(batch)).target[0], expected.float(), atol=1e-6)

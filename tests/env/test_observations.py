@@ -6,7 +6,7 @@ from cars import Car
 
 from carla_rl.env.config.files import load_task
 from carla_rl.env.config.task import CHANNELS
-from carla_rl.env.core import Driving
+from carla_rl.env.core import EnvCore
 from carla_rl.env.registration import shipped_tasks
 from carla_rl.roads import catalog
 from carla_rl.sim.builtin import BuiltinSimulator
@@ -18,20 +18,20 @@ ROUTE = {"town": "Grid", "start": (30, 2, 0), "goal": (300, 2, 0)}
 
 def scene(worlds=1, route=ROUTE, **changes):
     simulator = BuiltinSimulator(catalog.load("Grid"), worlds, spare=2)
-    driving = Driving(load_task("Straight", {"listed": [route], **changes}), simulator, evaluating=True)
-    driving.reset(np.arange(worlds), [np.random.default_rng(0)] * worlds)
-    return driving
+    core = EnvCore(load_task("Straight", {"listed": [route], **changes}), simulator, evaluating=True)
+    core.reset(np.arange(worlds), [np.random.default_rng(0)] * worlds)
+    return core
 
 
-def look(driving, x=60.0, y=2.0, yaw=0.0):
-    ego = driving.now.scene.ego
+def look(core, x=60.0, y=2.0, yaw=0.0):
+    ego = core.state.scene.ego
     ego["x"], ego["y"], ego["yaw"] = x, y, yaw
-    driving.course.locate(driving.now.places, driving.now.scene.bodies)
-    return driving.observe()
+    core.route_set.locate(core.state.frenet, core.state.scene.bodies)
+    return core.observe()
 
 
-def put(driving, slot, kind, x, y, half=(2.0, 1.0), z=0.0):
-    body = driving.now.scene.bodies[0, slot]
+def put(core, slot, kind, x, y, half=(2.0, 1.0), z=0.0):
+    body = core.state.scene.bodies[0, slot]
     body["kind"], body["x"], body["y"], body["z"], body["half_length"], body["half_width"] = kind, x, y, z, *half
 
 
@@ -58,9 +58,9 @@ def extent(image):
 )
 def test_a_shift_of_20_cm_shows_at_every_sub_pixel_offset(route, axis, centre, pose):
     offsets = np.linspace(-0.5, 0.5, 101)
-    driving, middles = scene(len(offsets), route), []
+    core, middles = scene(len(offsets), route), []
     for shift in (0.0, 0.2):
-        rows = look(driving, **pose, **{axis: centre + offsets + shift})["bev"][:, CHANNELS.index("route"), 30]
+        rows = look(core, **pose, **{axis: centre + offsets + shift})["bev"][:, CHANNELS.index("route"), 30]
         middles.append((rows * (np.arange(64) + 0.5)).sum(1) / rows.sum(1))
     assert np.abs(middles[1] - middles[0]) * 0.5 == pytest.approx(0.2, abs=0.035)
 
@@ -77,26 +77,26 @@ def test_heading_is_up_and_right_is_right():
 
 
 def test_road_users_are_drawn_now_and_half_a_second_ago():
-    driving = scene()
-    put(driving, 1, Kind.VEHICLE, 70, -2)
+    core = scene()
+    put(core, 1, Kind.VEHICLE, 70, -2)
     for _ in range(6):
-        driving.step(np.array([[-1.0, 0.0]]))
-    put(driving, 1, Kind.VEHICLE, 75, -2)
-    put(driving, 2, Kind.WALKER, 65, 5, half=(0.1, 0.1))
-    seen = look(driving)
+        core.step(np.array([[-1.0, 0.0]]))
+    put(core, 1, Kind.VEHICLE, 75, -2)
+    put(core, 2, Kind.WALKER, 65, 5, half=(0.1, 0.1))
+    seen = look(core)
     assert extent(channel(seen, "vehicles")) == ((18, 26), (22, 26))
     assert extent(channel(seen, "vehicles_past")) == ((28, 36), (22, 26))
     assert channel(seen, "walkers")[41:43, 37:39].all()
     assert not channel(seen, "walkers_past").any()
-    put(driving, 1, Kind.VEHICLE, 75, -2, z=6)
-    assert not channel(look(driving), "vehicles").any()
+    put(core, 1, Kind.VEHICLE, 75, -2, z=6)
+    assert not channel(look(core), "vehicles").any()
 
 
 @pytest.mark.parametrize("light", Light)
 def test_a_stop_line_shows_in_the_channel_of_its_light(light):
     bev, vector = scene(), scene(obs="vector")
-    for driving in (bev, vector):
-        driving.now.scene.lights[:] = light
+    for core in (bev, vector):
+        core.state.scene.lights[:] = light
     seen = look(bev, x=98.0)
     for name in ("red", "yellow", "green"):
         assert channel(seen, name)[31:33, 28:36].all() == channel(seen, name).any() == (name == light.name.lower())
@@ -112,19 +112,19 @@ def test_size_range_and_channels_are_settings():
 
 
 def test_state_says_nothing_of_the_road():
-    driving = scene()
-    driving.step(np.array([[0.5, -0.25]]))
-    state = look(driving)["state"][0]
-    assert np.array_equal(state, look(driving, y=2.7, yaw=0.1)["state"][0])
+    core = scene()
+    core.step(np.array([[0.5, -0.25]]))
+    state = look(core)["state"][0]
+    assert np.array_equal(state, look(core, y=2.7, yaw=0.1)["state"][0])
     assert state[5:].tolist() == [0.5, -0.25, 1.5]
-    assert state[0] == pytest.approx(driving.now.velocity[0, 0] / 10)
+    assert state[0] == pytest.approx(core.state.velocity[0, 0] / 10)
 
 
 def test_the_vector_holds_errors_the_road_ahead_and_the_nearest_first():
-    driving = scene(obs="vector")
-    put(driving, 1, Kind.VEHICLE, 85, -2)
-    put(driving, 2, Kind.WALKER, 65, 5)
-    seen = look(driving, y=2.5)[0]
+    core = scene(obs="vector")
+    put(core, 1, Kind.VEHICLE, 85, -2)
+    put(core, 2, Kind.WALKER, 65, 5)
+    seen = look(core, y=2.5)[0]
     assert seen[8:10] == pytest.approx([0.5, 0], abs=1e-3)
     assert seen[10:18] == pytest.approx(-0.5 / np.array([2, 4, 7, 10, 14, 18, 24, 30]), abs=1e-3)
     neighbours = seen[34:66].reshape(4, 8)

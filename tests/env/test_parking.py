@@ -7,17 +7,17 @@ import support
 from gymnasium.utils.env_checker import check_env
 from hypothesis import given
 from hypothesis import strategies as st
-from small_agents import layout_of
+from small_agents import space_spec_of
 from support import settings
 
 import carla_rl
 from carla_rl import train
-from carla_rl.agents.config import Hindsight
-from carla_rl.agents.replay.buffer import Replay, Window
-from carla_rl.agents.replay.her import Relabelling
+from carla_rl.agents.config import HindsightConfig
+from carla_rl.agents.replay.buffer import NStepSampler, ReplayBuffer
+from carla_rl.agents.replay.her import HERSampler
 from carla_rl.agents.spaces import Field
 
-GOALS = layout_of(*(Field(name, (1,)) for name in ("achieved_goal", "desired_goal")))
+GOALS = space_spec_of(*(Field(name, (1,)) for name in ("achieved_goal", "desired_goal")))
 
 
 def test_it_follows_the_goal_convention_and_pays_only_for_parking():
@@ -53,7 +53,7 @@ def test_a_lot_elsewhere_moves_the_car_and_looks_the_same_from_inside():
     seen, moved = (env.reset(seed=0)[0] for env in (here, there))
     assert moved["desired_goal"] == pytest.approx(seen["desired_goal"], abs=1e-4)
     assert moved["achieved_goal"][:2] == pytest.approx(seen["achieved_goal"][:2], abs=1e-4)
-    assert there.driving.now.scene.ego["x"] == pytest.approx(5 - here.driving.now.scene.ego["x"], abs=1e-3)
+    assert there.core.state.scene.ego["x"] == pytest.approx(5 - here.core.state.scene.ego["x"], abs=1e-3)
 
 
 @pytest.mark.parametrize("served", [False, True])
@@ -73,7 +73,7 @@ def test_the_pedal_brakes_to_rest_and_then_reverses_until_the_lot_ends(served, r
 @given(st.lists(st.tuples(st.integers(1, 9), st.booleans()), min_size=1, max_size=8), st.integers(1, 4), st.booleans())
 def test_a_new_goal_comes_from_the_same_episodes_future_with_its_reward_and_ending(episodes, n, terminates):
     """Episode e is at 100e + t after step t, and wants -1. Each step costs 0.25, and some end in a crash."""
-    replay = Replay(GOALS, 200, 1, 1)
+    replay = ReplayBuffer(GOALS, 200, 1, 1)
     for number, (length, crashes) in enumerate(episodes):
         for step in range(length + 1):
             seen = {"achieved_goal": 100 * number + step, "desired_goal": -1}
@@ -82,8 +82,8 @@ def test_a_new_goal_comes_from_the_same_episodes_future_with_its_reward_and_endi
     def judge(achieved, desired):
         return 1.0 * (achieved == desired)[:, 0], (achieved == desired)[:, 0] if terminates else None
 
-    cutter = Relabelling(Window((0, 1), n, 0.5), Hindsight(share=0.7, reach=6), judge)
-    drawn = replay.sample(400, np.random.default_rng(0), cutter)
+    sampler = HERSampler(NStepSampler((0, 1), n, 0.5), HindsightConfig(share=0.7, reach=6), judge)
+    drawn = replay.sample(400, np.random.default_rng(0), sampler)
     goals = drawn.observation["desired_goal"]
     assert (goals == goals[:, :1]).all()
     assert np.array_equal(goals, drawn.next_observation["desired_goal"])

@@ -17,13 +17,13 @@ def task_with(folder, code, extra='[reward]\nextra = [{ term = "mine" }]'):
 
 def test_functions_registered_in_the_program_see_the_moment():
     @carla_rl.register_reward
-    def offset(now):
-        now.speed[:] = 99  # its own copy
-        return now.lateral_error
+    def offset(state):
+        state.speed[:] = 99  # its own copy
+        return state.lateral_error
 
     @carla_rl.register_observation(size=2)
-    def leader(now):
-        return np.nan_to_num(now.others[:, 0, :2]) / 10
+    def leader(state):
+        return np.nan_to_num(state.others[:, 0, :2]) / 10
 
     env = gym.make(
         "CarlaRL/Follow-v0", extra_observations="leader", reward={"extra": [{"term": "offset", "weight": 3}]}

@@ -10,9 +10,9 @@ import torch
 
 import carla_rl
 from carla_rl import CarlaRLError, evaluate
-from carla_rl.agents import serialization as weights
+from carla_rl.agents import serialization
 from carla_rl.evaluation.frames import HOLD, SCENE
-from carla_rl.runs.seeds import Seeds
+from carla_rl.runs.seeds import SeedSet
 
 
 def scores(capsys, *arguments):
@@ -25,7 +25,7 @@ def test_the_figures_are_those_of_the_test_episodes_driven_one_by_one(capsys):
         scores(capsys, "expert", "--task", "Curve", "--episodes", 7, "--seed", 3),
         gym.make("CarlaRL/Curve-v0", mode="eval"),
     )
-    episodes = [support.drive(env, carla_rl.Expert(env), Seeds.TEST.first(3) + i) for i in range(7)]
+    episodes = [support.drive(env, carla_rl.Expert(env), SeedSet.TEST.first(3) + i) for i in range(7)]
     settled = [info for _, _, infos in episodes for info in infos[41:]]
     figures = {
         "episodes": 7,
@@ -99,21 +99,21 @@ def test_a_policy_keeps_its_observation_on_another_task_and_refuses_one_that_doe
 
 def test_damaged_and_foreign_policy_files_are_told_apart(finished_run, tmp_path, monkeypatch):
     good = (finished_run / "policies" / "best.safetensors").read_bytes()
-    arrays, notes = weights.decode("policy", good, "")
+    arrays, notes = serialization.decode("policy", good, "")
     torch.save({"a": torch.zeros(1)}, tmp_path / "pickled")
     with monkeypatch.context() as patch:
-        patch.setitem(weights.FORMATS, "policy", 2)
-        newer = weights.encode("policy", arrays, notes)
+        patch.setitem(serialization.FORMATS, "policy", 2)
+        newer = serialization.encode("policy", arrays, notes)
     cases = {
         b"": "damaged or cut short",
         good[:100]: "damaged or cut short",
         good[:-100]: "damaged or cut short",
         good[:-100] + bytes([good[-100] ^ 1]) + good[-99:]: "damaged or cut short",
-        weights.encode("policy", dict(list(arrays.items())[1:]), notes): "do not fit its description",
+        serialization.encode("policy", dict(list(arrays.items())[1:]), notes): "do not fit its description",
         b"version https://git-lfs.github.com/spec/v1": "not a carla_rl policy",
         (tmp_path / "pickled").read_bytes(): "not a carla_rl policy",
         safetensors.numpy.save(arrays): "not a carla_rl policy",
-        weights.encode("learner", arrays, notes): "not a carla_rl policy",
+        serialization.encode("learner", arrays, notes): "not a carla_rl policy",
         newer: "format version 2.*Upgrade carla_rl",
     }
     for data, message in cases.items():

@@ -46,9 +46,9 @@ def test_manutdmoons_dictionary_drives_town01_with_four_ticks_a_decision(lite, r
         starts = [env.reset()[1] for _ in range(12)]
         assert 15 < np.ptp([info["x"] for info in starts]) < 30
         assert [info["speed"] for info in starts] == pytest.approx([15] * 12, abs=0.2)
-        frame = env.driving.simulator._connection.world.get_snapshot().frame
+        frame = env.core.simulator._connection.world.get_snapshot().frame
         env.step(np.array([0.5, 0]))
-        assert env.driving.simulator._connection.world.get_snapshot().frame == frame + 4
+        assert env.core.simulator._connection.world.get_snapshot().frame == frame + 4
     with gym.make("carla-v0", params=MOON | {"port": server.port, "code_mode": "test"}) as env:
         for _ in range(2):
             info = env.reset()[1]

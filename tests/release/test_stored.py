@@ -8,12 +8,12 @@ import pytest
 import support
 
 from carla_rl import evaluate, train
-from carla_rl.env import termination as endings
+from carla_rl.env import termination
 from carla_rl.env.config.files import load_task
-from carla_rl.evaluation import metrics as scores
+from carla_rl.evaluation import metrics
 from carla_rl.evaluation.frames import frames
 from carla_rl.review.report import write_report
-from carla_rl.runs.episode_archive import Archive
+from carla_rl.runs.episode_archive import EpisodeArchive
 from carla_rl.runs.folder import RunPaths
 from carla_rl.runs.metrics import read_rows
 
@@ -37,9 +37,9 @@ def test_it_resumes_with_its_counts_replay_and_curves(run, capsys):
 
 
 def test_its_episodes_give_their_own_figures_and_frames_and_its_policy_drives(run, capsys):
-    (archive,) = map(Archive, run.glob("episodes/*.zip"))
+    (archive,) = map(EpisodeArchive, run.glob("episodes/*.zip"))
     for episode in archive.episodes(list(archive.rows)):
-        for key, value in scores.row(episode).items():
+        for key, value in metrics.row(episode).items():
             assert value == pytest.approx(archive.rows[episode.number][key], abs=0.02), key
         assert np.ptp(next(frames(episode, ""))) > 200
     write_report(RunPaths(run))
@@ -52,4 +52,13 @@ def test_its_episodes_give_their_own_figures_and_frames_and_its_policy_drives(ru
 def test_task_and_vehicle_files_mean_what_they_did(release):
     task = load_task(release / "follow.toml")
     assert (task.towns, task.vehicle.throttle, task.traffic.leader) == (("Ring",), 0.9, True)
-    assert endings.NAMES[:8] == ("", "goal", "time_limit", "blocked", "off_route", "red_light", "collision", "halted")
+    assert termination.NAMES[:8] == (
+        "",
+        "goal",
+        "time_limit",
+        "blocked",
+        "off_route",
+        "red_light",
+        "collision",
+        "halted",
+    )

@@ -15,7 +15,7 @@ from PIL import Image
 from playwright.sync_api import expect, sync_playwright
 from support import TINY, settings
 
-from carla_rl.runs.episode_archive import Archive
+from carla_rl.runs.episode_archive import EpisodeArchive
 from carla_rl.runs.metrics import read_rows
 
 pytestmark = pytest.mark.slow
@@ -61,8 +61,8 @@ def video_times(page):
     return page.eval_on_selector_all("video", "all => all.map((video) => (video.seeking ? -1 : video.currentTime))")
 
 
-def wait_for_frames(page, *moments):
-    support.wait_for(lambda: video_times(page) == pytest.approx([(each + 0.5) / 10 for each in moments], abs=0.03))
+def wait_for_frames(page, *states):
+    support.wait_for(lambda: video_times(page) == pytest.approx([(each + 0.5) / 10 for each in states], abs=0.03))
 
 
 def plays_and_seeks(page, last):
@@ -88,7 +88,7 @@ def test_from_a_curve_to_an_episode_that_plays_and_seeks(page, seeds, review):
     page.goto(review(seeds[0]))
     expect(page.locator("#heading")).to_contain_text(MARKUP)
     page.locator(".plot").nth(1).locator(".point").first.click(force=True)
-    archive = Archive(min(seeds[0].glob("episodes/*.zip")))
+    archive = EpisodeArchive(min(seeds[0].glob("episodes/*.zip")))
     order = archive.worst_first()
     expect(page.locator(".gallery a")).to_have_count(12)
     assert [int(re.search(r"#(\d+)", text)[1]) for text in page.locator(".gallery a").all_inner_texts()] == order
@@ -97,7 +97,7 @@ def test_from_a_curve_to_an_episode_that_plays_and_seeks(page, seeds, review):
     plays_and_seeks(page, len(episode.rewards) - 1)
     readings = page.locator(".readings").all_inner_texts()
     assert float(re.search(r"speed (\S+)", readings[0])[1]) == pytest.approx(
-        episode.moments.places["speed"][5], abs=0.011
+        episode.states.frenet["speed"][5], abs=0.011
     )
     assert [float(each) for each in readings[-1].split("±")] == pytest.approx(
         [episode.critic[key][5] for key in ("q", "sigma")], abs=0.011
@@ -142,7 +142,7 @@ def test_the_report_works_from_disk_after_a_move(page, seeds, tmp_path):
     page.get_by_role("link", name="Failure map").click()
     expect(page.locator(".map canvas")).to_have_attribute("data-drawn", "12")
     page.get_by_role("link", name="Player").click()
-    archive = Archive(
+    archive = EpisodeArchive(
         moved / "episodes" / f"step-{json.loads((moved / 'run.json').read_text())['best']['step']:09d}.zip"
     )
     plays_and_seeks(page, round(archive.rows[archive.worst_first()[0]]["seconds"] * 10))

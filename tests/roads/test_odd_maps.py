@@ -110,9 +110,7 @@ def test_a_bridge_is_neither_seen_from_below_nor_driven_onto(tmp_path):
     assert not np.array_equal(views["alone"], views["crossed"])
     env = gym.make("CarlaRL/Straight-v0", town=tmp_path / "bridged.xodr", mode="eval")
     heights = []
-    support.drive(
-        env, lambda _: heights.append(env.unwrapped.driving.now.scene.ego["z"][0]) or support.Expert(env)(), 0
-    )
+    support.drive(env, lambda _: heights.append(env.unwrapped.core.state.scene.ego["z"][0]) or support.Expert(env)(), 0)
     assert set(heights) == {0}
 
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from carla_rl import CarlaRLError
 from carla_rl.env.config.files import load_task
-from carla_rl.env.route_set import course_for
+from carla_rl.env.route_set import route_set_for
 from carla_rl.roads import catalog, routes
 from carla_rl.roads.graph import SPACING
 from carla_rl.roads.rule import RouteRule
@@ -46,7 +46,7 @@ def test_routes_obey_their_rule_and_follow_the_lane_graph(town, rule):
 
 @given(towns, st.integers(0, 1000))
 def test_the_route_between_two_poses_is_no_longer_than_any_other(town, number):
-    known = course_for(load_task("Long"), town)
+    known = route_set_for(load_task("Long"), town)
     index = number % len(known.lengths)
     first = known.points[known.bounds[index]]
     last = known.points[known.bounds[index] + 500]
@@ -77,34 +77,37 @@ def test_poses_that_make_no_route_are_explained():
 )
 def test_the_ancestors_routes_run_from_their_starts_to_their_goals(task, town, real_map):
     task = load_task(task)
-    course, listed = course_for(task, catalog.load(real_map(town))), [each for each in task.listed if each.town == town]
-    assert len(course.lengths) == len(listed) > 1
-    for first, length, route in zip(course.bounds, course.lengths, listed, strict=False):
-        assert math.dist(pose(course.points[first])[:2], route.start[:2]) < 0.6
-        assert math.dist(pose(course.points[first + round(length / SPACING)])[:2], route.goal[:2]) < 1.0
+    route_set, listed = (
+        route_set_for(task, catalog.load(real_map(town))),
+        [each for each in task.listed if each.town == town],
+    )
+    assert len(route_set.lengths) == len(listed) > 1
+    for first, length, route in zip(route_set.bounds, route_set.lengths, listed, strict=False):
+        assert math.dist(pose(route_set.points[first])[:2], route.start[:2]) < 0.6
+        assert math.dist(pose(route_set.points[first + round(length / SPACING)])[:2], route.goal[:2]) < 1.0
         assert length < 2 * math.dist(route.start[:2], route.goal[:2])
 
 
 @given(towns, st.lists(st.floats(0, 0.999), min_size=5, max_size=5))
 def test_a_car_is_located_where_it_was_put(town, draws):
-    course = course_for(load_task("Long"), town)
-    places, starts = course.draw_starts(np.array([draws]), evaluating=False)
+    route_set = route_set_for(load_task("Long"), town)
+    frenet, starts = route_set.draw_starts(np.array([draws]), evaluating=False)
     bodies = np.zeros((1, 1), BODY)
     for field in ("x", "y", "yaw"):
         bodies[field] = starts[field]
-    places["index"] = np.maximum(places["index"] - 6, places["first"])
-    course.locate(places, bodies)
-    assert places["s"][0] == pytest.approx(draws[1] * (places["goal"][0] - 5), abs=0.02)
-    assert places["lateral"][0] == pytest.approx(draws[2] - 0.5, abs=0.002)
-    assert places["heading"][0] == pytest.approx(math.radians(10 * draws[3] - 5), abs=0.002)
+    frenet["index"] = np.maximum(frenet["index"] - 6, frenet["first"])
+    route_set.locate(frenet, bodies)
+    assert frenet["s"][0] == pytest.approx(draws[1] * (frenet["goal"][0] - 5), abs=0.02)
+    assert frenet["lateral"][0] == pytest.approx(draws[2] - 0.5, abs=0.002)
+    assert frenet["heading"][0] == pytest.approx(math.radians(10 * draws[3] - 5), abs=0.002)
 
 
 def test_the_target_falls_ahead_of_a_bend_to_what_the_car_can_take():
-    course = course_for(load_task("Curve"), catalog.load("Grid"))
-    for first, length in zip(course.bounds, course.lengths, strict=False):
+    route_set = route_set_for(load_task("Curve"), catalog.load("Grid"))
+    for first, length in zip(route_set.bounds, route_set.lengths, strict=False):
         route = slice(first, first + round(length / SPACING))
-        target, curvature = course.targets[route], np.abs(course.points["curvature"][route])
+        target, curvature = route_set.targets[route], np.abs(route_set.points["curvature"][route])
         assert (target**2 * curvature).max() == pytest.approx(4.0)
         assert np.diff(target**2).min() / (2 * SPACING) == pytest.approx(-4.0)
         assert target.max() == 15
-    assert set(course_for(load_task("Straight"), catalog.load("Grid")).targets) == {15}
+    assert set(route_set_for(load_task("Straight"), catalog.load("Grid")).targets) == {15}

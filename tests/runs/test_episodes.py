@@ -10,13 +10,13 @@ from hypothesis.extra.numpy import arrays
 import carla_rl
 from carla_rl.env.config.files import load_task
 from carla_rl.env.expert import Heedless
-from carla_rl.evaluation import metrics as scores
-from carla_rl.evaluation.envs import Track
+from carla_rl.evaluation import metrics
+from carla_rl.evaluation.envs import EvalEnvs
 from carla_rl.evaluation.frames import frames
 from carla_rl.review import views
 from carla_rl.runs import tables
-from carla_rl.runs.episode_archive import Archive, store
-from carla_rl.runs.seeds import Seeds
+from carla_rl.runs.episode_archive import EpisodeArchive, store
+from carla_rl.runs.seeds import SeedSet
 
 
 @given(arrays(float, st.tuples(st.integers(0, 20), st.integers(1, 4)), elements=st.floats(-1e7, 1e7) | st.just(np.inf)))
@@ -27,16 +27,16 @@ def test_tables_keep_numbers_to_their_resolution(values):
 
 
 def test_a_stored_episode_is_small_and_gives_the_same_video_and_figures(tmp_path):
-    task, seed = load_task("Town", {"max_steps": 120, "traffic": {"density": "dense"}}), Seeds.VALIDATION.first(0)
-    driven = Track(task, None, 4).drive(Heedless, seed)
+    task, seed = load_task("Town", {"max_steps": 120, "traffic": {"density": "dense"}}), SeedSet.VALIDATION.first(0)
+    driven = EvalEnvs(task, None, 4).drive(Heedless, seed)
     about = {"task": task.as_dict(), "first_seed": str(seed)}
-    store(tmp_path / "a.zip", about, list(map(scores.row, driven)), driven)
-    archive = Archive(tmp_path / "a.zip")
+    store(tmp_path / "a.zip", about, list(map(metrics.row, driven)), driven)
+    archive = EpisodeArchive(tmp_path / "a.zip")
     stored = archive.episodes(range(4))
     assert (tmp_path / "a.zip").stat().st_size < 300 * sum(len(each.rewards) for each in driven)
     for ours, theirs in zip(stored, driven, strict=True):
-        assert scores.row(ours) == pytest.approx(scores.row(theirs), abs=0.01)
-        assert np.array_equal(ours.moments.scene.lights, theirs.moments.scene.lights)
+        assert metrics.row(ours) == pytest.approx(metrics.row(theirs), abs=0.01)
+        assert np.array_equal(ours.states.scene.lights, theirs.states.scene.lights)
         assert np.array_equal(ours.others["slot"], theirs.others["slot"])
     assert len(stored[0].others) > 100
     for ours, theirs in zip(frames(stored[0], "a"), frames(driven[0], "a"), strict=True):
@@ -48,7 +48,7 @@ def test_a_stored_episode_is_small_and_gives_the_same_video_and_figures(tmp_path
 
 
 def test_training_stores_every_validation_episode_with_the_critics_opinion(finished_run):
-    (archive,) = map(Archive, finished_run.glob("episodes/step-*.zip"))
+    (archive,) = map(EpisodeArchive, finished_run.glob("episodes/step-*.zip"))
     episodes = archive.episodes(archive.worst_first())
     assert np.mean([each.rewards.sum() for each in episodes]) == pytest.approx(
         archive.about["scores"]["return_mean"], abs=0.01
@@ -63,5 +63,5 @@ def test_training_stores_every_validation_episode_with_the_critics_opinion(finis
 def test_evaluate_keeps_each_result_beside_the_others(run_copy):
     for change in ("task.target_speed=15", "task.target_speed=9", "task.target_speed=9"):
         support.scores(run_copy, "--episodes", 3, "--set", change)
-    archives = [Archive(path) for path in run_copy.glob("episodes/test-*.zip")]
+    archives = [EpisodeArchive(path) for path in run_copy.glob("episodes/test-*.zip")]
     assert sorted((each.task.target_speed, len(each.rows)) for each in archives) == [(9, 3), (15, 3)]

@@ -13,10 +13,10 @@ from hypothesis import strategies as st
 
 from carla_rl import CarlaRLError, Expert, load_policy
 from carla_rl.env.config.files import load_task
-from carla_rl.evaluation.envs import Track
+from carla_rl.evaluation.envs import EvalEnvs
 from carla_rl.roads import catalog
 from carla_rl.runs import episode
-from carla_rl.runs.episode_archive import Archive
+from carla_rl.runs.episode_archive import EpisodeArchive
 from carla_rl.sim.carla.address import Server
 from carla_rl.sim.perspective import frame, perspective_of
 from carla_rl.sim.scene import START, Kind, bodies_at
@@ -51,15 +51,13 @@ def test_the_mounting_is_a_setting(key):
 def test_each_image_from_a_server_is_that_of_its_own_tick(lite):
     options = {"obs": "camera", "town": "Grid", "mode": "eval", "traffic": {"vehicles": 30, "signals": True}}
     with gym.make("CarlaRL/Straight-v0", server=lite().address, **options) as env:
-        driving, expert = env.unwrapped.driving, Expert(env)
+        core, expert = env.unwrapped.core, Expert(env)
         for seed in range(2):
             observation, _ = env.reset(seed=seed)
             for _ in range(40):
                 earlier, observation = observation, env.step(expert() + np.array([0, 0.1], np.float32))[0]
-                scene = driving.now.scene
-                drawn = perspective_of(driving.simulator.town).from_ego(
-                    driving.task.camera, scene.bodies[0], scene.lights[0]
-                )
+                scene = core.state.scene
+                drawn = perspective_of(core.simulator.town).from_ego(core.task.camera, scene.bodies[0], scene.lights[0])
                 own, stale = (
                     np.abs(each["camera"].transpose(1, 2, 0) - drawn.astype(float)).mean()
                     for each in (observation, earlier)
@@ -93,8 +91,8 @@ def test_weather_names_are_carlas_and_need_a_server():
 def test_only_the_worst_episodes_keep_their_images(lite, monkeypatch):
     monkeypatch.setattr(episode, "MOST_PICTURED", 2)
     task = load_task("Straight", {"obs": "camera", "max_steps": 5})
-    with contextlib.closing(Track(task, Server.parse(lite().address), 5)) as track:
-        episodes = sorted(track.drive(Expert, 0), key=lambda each: each.merit)
+    with contextlib.closing(EvalEnvs(task, Server.parse(lite().address), 5)) as track:
+        episodes = sorted(track.drive(Expert, 0), key=lambda each: each.rank)
     assert [len(each.images.get("front", ())) for each in episodes] == [6, 6, 0, 0, 0]
 
 
@@ -106,7 +104,7 @@ def test_a_run_on_a_servers_camera_films_its_own_images_with_the_chase_camera(li
     with av.open(str(next(tmp_path.glob("run/videos/*.mp4")))) as container:
         picture = next(container.decode(video=0)).to_ndarray(format="rgb24")
     assert 10 < picture[:360, 300:800].mean() < 60  # a redrawn one would be in daylight
-    (stored,) = Archive(next(tmp_path.glob("run/episodes/*.zip"))).episodes([0])
+    (stored,) = EpisodeArchive(next(tmp_path.glob("run/episodes/*.zip"))).episodes([0])
     assert {name: each.shape for name, each in stored.at(0).scene.pictures.items()} == {
         "front": (1, 48, 96, 3),
         "chase": (1, 360, 800, 3),

@@ -33,7 +33,7 @@ def make(server, task="Straight", **options):
 
 
 def town_of(env):
-    return env.unwrapped.driving.simulator.town
+    return env.unwrapped.core.simulator.town
 
 
 def actors(world):
@@ -85,10 +85,10 @@ def test_a_reset_meets_the_roads_height_and_slope_even_at_survey_coordinates(lit
     with make(lite(), town=path, spawn={"max_tries": 1}) as env:
         for seed in range(6):
             env.reset(seed=seed)
-            now = env.unwrapped.driving.now
-            point = now.course.points[now.places["index"][0]]
-            assert now.scene.ego["z"][0] == pytest.approx(point["z"], abs=0.1)
-            assert now.scene.ego["slope"][0] == pytest.approx(point["slope"], abs=0.01)
+            state = env.unwrapped.core.state
+            point = state.route_set.points[state.frenet["index"][0]]
+            assert state.scene.ego["z"][0] == pytest.approx(point["z"], abs=0.1)
+            assert state.scene.ego["slope"][0] == pytest.approx(point["slope"], abs=0.01)
             assert support.drive(env, Expert(env), seed)[2][-1]["is_success"]
 
 
@@ -214,7 +214,7 @@ def test_a_thousand_resets_load_once_and_leave_everything_flat(lite):
             env.reset()
             env.step(np.ones(2))
         gc.collect()
-        ids = {actor.id for actor in env.unwrapped.driving.simulator._connection.world.get_snapshot()}
+        ids = {actor.id for actor in env.unwrapped.core.simulator._connection.world.get_snapshot()}
         return (
             ids,
             [(each.num_fds(), each.num_threads()) for each in processes],

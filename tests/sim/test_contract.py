@@ -13,7 +13,7 @@ import support
 
 from carla_rl import Expert
 from carla_rl.env.config.files import load_task
-from carla_rl.env.factory import open_simulator
+from carla_rl.env.factory import make_simulator
 from carla_rl.roads.town import Signal
 from carla_rl.sim.carla.address import Server
 from carla_rl.sim.scene import CAR_EXTENTS, START, Kind, Light
@@ -47,7 +47,7 @@ def simulator(server):
     with contextlib.ExitStack() as stack:
 
         def make(town="Ring", **changes):
-            opened = open_simulator(1, load_task("Straight", changes), town, server, evaluating=True)
+            opened = make_simulator(1, load_task("Straight", changes), town, server, evaluating=True)
             return stack.enter_context(contextlib.closing(opened))
 
         yield make

@@ -23,7 +23,7 @@ def make(server, task, **options):
 
 
 def scene(env):
-    return env.unwrapped.driving.now.scene
+    return env.unwrapped.core.state.scene
 
 
 def test_traffic_is_driven_by_batched_controls_and_behaves_as_on_the_built_in_simulator(lite, monkeypatch):
@@ -60,7 +60,7 @@ def test_a_reset_seeds_the_lights_and_their_states_are_the_servers(lite, monkeyp
         assert np.array_equal(first, again)
         assert not np.array_equal(first, other)
         monkeypatch.setattr(Lights, "show", lambda *_: None)
-        for light in env.unwrapped.driving.simulator._connection.lights:
+        for light in env.unwrapped.core.simulator._connection.lights:
             light.set_state(carla.TrafficLightState.Yellow)
         env.step(np.zeros(2))
         assert (scene(env).lights == Light.YELLOW).all()
@@ -91,6 +91,6 @@ def test_the_traffic_manager_drives_with_a_port_for_each_server(request, lite):
             assert np.median(np.hypot(cars["x"] - start["x"], cars["y"] - start["y"])) > 15
             assert (np.hypot(cars["vx"], cars["vy"]) > 3).sum() >= 4
         with make(lite(), "Town", **options) as second:
-            ports = {each.unwrapped.driving.simulator._connection.manager.get_port() for each in (env, second)}
+            ports = {each.unwrapped.core.simulator._connection.manager.get_port() for each in (env, second)}
         assert len(ports) == 2
     return None

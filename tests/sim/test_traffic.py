@@ -16,7 +16,7 @@ from carla_rl.sim import vehicle
 from carla_rl.sim.scene import Kind, Light
 from carla_rl.sim.traffic import rules, sight
 from carla_rl.sim.traffic.lights import Cycle
-from carla_rl.sim.traffic.settings import Traffic
+from carla_rl.sim.traffic.settings import TrafficConfig
 
 FAULTS = ("car_collisions", "walker_collisions", "signals_run", "jams")
 
@@ -27,21 +27,23 @@ def shows(observation, channel):
 
 @pytest.mark.parametrize("town", ["Grid", "Ring", "Roundabout", "Village", "Town10HD"])
 def test_traffic_flows_without_collisions_or_jams(town, real_map):
-    result = census(real_map(town) if "Town" in town else town, Traffic(vehicles=50, walkers=100, signals=True), 300)
+    result = census(
+        real_map(town) if "Town" in town else town, TrafficConfig(vehicles=50, walkers=100, signals=True), 300
+    )
     assert [result[fault] for fault in FAULTS] == [0] * 4
     assert result["cars"] == 50
     assert result["km"] > 50 * 300 * 1.5 / 1000
 
 
 def test_the_census_sees_what_goes_wrong(monkeypatch):
-    settings = Traffic(density="dense", signals=True, crossing_every=20)
+    settings = TrafficConfig(density="dense", signals=True, crossing_every=20)
     with monkeypatch.context() as patch:
         patch.setattr(sight, "scan", lambda worlds, bodies, cars, *_: cars["limit"].fill(np.inf))
         patch.setattr(rules, "obey", lambda *_: None)
         blind = census("Grid", settings, 90)
     assert min(blind["car_collisions"], blind["walker_collisions"]) > 0
     monkeypatch.setattr(Cycle, "states", lambda self, clock: np.zeros((1, len(self._group)), np.int8))
-    assert census("Grid", Traffic(vehicles=10, signals=True), 300)["jammed_at_end"] == 10
+    assert census("Grid", TrafficConfig(vehicles=10, signals=True), 300)["jammed_at_end"] == 10
 
 
 def test_drivers_differ_in_speed_and_gap_and_queue_behind_the_ego():
@@ -49,8 +51,8 @@ def test_drivers_differ_in_speed_and_gap_and_queue_behind_the_ego():
         "CarlaRL/Lane-v0", obs="vector", traffic={"vehicles": 60}, max_steps=900, endings={"blocked_seconds": 99}
     )
     infos = support.drive(env, lambda _: (-1, 0), 1)[2]
-    driving = env.unwrapped.driving
-    cars, bodies = driving.traffic.cars[0, 1:], driving.now.scene.bodies[0, 1:]
+    core = env.unwrapped.core
+    cars, bodies = core.traffic.cars[0, 1:], core.state.scene.bodies[0, 1:]
     waiting = cars["speed"] < 0.1
     assert infos[-1]["ending"] == "time_limit"
     assert waiting.sum() >= 3
@@ -61,7 +63,7 @@ def test_drivers_differ_in_speed_and_gap_and_queue_behind_the_ego():
 
 def test_walkers_keep_to_the_pavements_unless_they_cross():
     for every, crossing in ((1e9, False), (20, True)):
-        world = Unattended("Grid", Traffic(walkers=40, crossing_every=every), 0)
+        world = Unattended("Grid", TrafficConfig(walkers=40, crossing_every=every), 0)
         town, walkers, nearest = world.simulator.town, world.scene.bodies[0, 1:], []
         lanes = np.concatenate([town.centre_line(lane) for lane in town.driving_lanes])
         start = walkers.copy()
@@ -119,7 +121,7 @@ def test_a_stop_sign_is_drawn_obeyed_and_scored(tmp_path):
     assert infos[-1]["is_success"]
     assert support.drive(env, Heedless(env), 0)[2][-1]["ending"] == "red_light"
 
-    others = census(path, Traffic(vehicles=6, signals=True), 200)
+    others = census(path, TrafficConfig(vehicles=6, signals=True), 200)
     assert [others[fault] for fault in FAULTS] == [0] * 4
     assert others["km"] > 5  # so they came back from the dead ends
     listed = 'task.listed=[{town="map", start=[100,1.75,0], goal=[300,1.75,0]}]'
@@ -149,45 +151,45 @@ def test_the_expert_gets_through_where_a_heedless_driver_does_not(task, most):
 def at_speed(wanted):
     """Steers like the expert, at the speed that `wanted` makes of the situation."""
 
-    def driver_for(env):
-        expert, now = Expert(env), env.unwrapped.driving.now
+    def make_driver(env):
+        expert, state = Expert(env), env.unwrapped.core.state
 
         def drive(_):
-            speed, actions = now.places["speed"], expert()
-            actions[:, 0] = vehicle.pedal_to_follow((wanted(now) - speed) / 0.3, speed, wanted(now), 0 * speed).clip(
-                -1, 1
-            )
+            speed, actions = state.frenet["speed"], expert()
+            actions[:, 0] = vehicle.pedal_to_follow(
+                (wanted(state) - speed) / 0.3, speed, wanted(state), 0 * speed
+            ).clip(-1, 1)
             return actions
 
         return drive
 
-    return driver_for
+    return make_driver
 
 
 @pytest.mark.parametrize(("task", "town"), [("Junction", "Grid"), ("Roundabout", "Roundabout")])
 def test_creeping_through_blindly_is_no_success(task, town):
-    creeping = at_speed(lambda now: np.full(len(now.places), 2.0))
+    creeping = at_speed(lambda state: np.full(len(state.frenet), 2.0))
     assert support.expert_scores(task, town, 30, driver=creeping)["success_rate"] < 0.2
 
 
 def test_keeping_a_long_gap_is_no_failure():
-    careful = at_speed(lambda now: ((now.clearance - 4) / 2).clip(0, 10))
+    careful = at_speed(lambda state: ((state.clearance - 4) / 2).clip(0, 10))
     assert support.expert_scores("Follow", "Ring", 30, driver=careful)["success_rate"] == 1
 
 
 def test_an_ego_that_lingers_before_a_junction_holds_nobody_up():
     envs = gym.make_vec("CarlaRL/Junction-v0", 30, mode="eval", obs="vector", endings={"blocked_seconds": 99})
     envs.reset(seed=0)
-    driver, waits = at_speed(lambda now: 4.0 * (now.places["s"] < 28))(envs), []
+    driver, waits = at_speed(lambda state: 4.0 * (state.frenet["s"] < 28))(envs), []
     for _ in range(350):
         envs.step(driver(None))
-        waits.append(envs.unwrapped.driving.traffic.cars["waited"][:, 1:].max())
+        waits.append(envs.unwrapped.core.traffic.cars["waited"][:, 1:].max())
     assert max(waits) < 25
     assert (np.array(waits[-50:]) < 10).all()
 
 
 def test_a_wreck_is_cleared_away():
-    world = Unattended("Ring", Traffic(vehicles=3), 0)
+    world = Unattended("Ring", TrafficConfig(vehicles=3), 0)
     wreck = world.scene.bodies[0, 1].copy()
     for _ in range(152):
         world.simulator.motions["speed"][0, 1] = 0
@@ -217,7 +219,7 @@ def test_densities_are_nocrashs_and_the_manager_needs_a_server():
     for density, counts in (("empty", (1, 0)), ("regular", (21, 50)), ("dense", (101, 250))):
         env = gym.make("CarlaRL/Town-v0", traffic={"density": density})
         env.reset(seed=0)
-        kinds = env.unwrapped.driving.now.scene.bodies["kind"]
+        kinds = env.unwrapped.core.state.scene.bodies["kind"]
         assert ((kinds == Kind.VEHICLE).sum(), (kinds == Kind.WALKER).sum()) == counts
     with pytest.raises(CarlaRLError, match="Traffic Manager needs a server"):
         gym.make("CarlaRL/Town-v0", traffic={"driver": "manager"})

@@ -5,7 +5,7 @@ import hashlib
 import numpy as np
 import pytest
 
-from carla_rl.agents import serialization as weights
+from carla_rl.agents import serialization
 from carla_rl.agents.config import USED_ONLY_BY
 from carla_rl.env.config.files import load_task
 from carla_rl.env.gym_env import DrivingVectorEnv
@@ -110,7 +110,7 @@ def fingerprint(change):
         while shared.update_is_due:
             learner.update(shared.progress)
     learner.snapshot()
-    learnt = weights.decode("learner", shared.snapshot.read()[1], "")[0]
+    learnt = serialization.decode("learner", shared.snapshot.read()[1], "")[0]
     return learnt[min(name for name in learnt if name.startswith("networks.policy.actor"))].tobytes()
 
 

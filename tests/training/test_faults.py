@@ -170,7 +170,7 @@ def test_children_stuck_on_a_frozen_server_exit_when_the_supervisor_is_killed(li
 
 
 def test_a_child_that_never_lets_go_of_the_interpreter_exits_with_its_parent():
-    child = "from carla_rl.training import machine; machine.end_with_parent(); print(flush=True); sum(range(10**15))"
+    child = "from carla_rl.training import machine; resources.end_with_parent(); print(flush=True); sum(range(10**15))"
     parent = f"import subprocess, sys; subprocess.run([sys.executable, '-c', {child!r}])"
     with psutil.Popen([sys.executable, "-c", parent], stdout=subprocess.PIPE) as process:
         process.stdout.readline()

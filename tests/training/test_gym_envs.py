@@ -11,8 +11,8 @@ from support import settings
 
 import carla_rl
 from carla_rl import CarlaRLError, evaluate, train
-from carla_rl.agents.spaces import Layout
-from carla_rl.env.config.gym_env import Foreign
+from carla_rl.agents.spaces import SpaceSpec
+from carla_rl.env.config.gym_env import GymEnvConfig
 from carla_rl.runs.metrics import read_rows
 
 QUICK = settings(
@@ -82,7 +82,7 @@ def test_what_is_unsupported_is_refused_by_name(arguments, message):
 
 
 def test_infinite_bounds_take_the_limit_and_our_own_ids_are_tasks(capsys):
-    actions = Foreign(id="Unbounded-v0", action_limit=3).spaces()[1]
+    actions = GymEnvConfig(id="Unbounded-v0", action_limit=3).spaces()[1]
     assert (actions.low.tolist(), actions.high.tolist()) == ([0, -3], [3, 3])
     train.main(["--env", "CarlaRL/Curve-v0", "--print-config"])
     assert 'name = "Curve"' in capsys.readouterr().out
@@ -91,10 +91,10 @@ def test_infinite_bounds_take_the_limit_and_our_own_ids_are_tasks(capsys):
 def test_odd_spaces_and_options_are_read_rightly(capsys):
     actions = gym.spaces.Box(-0.1, 0.1, (1,), np.float64)
     for shape, planes in {(10, 10, 16): (16, 10, 10), (4, 84, 84): (4, 84, 84), (96, 64, 3): (3, 96, 64)}.items():
-        layout = Layout.of(gym.spaces.Box(0, 255, shape, np.uint8), actions, {})
-        assert layout.fields[0].planes == planes
-    assert all(action in actions for action in layout.to_env(np.array([[-1.0], [1.0]])))
+        space_spec = SpaceSpec.of(gym.spaces.Box(0, 255, shape, np.uint8), actions, {})
+        assert space_spec.fields[0].planes == planes
+    assert all(action in actions for action in space_spec.to_env(np.array([[-1.0], [1.0]])))
     with pytest.raises(CarlaRLError, match="empty Dict"):
-        Layout.of(gym.spaces.Dict(), actions, {})
+        SpaceSpec.of(gym.spaces.Dict(), actions, {})
     train.main(["--env", "Pendulum-v1", *settings(env__options__g="inf"), "--print-config"])
     assert "options = { g = inf }" in capsys.readouterr().out

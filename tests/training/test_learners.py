@@ -10,26 +10,31 @@ import pytest
 import safetensors.torch
 import support
 import torch
-from small_agents import agent, layout_of, learn, random_transitions
+from small_agents import agent, learn, random_transitions, space_spec_of
 from support import TINY, settings
 
-from carla_rl.agents.algorithms import METHODS
-from carla_rl.agents.distributed import Team
+from carla_rl.agents.algorithms import ALGORITHMS
+from carla_rl.agents.distributed import DistributedContext
 from carla_rl.agents.replay.buffer import combine
 from carla_rl.agents.spaces import Field
 
-LAYOUT = layout_of(Field("image", (1, 8, 8), (8,)), Field("state", (3,)))
+LAYOUT = space_spec_of(Field("image", (1, 8, 8), (8,)), Field("state", (3,)))
 two_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 
 
-def trained(team, device):
+def trained(distributed, device):
     """Every method's state after six updates on this learner's share of the same batches."""
     states = {}
-    for algo in METHODS:
-        made = agent(algo, LAYOUT, device, team, observation={"normalise": True}, precision="fp32")
+    for algo in ALGORITHMS:
+        made = agent(algo, LAYOUT, device, distributed, observation={"normalise": True}, precision="fp32")
         rng = np.random.default_rng(0)
         for _ in range(6):
-            learn(made, combine([random_transitions(LAYOUT, rng, 32)], np.arange(32) * team.size // 32 == team.rank))
+            learn(
+                made,
+                combine(
+                    [random_transitions(LAYOUT, rng, 32)], np.arange(32) * distributed.size // 32 == distributed.rank
+                ),
+            )
         states.update({f"{algo}.{name}": value.clone() for name, value in made.snapshot().items()})
     return states
 
@@ -41,7 +46,7 @@ def test_two_learners_with_half_a_batch_each_stay_identical_and_match_one(device
         for rank in range(2)
     ]
     try:
-        whole = trained(Team(), device)
+        whole = trained(DistributedContext(), device)
         assert [each.wait(support.PATIENCE) for each in learners] == [0, 0]
     finally:
         for each in learners:
@@ -79,6 +84,6 @@ def test_two_learners_learn_survive_the_loss_of_either_and_resume_as_one(device,
 if __name__ == "__main__":
     own_rank, kind, folder = int(sys.argv[1]), sys.argv[2], sys.argv[3]
     own_device = torch.device(kind, own_rank) if kind == "cuda" else torch.device(kind)
-    joined = Team.join(own_rank, 2, f"{folder}/meeting", own_device)
+    joined = DistributedContext.join(own_rank, 2, f"{folder}/meeting", own_device)
     safetensors.torch.save_file(trained(joined, own_device), f"{folder}/{own_rank}")
     torch.distributed.destroy_process_group()

@@ -11,7 +11,7 @@ import support
 from support import TINY, settings
 
 from carla_rl import CarlaRLError, train
-from carla_rl.agents import serialization as weights
+from carla_rl.agents import serialization
 from carla_rl.runs.metrics import read_rows
 
 OFTEN = settings(checkpoint__seconds=0.3)
@@ -93,7 +93,7 @@ def test_a_supervised_run_resumes_and_its_children_never_outlive_it(stop, status
     support.wait_for(lambda: all(map(support.is_gone, children)))  # and with them the last hold on shared memory
 
     saved = checkpoints(run.out)[-1]
-    done, updates = steps(saved), weights.decode("learner", learner(saved), "")[1]["updates"]
+    done, updates = steps(saved), serialization.decode("learner", learner(saved), "")[1]["updates"]
     resumed = trainer("--resume", run.out, "--steps", done + 800, "--actors", 2)
     assert f"Resuming at step {done:,} and update {updates:,}" in resumed.ends_with(0)
     record = resumed.record

@@ -9,7 +9,7 @@ from carla_rl import CarlaRLError, train
 from carla_rl.env.config.files import load_task
 from carla_rl.settings import tomllib
 from carla_rl.training.config.schema import Config
-from carla_rl.training.runtime import resources as machine
+from carla_rl.training.runtime import resources
 
 
 @pytest.fixture
@@ -211,7 +211,7 @@ def test_bad_input_exits_with_status_2_and_one_line():
 
 def test_defaults_follow_the_machine(resolved, monkeypatch):
     for cores, memory, actors, replay in ((2, 4e9, 1, 149_000), (64, 500e9, 4, 300_000)):
-        monkeypatch.setattr(machine, "cores", lambda cores=cores: cores)
-        monkeypatch.setattr(machine, "memory", lambda memory=memory: int(memory))
+        monkeypatch.setattr(resources, "cores", lambda cores=cores: cores)
+        monkeypatch.setattr(resources, "memory", lambda memory=memory: int(memory))
         config = resolved("--task", "Straight")
         assert (config["actors"], config["collect"]["replay_size"]) == (actors, pytest.approx(replay, abs=1000))

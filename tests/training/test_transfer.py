@@ -9,7 +9,7 @@ from safetensors.numpy import load_file
 from carla_rl import CarlaRLError, load_policy
 from carla_rl.env.config.files import load_task
 from carla_rl.sim import vehicle
-from carla_rl.sim.settings import Vehicle
+from carla_rl.sim.settings import VehicleConfig
 
 OTHER = {
     "throttle": 0.75,
@@ -44,33 +44,35 @@ def test_a_randomised_car_spans_its_bounds_by_the_seed_and_only_in_training():
             "CarlaRL/Curve-v0", 300, obs="vector", mode=mode, vehicle={"throttle": 0.5}, randomise=spread
         )
         envs.reset(seed=seed)
-        motions = envs.driving.simulator.motions[:, 0]
-        return np.stack([motions[f"more_{name}"] for name in Vehicle.model_fields], 1) + vehicle.traits(Vehicle())
+        motions = envs.core.simulator.motions[:, 0]
+        return np.stack([motions[f"more_{name}"] for name in VehicleConfig.model_fields], 1) + vehicle.traits(
+            VehicleConfig()
+        )
 
     drawn = traits("train", 0)
     assert drawn.min(0) == pytest.approx([0.35, 0.7, 0.8, 0.7, 0.075, 0, 0.7], abs=0.02)
     assert drawn.max(0) == pytest.approx([0.65, 1.3, 1.2, 1.3, 0.225, 0.4, 1.3], abs=0.02)
     assert np.array_equal(drawn, traits("train", 0))
-    assert np.allclose(traits("eval", 0), vehicle.traits(Vehicle(throttle=0.5)))
+    assert np.allclose(traits("eval", 0), vehicle.traits(VehicleConfig(throttle=0.5)))
 
 
 def test_a_task_takes_the_values_of_a_vehicle_file_beside_it_and_names_a_bad_one(tmp_path):
     (tmp_path / "mine.toml").write_text('vehicle = "van.toml"')
-    for text, problem in ((None, "cannot read the vehicle file"), ("", "sets nothing"), ("trottle = 1", "'throttle'")):
+    for text, env_spec in ((None, "cannot read the vehicle file"), ("", "sets nothing"), ("trottle = 1", "'throttle'")):
         if text is not None:
             (tmp_path / "van.toml").write_text(text)
-        with pytest.raises(CarlaRLError, match=problem):
+        with pytest.raises(CarlaRLError, match=env_spec):
             load_task(tmp_path / "mine.toml")
     (tmp_path / "van.toml").write_text("throttle = 0.5")
-    assert load_task(tmp_path / "mine.toml", {"vehicle": {"brake": 2}}).vehicle == Vehicle(throttle=0.5, brake=2)
-    assert load_task("Curve", {"vehicle": tmp_path / "van.toml"}).vehicle == Vehicle(throttle=0.5)
+    assert load_task(tmp_path / "mine.toml", {"vehicle": {"brake": 2}}).vehicle == VehicleConfig(throttle=0.5, brake=2)
+    assert load_task("Curve", {"vehicle": tmp_path / "van.toml"}).vehicle == VehicleConfig(throttle=0.5)
 
 
 def test_calibrate_recovers_another_car_and_the_built_in_simulator_then_drives_like_it(lite, tmp_path):
-    (tmp_path / "true.toml").write_text(Vehicle(**OTHER).as_toml())
+    (tmp_path / "true.toml").write_text(VehicleConfig(**OTHER).as_toml())
     server, out = lite("--vehicle", tmp_path / "true.toml"), tmp_path / "new" / "fitted.toml"
     report = support.command("calibrate", "--server", server.address, "--out", out).stdout
-    assert Vehicle.read(out).as_dict() == pytest.approx(OTHER, abs=0.05)
+    assert VehicleConfig.read(out).as_dict() == pytest.approx(OTHER, abs=0.05)
     for line in [line for line in report.splitlines() if line.startswith("held-out")]:
         before, after = map(float, line.split()[-2:])
         assert after < before / 5
@@ -96,8 +98,8 @@ def test_a_run_starts_from_a_policy_keeps_it_while_the_critics_learn_and_resumes
     assert all(np.array_equal(start[name], held[name]) for name in start)
     assert [load_policy(out).task[key] for key in ("name", "obs")] == ["Lane", "vector"]
 
-    for change, problem in ((["--obs", "bev"], "observation"), (["--algo", "td3"], "it has dsac, and the run td3")):
-        assert problem in support.command("train", "--init-from", run_copy, *change, status=2).stderr
+    for change, env_spec in ((["--obs", "bev"], "observation"), (["--algo", "td3"], "it has dsac, and the run td3")):
+        assert env_spec in support.command("train", "--init-from", run_copy, *change, status=2).stderr
     assert 'name = "Straight"' in support.command("train", "--init-from", run_copy, "--print-config").stdout
     run_copy.rename(tmp_path / "gone")
     assert "no such file" in support.command("train", "--init-from", run_copy, status=2).stderr

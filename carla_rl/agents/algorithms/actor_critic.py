@@ -13,12 +13,12 @@ from typing import ClassVar, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from carla_rl.agents.algorithms.base import Algorithm, Batch, Learnt, follow
+from carla_rl.agents.algorithms.base import Algorithm, Batch, UpdateInfo, polyak_update
 from carla_rl.agents.networks.actors import GaussianActor, PolicyNetwork
 from carla_rl.agents.networks.critics import Critics
 
 
-class Fit(NamedTuple):
+class CriticLoss(NamedTuple):
     """How the critics fit their targets; each is (critics, batch)."""
 
     losses: Tensor
@@ -27,8 +27,8 @@ class Fit(NamedTuple):
     sigma: Tensor | None = None
 
 
-def squared_error(q: Tensor, target: Tensor) -> Fit:
-    return Fit((q - target).square(), q, target)
+def squared_error(q: Tensor, target: Tensor) -> CriticLoss:
+    return CriticLoss((q - target).square(), q, target)
 
 
 class ActorCritic(Algorithm[Batch]):
@@ -36,20 +36,20 @@ class ActorCritic(Algorithm[Batch]):
     OUTPUTS: ClassVar[int] = 1  # 2 for a critic that also predicts σ
 
     def build(self) -> None:
-        self.policy = PolicyNetwork(self.design)
+        self.policy = PolicyNetwork(self.policy_spec)
         self.critics = self.make_critics()
         self.target_policy = copy.deepcopy(self.policy).requires_grad_(False)
         self.target_policy.encoder.normaliser = self.policy.encoder.normaliser
         self.target_critics = copy.deepcopy(self.critics).requires_grad_(False)
 
     def make_critics(self) -> Critics:
-        inputs = self.policy.encoder.size + self.design.layout.actions
-        return Critics(self.CRITICS, inputs, self.OUTPUTS, self.design.network)
+        inputs = self.policy.encoder.size + self.policy_spec.space_spec.actions
+        return Critics(self.CRITICS, inputs, self.OUTPUTS, self.policy_spec.network)
 
-    def equip(self) -> None:
+    def make_optimizers(self) -> None:
         rate = self.settings.learning_rate
-        self.critic_optimiser = self.adam([*self.critics.parameters(), *self.policy.encoder.parameters()], rate)
-        self.actor_optimiser = self.adam(self.policy.actor.parameters(), rate)
+        self.critic_optimizer = self.adam([*self.critics.parameters(), *self.policy.encoder.parameters()], rate)
+        self.actor_optimizer = self.adam(self.policy.actor.parameters(), rate)
 
     def start_from(self, policy: PolicyNetwork) -> None:
         super().start_from(policy)
@@ -69,32 +69,32 @@ class ActorCritic(Algorithm[Batch]):
         return self.policy.encoder(batch.observation), self.target_policy.encoder(batch.next_observation)
 
     @abc.abstractmethod
-    def fit(self, batch: Batch, features: Tensor, next_features: Tensor) -> Fit:
+    def critic_loss(self, batch: Batch, features: Tensor, next_features: Tensor) -> CriticLoss:
         """The critics' loss. `next_features` come from the target encoder, without gradient."""
 
     @abc.abstractmethod
-    def improve(self, features: Tensor) -> dict[str, Tensor]:
+    def update_actor(self, features: Tensor) -> dict[str, Tensor]:
         """One step of the actor. Returns scalars to log."""
 
-    def update(self, batch: Batch) -> Learnt:
-        self.policy.encoder.observe(batch.observation, self.team)
+    def update(self, batch: Batch) -> UpdateInfo:
+        self.policy.encoder.observe(batch.observation, self.distributed)
         held = self.updates < self.settings.held_updates
         with torch.set_grad_enabled(not held):
             features, next_features = self.encode(batch)
-        fit = self.fit(batch, features, next_features)
-        self.descend(self.critic_optimiser, (fit.losses * batch.weight).mean(1).sum())
-        errors = (fit.target - fit.q.detach()).abs().mean(0)
-        scalars = {"q": fit.q.detach().mean(), "td_error": errors.mean()}
-        if fit.sigma is not None:
-            scalars["sigma"] = fit.sigma.detach().mean()
+        critic_loss = self.critic_loss(batch, features, next_features)
+        self.optimizer_step(self.critic_optimizer, (critic_loss.losses * batch.weight).mean(1).sum())
+        errors = (critic_loss.target - critic_loss.q.detach()).abs().mean(0)
+        scalars = {"q": critic_loss.q.detach().mean(), "td_error": errors.mean()}
+        if critic_loss.sigma is not None:
+            scalars["sigma"] = critic_loss.sigma.detach().mean()
         if self.updates % self.settings.delay == 0:
-            scalars.update({} if held else self.improve(features.detach()))
-            follow(self.target_policy, self.policy, self.settings.tau)
-            follow(self.target_critics, self.critics, self.settings.tau)
-        return Learnt(scalars, errors)
+            scalars.update({} if held else self.update_actor(features.detach()))
+            polyak_update(self.target_policy, self.policy, self.settings.tau)
+            polyak_update(self.target_critics, self.critics, self.settings.tau)
+        return UpdateInfo(scalars, errors)
 
 
-class Deterministic(ActorCritic):
+class DeterministicActorCritic(ActorCritic):
     """The actor maximises the lowest Q(s, π(s))."""
 
     def smoothed_action(self, next_features: Tensor) -> Tensor:
@@ -102,13 +102,13 @@ class Deterministic(ActorCritic):
         action, bound = self.target_policy.actor(next_features), self.settings.smoothing_clip
         return (action + (self.settings.smoothing * self.randn(*action.shape)).clamp(-bound, bound)).clamp(-1, 1)
 
-    def improve(self, features: Tensor) -> dict[str, Tensor]:
+    def update_actor(self, features: Tensor) -> dict[str, Tensor]:
         loss = -self.estimate(features, self.policy.actor(features))[0].mean()
-        self.descend(self.actor_optimiser, loss)
+        self.optimizer_step(self.actor_optimizer, loss)
         return {"actor_loss": loss.detach()}
 
 
-class Soft(ActorCritic):
+class SoftActorCritic(ActorCritic):
     """The actor minimises α log π(a) − Q(s, a), with the lowest Q. log α minimises −log α·(log π + H)."""
 
     NOISE_BOUND: ClassVar[float] = math.inf
@@ -117,9 +117,9 @@ class Soft(ActorCritic):
         super().build()
         self.log_alpha = nn.Parameter(torch.tensor(math.log(self.settings.temperature)))
 
-    def equip(self) -> None:
-        super().equip()
-        self.alpha_optimiser = self.adam([self.log_alpha], self.settings.temperature_rate)
+    def make_optimizers(self) -> None:
+        super().make_optimizers()
+        self.alpha_optimizer = self.adam([self.log_alpha], self.settings.temperature_rate)
 
     @property
     def alpha(self) -> Tensor:
@@ -127,14 +127,14 @@ class Soft(ActorCritic):
 
     def sample(self, actor: nn.Module, features: Tensor) -> tuple[Tensor, Tensor]:
         assert isinstance(actor, GaussianActor)
-        noise = self.randn(len(features), self.design.layout.actions)
+        noise = self.randn(len(features), self.policy_spec.space_spec.actions)
         return actor.sample(features, noise.clamp(-self.NOISE_BOUND, self.NOISE_BOUND))
 
-    def improve(self, features: Tensor) -> dict[str, Tensor]:
-        action, log_density = self.sample(self.policy.actor, features)
-        loss = (self.alpha * log_density - self.estimate(features, action)[0]).mean()
-        self.descend(self.actor_optimiser, loss)
-        entropy, wanted = -log_density.detach().mean(), self.settings.target_entropy * self.design.layout.actions
+    def update_actor(self, features: Tensor) -> dict[str, Tensor]:
+        action, log_prob = self.sample(self.policy.actor, features)
+        loss = (self.alpha * log_prob - self.estimate(features, action)[0]).mean()
+        self.optimizer_step(self.actor_optimizer, loss)
+        entropy, wanted = -log_prob.detach().mean(), self.settings.target_entropy * self.policy_spec.space_spec.actions
         if self.settings.auto_temperature:
-            self.descend(self.alpha_optimiser, self.log_alpha * (entropy - wanted))
+            self.optimizer_step(self.alpha_optimizer, self.log_alpha * (entropy - wanted))
         return {"actor_loss": loss.detach(), "entropy": entropy, "alpha": self.alpha}

@@ -11,15 +11,15 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from carla_rl.agents.config import Agent
-from carla_rl.agents.distributed import Team
+from carla_rl.agents.config import AgentConfig
+from carla_rl.agents.distributed import DistributedContext
 from carla_rl.agents.networks.actors import PolicyNetwork
 from carla_rl.agents.networks.critics import Critics
 from carla_rl.agents.networks.encoders import ImageEncoder
 from carla_rl.agents.networks.inputs import CPU, Inputs
-from carla_rl.agents.policy.spec import Design
+from carla_rl.agents.policy.spec import PolicySpec
 
-ALONE = Team()
+SINGLE_LEARNER = DistributedContext()
 
 
 class Others(NamedTuple):
@@ -48,44 +48,49 @@ class Batch(NamedTuple):
         return within(self)
 
 
-Lesson = TypeVar("Lesson")
+BatchType = TypeVar("BatchType")
 """The kind of batch that an algorithm learns from."""
 
 
-class Learnt(NamedTuple):
+class UpdateInfo(NamedTuple):
     """What an update reports. It stays on the device, so that nothing waits for it."""
 
     scalars: dict[str, Tensor]
     errors: Tensor  # each transition's absolute TD error
 
 
-class Algorithm(nn.Module, abc.ABC, Generic[Lesson]):
+class Algorithm(nn.Module, abc.ABC, Generic[BatchType]):
     policy: PolicyNetwork
 
     def __init__(
-        self, design: Design, settings: Agent, seed: int, device: torch.device = CPU, team: Team = ALONE
+        self,
+        policy_spec: PolicySpec,
+        settings: AgentConfig,
+        seed: int,
+        device: torch.device = CPU,
+        distributed: DistributedContext = SINGLE_LEARNER,
     ) -> None:
         super().__init__()
-        self.design, self.settings, self.device, self.team = design, settings, device, team
+        self.policy_spec, self.settings, self.device, self.distributed = policy_spec, settings, device, distributed
         self.generator = torch.Generator(device).manual_seed(seed + 1)
         self.updates = 0
-        self._optimisers: list[tuple[torch.optim.Optimizer, float]] = []
+        self._optimizers: list[tuple[torch.optim.Optimizer, float]] = []
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)
             self.build()
         self.to(device)
-        self.equip()
+        self.make_optimizers()
 
     @abc.abstractmethod
     def build(self) -> None:
         """Makes the networks, on the CPU."""
 
     @abc.abstractmethod
-    def equip(self) -> None:
+    def make_optimizers(self) -> None:
         """Makes the optimisers, with `adam`."""
 
     @abc.abstractmethod
-    def update(self, batch: Lesson) -> Learnt: ...
+    def update(self, batch: BatchType) -> UpdateInfo: ...
 
     @abc.abstractmethod
     def estimate(self, features: Tensor, action: Tensor) -> tuple[Tensor, Tensor | None]:
@@ -113,12 +118,12 @@ class Algorithm(nn.Module, abc.ABC, Generic[Lesson]):
         for part in parts if self.settings.compile else ():
             part.compile()
 
-    def learn(self, batch: Lesson, progress: float) -> Learnt:
+    def learn(self, batch: BatchType, progress: float) -> UpdateInfo:
         """One update, with the rates annealed for a run that is `progress` (0 to 1) of the way through."""
         final = self.settings.final_rate
         share = final + (1 - final) * (1 + math.cos(math.pi * progress)) / 2
-        for optimiser, rate in self._optimisers:
-            optimiser.param_groups[0]["lr"] = rate * share
+        for optimizer, rate in self._optimizers:
+            optimizer.param_groups[0]["lr"] = rate * share
         learnt = self.update(batch)
         self.updates += 1
         return learnt
@@ -126,30 +131,30 @@ class Algorithm(nn.Module, abc.ABC, Generic[Lesson]):
     def randn(self, count: int, *shape: int) -> Tensor:
         """Noise for `count` transitions. Each learner draws it for the whole batch and takes its share, so that any
         number of learners make the same update."""
-        noise = torch.randn((self.team.size * count, *shape), generator=self.generator, device=self.device)
-        return noise[self.team.rank * count : (self.team.rank + 1) * count]
+        noise = torch.randn((self.distributed.size * count, *shape), generator=self.generator, device=self.device)
+        return noise[self.distributed.rank * count : (self.distributed.rank + 1) * count]
 
-    def descend(self, optimiser: torch.optim.Optimizer, loss: Tensor, max_norm: float | None = None) -> None:
+    def optimizer_step(self, optimizer: torch.optim.Optimizer, loss: Tensor, max_norm: float | None = None) -> None:
         """One step on `loss`, averaged over the learners. Only the optimiser's own gradients are computed."""
-        parameters = optimiser.param_groups[0]["params"]
-        optimiser.zero_grad()
+        parameters = optimizer.param_groups[0]["params"]
+        optimizer.zero_grad()
         loss.backward(inputs=parameters)
-        self.team.average([parameter.grad for parameter in parameters if parameter.grad is not None])
+        self.distributed.average([parameter.grad for parameter in parameters if parameter.grad is not None])
         if max_norm is not None:
             nn.utils.clip_grad_norm_(parameters, max_norm)
-        optimiser.step()
+        optimizer.step()
 
     def adam(self, parameters: Iterable[Tensor], rate: float) -> torch.optim.Optimizer:
         """An optimiser that is annealed and stored with the algorithm."""
-        optimiser = torch.optim.Adam(parameters, rate, fused=True)
-        self._optimisers.append((optimiser, rate))
-        return optimiser
+        optimizer = torch.optim.Adam(parameters, rate, fused=True)
+        self._optimizers.append((optimizer, rate))
+        return optimizer
 
     def snapshot(self) -> dict[str, Tensor]:
         """Everything needed to go on exactly from here, on the CPU."""
         state = {f"networks.{name}": value for name, value in self.state_dict().items()}
-        for i, (optimiser, _) in enumerate(self._optimisers):
-            for parameter, moments in optimiser.state_dict()["state"].items():
+        for i, (optimizer, _) in enumerate(self._optimizers):
+            for parameter, moments in optimizer.state_dict()["state"].items():
                 state.update({f"optimisers.{i}.{parameter}.{name}": value for name, value in moments.items()})
         state[f"generator.{self.device.type}"] = self.generator.get_state()
         state["updates"] = torch.tensor(self.updates)
@@ -163,19 +168,19 @@ class Algorithm(nn.Module, abc.ABC, Generic[Lesson]):
             return {name.removeprefix(prefix): value for name, value in state.items() if name.startswith(prefix)}
 
         self.load_state_dict(under("networks."))
-        for i, (optimiser, _) in enumerate(self._optimisers):
+        for i, (optimizer, _) in enumerate(self._optimizers):
             moments: dict[int, dict[str, Tensor]] = {}
             for key, value in under(f"optimisers.{i}.").items():
                 parameter, name = key.split(".")
                 moments.setdefault(int(parameter), {})[name] = value
-            optimiser.load_state_dict({"state": moments, "param_groups": optimiser.state_dict()["param_groups"]})
+            optimizer.load_state_dict({"state": moments, "param_groups": optimizer.state_dict()["param_groups"]})
         if (generator := state.get(f"generator.{self.device.type}")) is not None:
             self.generator.set_state(generator)
         self.updates = int(state["updates"])
 
 
 @torch.no_grad()
-def follow(target: nn.Module, source: nn.Module, tau: float) -> None:
+def polyak_update(target: nn.Module, source: nn.Module, tau: float) -> None:
     """θ′ ← (1 − τ)θ′ + τθ."""
     for slow, fast in zip(target.parameters(), source.parameters(), strict=True):
         slow.lerp_(fast, tau)

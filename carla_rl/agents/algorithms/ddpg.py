@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from carla_rl.agents.algorithms.actor_critic import Deterministic, Fit, squared_error
+from carla_rl.agents.algorithms.actor_critic import CriticLoss, DeterministicActorCritic, squared_error
 from carla_rl.agents.algorithms.base import Batch
 
 
-class Ddpg(Deterministic):
+class DDPG(DeterministicActorCritic):
     CRITICS = 1
 
-    def fit(self, batch: Batch, features: Tensor, next_features: Tensor) -> Fit:
+    def critic_loss(self, batch: Batch, features: Tensor, next_features: Tensor) -> CriticLoss:
         """y = r + discount·Q′(π′)."""
         next_q, _ = self.predict(self.target_critics, next_features, self.target_policy.actor(next_features))
         q, _ = self.predict(self.critics, features, batch.action)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from carla_rl.agents.algorithms.actor_critic import Fit, Soft
+from carla_rl.agents.algorithms.actor_critic import CriticLoss, SoftActorCritic
 from carla_rl.agents.algorithms.base import Batch
 from carla_rl.agents.networks.critics import Critics
 
@@ -36,7 +36,7 @@ def critic_losses(
     return q_gradient * q + sigma_gradient * sigma
 
 
-class Dsac(Soft):
+class DSAC(SoftActorCritic):
     CRITICS, OUTPUTS = 2, 2
     typical_sigma: Tensor
 
@@ -50,17 +50,19 @@ class Dsac(Soft):
 
     def targets(self, batch: Batch, next_features: Tensor) -> tuple[Tensor, Tensor]:
         """y_q = r + discount·(Q′ − α log π′(a′)) and y_z = y_q + discount·clip(z, ±3)·σ′, from the lower critic."""
-        action, log_density = self.sample(self.target_policy.actor, next_features)
+        action, log_prob = self.sample(self.target_policy.actor, next_features)
         both_q, both_sigma = self.predict(self.target_critics, next_features, action)
         q, lower = both_q.min(0)
         sigma = both_sigma.gather(0, lower[None])[0]
-        mean_target = batch.reward + batch.discount * (q - self.alpha * log_density)
+        mean_target = batch.reward + batch.discount * (q - self.alpha * log_prob)
         return mean_target, mean_target + batch.discount * self.randn(len(q)).clamp(-3, 3) * sigma
 
-    def fit(self, batch: Batch, features: Tensor, next_features: Tensor) -> Fit:
+    def critic_loss(self, batch: Batch, features: Tensor, next_features: Tensor) -> CriticLoss:
         mean_target, sample_target = self.targets(batch, next_features)
         q, sigma = self.predict(self.critics, features, batch.action)
         mean_sigma = sigma.detach().mean(1, keepdim=True)
-        self.team.average([mean_sigma])
+        self.distributed.average([mean_sigma])
         self.typical_sigma.lerp_(mean_sigma, self.settings.tau if self.updates else 1.0)
-        return Fit(critic_losses(q, sigma, mean_target, sample_target, self.typical_sigma), q, mean_target, sigma)
+        return CriticLoss(
+            critic_losses(q, sigma, mean_target, sample_target, self.typical_sigma), q, mean_target, sigma
+        )

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from carla_rl.agents.algorithms.actor_critic import ActorCritic, Fit, Soft
+from carla_rl.agents.algorithms.actor_critic import ActorCritic, CriticLoss, SoftActorCritic
 from carla_rl.agents.algorithms.base import Batch
 from carla_rl.agents.networks.critics import Critics
 
@@ -26,7 +26,7 @@ class SampledReturn(ActorCritic):
         q, sigma = self.predict(self.target_critics, next_features, action)
         return q + self.randn(len(action)).clamp(-2, 2) * sigma
 
-    def fit_to(self, target: Tensor, features: Tensor, action: Tensor) -> Fit:
+    def loss_against(self, target: Tensor, features: Tensor, action: Tensor) -> CriticLoss:
         """L = (Q − y)²/(2 sg(σ)²) + (sg(Q) − ȳ)²/(2σ²) + log σ, where ȳ = Q + clip(y − Q, ±bound).
 
         sg stops gradients, so that bound affects only σ. The adaptive one first clips y to Q ± 3σ, and affects Q too.
@@ -37,14 +37,14 @@ class SampledReturn(ActorCritic):
             target = target.clamp(fixed_q - 3 * fixed_sigma, fixed_q + 3 * fixed_sigma)
         bounded = (target - fixed_q).clamp(-self.settings.td_bound, self.settings.td_bound)
         losses = (q - target).square() / (2 * fixed_sigma.square()) + bounded.square() / (2 * sigma.square())
-        return Fit(losses + sigma.log(), q, target, sigma)
+        return CriticLoss(losses + sigma.log(), q, target, sigma)
 
 
-class DsacV1(SampledReturn, Soft):
+class DSACv1(SampledReturn, SoftActorCritic):
     NOISE_BOUND = 3.0
 
-    def fit(self, batch: Batch, features: Tensor, next_features: Tensor) -> Fit:
+    def critic_loss(self, batch: Batch, features: Tensor, next_features: Tensor) -> CriticLoss:
         """y = r + discount·(Q′ + clip(z, ±2)·σ′ − α log π′(a′))."""
-        action, log_density = self.sample(self.target_policy.actor, next_features)
-        value = self.sampled_return(next_features, action) - self.alpha * log_density
-        return self.fit_to(batch.reward + batch.discount * value, features, batch.action)
+        action, log_prob = self.sample(self.target_policy.actor, next_features)
+        value = self.sampled_return(next_features, action) - self.alpha * log_prob
+        return self.loss_against(batch.reward + batch.discount * value, features, batch.action)

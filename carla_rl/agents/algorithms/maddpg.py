@@ -9,7 +9,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from carla_rl.agents.algorithms.actor_critic import Deterministic, Fit, squared_error
+from carla_rl.agents.algorithms.actor_critic import CriticLoss, DeterministicActorCritic, squared_error
 from carla_rl.agents.algorithms.base import Batch
 from carla_rl.agents.networks.actors import DeterministicActor, SeparateActors
 from carla_rl.agents.networks.critics import Critics
@@ -17,14 +17,14 @@ from carla_rl.agents.networks.critics import Critics
 RESTRAINT = 1e-3  # early crashes drive every actor to full brake, where tanh would pass no gradient back
 
 
-class Maddpg(Deterministic):
+class MADDPG(DeterministicActorCritic):
     def make_critics(self) -> Critics:
-        layout, sizes = self.design.layout, self.design.network
-        inputs = layout.agents * (self.policy.encoder.size + layout.actions)
-        return Critics(layout.agents if sizes.separate else 1, inputs, 1, sizes)
+        space_spec, sizes = self.policy_spec.space_spec, self.policy_spec.network
+        inputs = space_spec.agents * (self.policy.encoder.size + space_spec.actions)
+        return Critics(space_spec.agents if sizes.separate else 1, inputs, 1, sizes)
 
     def _joined(self, own: Tensor, features: Tensor, actions: Tensor) -> Tensor:
-        acting = features[:, -self.design.layout.agents :].amax(1, keepdim=True) > 0
+        acting = features[:, -self.policy_spec.space_spec.agents :].amax(1, keepdim=True) > 0
         return torch.cat([own, (torch.cat([features, actions], 1) * acting).reshape(len(own), -1)], 1)
 
     def _own(self, joined: Tensor) -> Tensor:
@@ -43,20 +43,20 @@ class Maddpg(Deterministic):
             now, then = self.policy.encoder(others.observation), target.encoder(others.next_observation)
         return self._joined(own, now, others.action), self._joined(own_next, then, target.actor(then))
 
-    def fit(self, batch: Batch, features: Tensor, next_features: Tensor) -> Fit:
+    def critic_loss(self, batch: Batch, features: Tensor, next_features: Tensor) -> CriticLoss:
         """yᵢ = rᵢ + discount·Qᵢ′(o₁′…oₙ′, π₁′…πₙ′)."""
         next_q = self._q(self.target_critics, next_features, self.target_policy.actor(self._own(next_features)))
         return squared_error(self._q(self.critics, features, batch.action), batch.reward + batch.discount * next_q)
 
-    def improve(self, features: Tensor) -> dict[str, Tensor]:
+    def update_actor(self, features: Tensor) -> dict[str, Tensor]:
         """πᵢ = tanh u maximises Qᵢ(o₁…oₙ, a₁…πᵢ(oᵢ)…aₙ) − RESTRAINT·u²."""
         assert isinstance(self.policy.actor, (DeterministicActor, SeparateActors))
         u = self.policy.actor.unsquashed(self._own(features))
         loss = RESTRAINT * u.square().mean() - self._q(self.critics, features, u.tanh()).mean()
-        self.descend(self.actor_optimiser, loss)
+        self.optimizer_step(self.actor_optimizer, loss)
         return {"actor_loss": loss.detach()}
 
     def estimate(self, features: Tensor, action: Tensor) -> tuple[Tensor, None]:
-        agents, rows = self.design.layout.agents, torch.arange(len(features), device=features.device)[:, None]
+        agents, rows = self.policy_spec.space_spec.agents, torch.arange(len(features), device=features.device)[:, None]
         others = (rows // agents * agents + (rows + torch.arange(1, agents, device=rows.device)) % agents).ravel()
         return self._q(self.critics, self._joined(features, features[others], action[others]), action)[0], None

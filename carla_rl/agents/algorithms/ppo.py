@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from carla_rl.agents.algorithms.base import Algorithm, Learnt
+from carla_rl.agents.algorithms.base import Algorithm, UpdateInfo
 from carla_rl.agents.networks.actors import GaussianActor, PolicyNetwork
 from carla_rl.agents.networks.critics import Critics
 from carla_rl.agents.networks.inputs import Inputs
@@ -23,7 +23,7 @@ RESCALING = 0.1  # how far the moments of the returns move in each round
 class Minibatch(NamedTuple):
     observation: Inputs
     action: Tensor
-    log_density: Tensor  # of the action, under the weights that chose it
+    log_prob: Tensor  # of the action, under the weights that chose it
     advantage: Tensor  # standardised over the rollout
     target: Tensor  # the λ-return
 
@@ -42,16 +42,16 @@ def advantages(
     return found
 
 
-class Ppo(Algorithm[Minibatch]):
+class PPO(Algorithm[Minibatch]):
     moments: Tensor  # the running mean and mean square of the returns
 
     def build(self) -> None:
-        self.policy = PolicyNetwork(self.design)
-        self.critics = Critics(1, self.policy.encoder.size, 1, self.design.network)
+        self.policy = PolicyNetwork(self.policy_spec)
+        self.critics = Critics(1, self.policy.encoder.size, 1, self.policy_spec.network)
         self.register_buffer("moments", torch.tensor([0.0, 1.0], dtype=torch.float64))
 
-    def equip(self) -> None:
-        self.optimiser = self.adam(self.parameters(), self.settings.learning_rate)
+    def make_optimizers(self) -> None:
+        self.optimizer = self.adam(self.parameters(), self.settings.learning_rate)
 
     @property
     def _actor(self) -> GaussianActor:
@@ -73,33 +73,33 @@ class Ppo(Algorithm[Minibatch]):
     def appraise(self, observation: Inputs, action: Tensor) -> tuple[Tensor, Tensor]:
         """The action's log density, and V."""
         features = self.policy.encoder(observation)
-        return self._actor.log_density(features, action), self.value(features)
+        return self._actor.log_prob(features, action), self.value(features)
 
     @torch.no_grad()
     def rescale(self, returns: Tensor) -> None:
         """Keeps the critic's outputs of order 1 whatever the rewards, and its values as they were (PopArt)."""
         moments = torch.stack([returns.double().mean(), returns.double().square().mean()])
-        self.team.average([moments])
+        self.distributed.average([moments])
         old_mean, old_deviation = self._scale()
         self.moments.lerp_(moments, RESCALING if self.updates else 1.0)
         mean, deviation = self._scale()
         self.critics.weights[-1].mul_(old_deviation / deviation)
         self.critics.biases[-1].mul_(old_deviation).add_(old_mean - mean).div_(deviation)
 
-    def update(self, batch: Minibatch) -> Learnt:
+    def update(self, batch: Minibatch) -> UpdateInfo:
         """L = −min(ρA, clip(ρ, 1 ± ε)A) + c_v·((V − G)/σ_G)² − c_H·H, with ρ = π(a)/π_old(a)."""
         rules, held = self.settings.ppo, self.updates < self.settings.held_updates
         with torch.set_grad_enabled(not held):
             features = self.policy.encoder(batch.observation)
-            log_ratio = self._actor.log_density(features, batch.action) - batch.log_density
+            log_ratio = self._actor.log_prob(features, batch.action) - batch.log_prob
             entropy = -self._actor.sample(features, self.randn(*batch.action.shape))[1].mean()
         ratio, value = log_ratio.clamp(max=20).exp(), self.value(features)
         clipped = ratio.clamp(1 - rules.clip, 1 + rules.clip)
         actor_loss = -torch.minimum(ratio * batch.advantage, clipped * batch.advantage).mean()
         value_loss = ((value - batch.target) / self._scale()[1]).square().mean()
         loss = actor_loss + rules.value_weight * value_loss - rules.entropy_weight * entropy
-        self.descend(self.optimiser, loss, rules.max_gradient)
+        self.optimizer_step(self.optimizer, loss, rules.max_gradient)
         errors = (value - batch.target).detach().abs()
         scalars = {"q": value, "td_error": errors, "actor_loss": actor_loss, "entropy": entropy}
         scalars |= {"kl": ratio - 1 - log_ratio, "clipped": (ratio != clipped).float()}
-        return Learnt({name: each.detach().mean() for name, each in scalars.items()}, errors)
+        return UpdateInfo({name: each.detach().mean() for name, each in scalars.items()}, errors)

@@ -4,20 +4,20 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from carla_rl.agents.algorithms.actor_critic import Fit, Soft, squared_error
+from carla_rl.agents.algorithms.actor_critic import CriticLoss, SoftActorCritic, squared_error
 from carla_rl.agents.algorithms.base import Batch
 
 
-class Sac(Soft):
+class SAC(SoftActorCritic):
     CRITICS = 2
 
-    def fit(self, batch: Batch, features: Tensor, next_features: Tensor) -> Fit:
+    def critic_loss(self, batch: Batch, features: Tensor, next_features: Tensor) -> CriticLoss:
         """y = r + discount·(min Q′(a′) − α log π′(a′))."""
-        action, log_density = self.sample(self.target_policy.actor, next_features)
+        action, log_prob = self.sample(self.target_policy.actor, next_features)
         next_q, _ = self.predict(self.target_critics, next_features, action)
         q, _ = self.predict(self.critics, features, batch.action)
-        return squared_error(q, batch.reward + batch.discount * (next_q.amin(0) - self.alpha * log_density))
+        return squared_error(q, batch.reward + batch.discount * (next_q.amin(0) - self.alpha * log_prob))
 
 
-class SingleQSac(Sac):
+class SingleQSAC(SAC):
     CRITICS = 1

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from carla_rl.agents.algorithms.actor_critic import Deterministic, Fit
+from carla_rl.agents.algorithms.actor_critic import CriticLoss, DeterministicActorCritic
 from carla_rl.agents.algorithms.base import Batch
 from carla_rl.agents.algorithms.dsac_v1 import SampledReturn
 
 
-class Td4(SampledReturn, Deterministic):
-    def fit(self, batch: Batch, features: Tensor, next_features: Tensor) -> Fit:
+class TD4(SampledReturn, DeterministicActorCritic):
+    def critic_loss(self, batch: Batch, features: Tensor, next_features: Tensor) -> CriticLoss:
         """y = r + discount·(Q′ + clip(z, ±2)·σ′), at π′ + noise."""
         value = self.sampled_return(next_features, self.smoothed_action(next_features))
-        return self.fit_to(batch.reward + batch.discount * value, features, batch.action)
+        return self.loss_against(batch.reward + batch.discount * value, features, batch.action)

@@ -8,16 +8,16 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from carla_rl.agents.config import Network
+from carla_rl.agents.config import NetworkConfig
 from carla_rl.agents.networks.encoders import Encoder
 from carla_rl.agents.networks.inputs import Inputs
-from carla_rl.agents.policy.spec import Design
+from carla_rl.agents.policy.spec import PolicySpec
 
 LOG_STD_RANGE = (-5.0, 1.0)
 NEAR_BOUND = 1 - 1e-6  # an action beyond this no longer tells what was squashed
 
 
-def _perceptron(inputs: int, outputs: int, sizes: Network) -> nn.Sequential:
+def _perceptron(inputs: int, outputs: int, sizes: NetworkConfig) -> nn.Sequential:
     layers: list[nn.Module] = []
     for size in [inputs] + [sizes.width] * (sizes.depth - 1):
         layers += [nn.Linear(size, sizes.width), nn.ReLU(inplace=True)]
@@ -25,7 +25,7 @@ def _perceptron(inputs: int, outputs: int, sizes: Network) -> nn.Sequential:
 
 
 class DeterministicActor(nn.Module):
-    def __init__(self, features: int, actions: int, sizes: Network) -> None:
+    def __init__(self, features: int, actions: int, sizes: NetworkConfig) -> None:
         super().__init__()
         self.layers = _perceptron(features, actions, sizes)
 
@@ -39,7 +39,7 @@ class DeterministicActor(nn.Module):
 class SeparateActors(nn.Module):
     """A deterministic actor for each agent. The last features say whose turn it is."""
 
-    def __init__(self, agents: int, features: int, actions: int, sizes: Network) -> None:
+    def __init__(self, agents: int, features: int, actions: int, sizes: NetworkConfig) -> None:
         super().__init__()
         self.each = nn.ModuleList(_perceptron(features, actions, sizes) for _ in range(agents))
 
@@ -54,7 +54,7 @@ class SeparateActors(nn.Module):
 class GaussianActor(nn.Module):
     """A Gaussian squashed by tanh into actions from -1 to 1."""
 
-    def __init__(self, features: int, actions: int, sizes: Network) -> None:
+    def __init__(self, features: int, actions: int, sizes: NetworkConfig) -> None:
         super().__init__()
         self.layers = _perceptron(features, 2 * actions, sizes)
 
@@ -66,18 +66,18 @@ class GaussianActor(nn.Module):
         """The action for this standard normal noise, and its log density."""
         mean, log_std = self._gaussian(features)
         unsquashed = mean + noise * log_std.exp()
-        return unsquashed.tanh(), _log_density(unsquashed, noise, log_std)
+        return unsquashed.tanh(), _log_prob(unsquashed, noise, log_std)
 
-    def log_density(self, features: Tensor, action: Tensor) -> Tensor:
+    def log_prob(self, features: Tensor, action: Tensor) -> Tensor:
         (mean, log_std), unsquashed = self._gaussian(features), action.clamp(-NEAR_BOUND, NEAR_BOUND).atanh()
-        return _log_density(unsquashed, (unsquashed - mean) / log_std.exp(), log_std)
+        return _log_prob(unsquashed, (unsquashed - mean) / log_std.exp(), log_std)
 
     def _gaussian(self, features: Tensor) -> tuple[Tensor, Tensor]:
         (mean, raw), (low, high) = self.layers(features).chunk(2, 1), LOG_STD_RANGE
         return mean, low + (high - low) * torch.sigmoid(raw + 1)  # a new actor's deviation is about 0.5
 
 
-def _log_density(unsquashed: Tensor, noise: Tensor, log_std: Tensor) -> Tensor:
+def _log_prob(unsquashed: Tensor, noise: Tensor, log_std: Tensor) -> Tensor:
     log_slope = 2 * (math.log(2) - unsquashed - F.softplus(-2 * unsquashed))  # log(1 − tanh²), without cancellation
     return (-0.5 * noise.square() - 0.5 * math.log(2 * math.pi) - log_std - log_slope).sum(1)
 
@@ -85,13 +85,13 @@ def _log_density(unsquashed: Tensor, noise: Tensor, log_std: Tensor) -> Tensor:
 class PolicyNetwork(nn.Module):
     """What it takes to act: the part of an algorithm that actors receive and policy files hold."""
 
-    def __init__(self, design: Design) -> None:
+    def __init__(self, policy_spec: PolicySpec) -> None:
         super().__init__()
-        self.encoder = Encoder(design)
-        shape = self.encoder.size, design.layout.actions, design.network
-        kind = DeterministicActor if design.deterministic else GaussianActor
+        self.encoder = Encoder(policy_spec)
+        shape = self.encoder.size, policy_spec.space_spec.actions, policy_spec.network
+        kind = DeterministicActor if policy_spec.deterministic else GaussianActor
         self.actor: nn.Module = (
-            SeparateActors(design.layout.agents, *shape) if design.network.separate else kind(*shape)
+            SeparateActors(policy_spec.space_spec.agents, *shape) if policy_spec.network.separate else kind(*shape)
         )
 
     def forward(self, inputs: Inputs) -> Tensor:

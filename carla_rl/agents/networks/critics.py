@@ -9,13 +9,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from carla_rl.agents.config import Network
+from carla_rl.agents.config import NetworkConfig
 
 
 class Critics(nn.Module):
     """Independent perceptrons over features and an action, computed as one batched product."""
 
-    def __init__(self, count: int, inputs: int, outputs: int, sizes: Network) -> None:
+    def __init__(self, count: int, inputs: int, outputs: int, sizes: NetworkConfig) -> None:
         super().__init__()
         self.weights, self.biases = nn.ParameterList(), nn.ParameterList()
         for fan_in, fan_out in itertools.pairwise([inputs, *[sizes.width] * sizes.depth, outputs]):

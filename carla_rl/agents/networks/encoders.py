@@ -9,11 +9,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from carla_rl.agents.config import Network
-from carla_rl.agents.distributed import Team
-from carla_rl.agents.networks import sparse_conv as patches
+from carla_rl.agents.config import NetworkConfig
+from carla_rl.agents.distributed import DistributedContext
+from carla_rl.agents.networks import sparse_conv
 from carla_rl.agents.networks.inputs import Image, Inputs, unpack_on_cpu
-from carla_rl.agents.policy.spec import Design
+from carla_rl.agents.policy.spec import PolicySpec
 from carla_rl.agents.spaces import ACHIEVED, DESIRED
 
 GOAL_FEATURES, GOAL_ZOOM = 12, 10.0
@@ -22,7 +22,7 @@ GOAL_FEATURES, GOAL_ZOOM = 12, 10.0
 class ImageEncoder(nn.Module):
     heeded: Tensor
 
-    def __init__(self, shape: tuple[int, ...], sizes: Network, history: int = 1) -> None:
+    def __init__(self, shape: tuple[int, ...], sizes: NetworkConfig, history: int = 1) -> None:
         super().__init__()
         heeded = [float(channel not in sizes.blind_to) for channel in range(shape[0] // history)] * history
         self.register_buffer("heeded", torch.tensor(heeded)[:, None, None], persistent=False)
@@ -48,15 +48,15 @@ class ImageEncoder(nn.Module):
         with torch.autocast(weight.device.type, torch.bfloat16) if self.bf16 else contextlib.nullcontext():
             if isinstance(image, Tensor):
                 maps = F.conv2d(image, weight, bias, stride=4).relu_()
-            elif patches.suits(image.field, len(bias)):
-                maps = patches.convolve(*image, weight, bias)
+            elif sparse_conv.suits(image.field, len(bias)):
+                maps = sparse_conv.convolve(*image, weight, bias)
             else:
                 maps = F.conv2d(unpack_on_cpu(*image), weight, bias, stride=4).relu_()
             maps = self.convolutions(maps)
         return self.features(maps.permute(0, 2, 3, 1).flatten(1).float())
 
 
-class Normaliser(nn.Module):
+class RunningNormalizer(nn.Module):
     """Standardises numbers by the moments of all the batches learnt from."""
 
     moments: Tensor  # the mean, and the mean square
@@ -67,9 +67,9 @@ class Normaliser(nn.Module):
         self.register_buffer("moments", torch.stack([torch.zeros(size), torch.ones(size)]).double())
         self.register_buffer("batches", torch.zeros((), dtype=torch.float64))
 
-    def observe(self, numbers: Tensor, team: Team) -> None:
+    def observe(self, numbers: Tensor, distributed: DistributedContext) -> None:
         moments = torch.stack([numbers.double().mean(0), numbers.double().square().mean(0)])
-        team.average([moments])
+        distributed.average([moments])
         self.batches += 1
         self.moments += (moments - self.moments) / self.batches
 
@@ -93,20 +93,22 @@ def _relative(achieved: Tensor, desired: Tensor) -> Tensor:
 class Encoder(nn.Module):
     """Reduces each image to features, and appends the observation's plain numbers."""
 
-    def __init__(self, design: Design) -> None:
+    def __init__(self, policy_spec: PolicySpec) -> None:
         super().__init__()
-        fields, sizes = design.inputs.fields, design.network
+        fields, sizes = policy_spec.inputs.fields, policy_spec.network
         self.images = nn.ModuleList(
-            ImageEncoder(field.planes, sizes, design.senses.history) for field in fields if field.bits
+            ImageEncoder(field.planes, sizes, policy_spec.observation.history) for field in fields if field.bits
         )
         numbers = sum(field.packed_size for field in fields if not field.bits)
-        self.normaliser = Normaliser(numbers) if design.senses.normalise else None
-        self._goals = [design.inputs.place_of(name) for name in (ACHIEVED, DESIRED) if design.senses.goal_frame]
+        self.normaliser = RunningNormalizer(numbers) if policy_spec.observation.normalise else None
+        self._goals = [
+            policy_spec.inputs.place_of(name) for name in (ACHIEVED, DESIRED) if policy_spec.observation.goal_frame
+        ]
         self.size = len(self.images) * sizes.features + GOAL_FEATURES * bool(self._goals) + numbers
 
-    def observe(self, inputs: Inputs, team: Team) -> None:
+    def observe(self, inputs: Inputs, distributed: DistributedContext) -> None:
         if self.normaliser is not None:
-            self.normaliser.observe(inputs.numbers, team)
+            self.normaliser.observe(inputs.numbers, distributed)
 
     def forward(self, inputs: Inputs) -> Tensor:
         encoded = [encoder(image) for encoder, image in zip(self.images, inputs.images, strict=True)]

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from carla_rl.agents.spaces import Field, Layout, Packed
+from carla_rl.agents.spaces import Field, Packed, SpaceSpec
 from carla_rl.jit import kernel
 
 CPU = torch.device("cpu")
@@ -33,16 +33,16 @@ def upload(array: np.ndarray, device: torch.device) -> torch.Tensor:
     return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
 
 
-def to_inputs(layout: Layout, packed: Packed, device: torch.device) -> Inputs:
+def to_inputs(space_spec: SpaceSpec, packed: Packed, device: torch.device) -> Inputs:
     images = tuple(
         PackedImage(field, packed[field.name])
         if device.type == "cpu"
         else unpack_on_device(field, upload(packed[field.name], device))
-        for field in layout.fields
+        for field in space_spec.fields
         if field.bits
     )
-    none = np.empty((len(packed[layout.fields[0].name]), 0), np.float32)
-    numbers = np.concatenate([none, *(packed[field.name] for field in layout.fields if not field.bits)], 1)
+    none = np.empty((len(packed[space_spec.fields[0].name]), 0), np.float32)
+    numbers = np.concatenate([none, *(packed[field.name] for field in space_spec.fields if not field.bits)], 1)
     return Inputs(images, upload(numbers, device))
 
 

@@ -30,13 +30,13 @@ class _Whole(nn.Module):
 
     def __init__(self, policy: Policy) -> None:
         super().__init__()
-        self.network, self._layout, self._history = (
+        self.network, self._space_spec, self._history = (
             policy._network,
-            policy._design.layout,
-            policy._design.senses.history,
+            policy._policy_spec.space_spec,
+            policy._policy_spec.observation.history,
         )
-        self.register_buffer("low", torch.tensor(self._layout.low))
-        self.register_buffer("high", torch.tensor(self._layout.high))
+        self.register_buffer("low", torch.tensor(self._space_spec.low))
+        self.register_buffer("high", torch.tensor(self._space_spec.high))
 
     def _image(self, field: Field, raw: Tensor) -> Tensor:
         pixels = raw.float().reshape(-1, *field.shape)
@@ -46,7 +46,7 @@ class _Whole(nn.Module):
         return pixels.reshape(-1, self._history * len(field.bits), *field.planes[1:])
 
     def forward(self, observation: list[Tensor]) -> Tensor:
-        pairs = list(zip(self._layout.fields, observation, strict=True))
+        pairs = list(zip(self._space_spec.fields, observation, strict=True))
         images = tuple(self._image(field, raw) for field, raw in pairs if field.bits)
         numbers = [raw.reshape(-1, self._history * field.packed_size) for field, raw in pairs if not field.bits]
         if numbers:
@@ -56,17 +56,17 @@ class _Whole(nn.Module):
                 [each(image) for each, image in zip(self.network.encoder.images, images, strict=True)], 1
             )
         scaled = (self.high + self.low) / 2 + (self.high - self.low) / 2 * self.network.actor(features)
-        return scaled.clamp(self.low, self.high).reshape(-1, *self._layout.action_shape)
+        return scaled.clamp(self.low, self.high).reshape(-1, *self._space_spec.action_shape)
 
 
 def _samples(policy: Policy, count: int) -> dict[str, np.ndarray]:
-    design, rng = policy._design, np.random.default_rng(0)
-    lead = (count, design.senses.history) if design.senses.history > 1 else (count,)
+    policy_spec, rng = policy._policy_spec, np.random.default_rng(0)
+    lead = (count, policy_spec.observation.history) if policy_spec.observation.history > 1 else (count,)
     return {
         field.name: rng.integers(0, 256, lead + field.shape, np.uint8)
         if field.bits
         else rng.normal(0, 0.5, lead + field.shape).astype(np.float32)
-        for field in design.layout.fields
+        for field in policy_spec.space_spec.fields
     }
 
 
@@ -94,14 +94,14 @@ def to_onnx(policy: Policy) -> bytes:
     for node in model.graph.node:
         del node.metadata_props[:]  # stack traces, with this machine's paths
     notes = {key: policy._notes[key] for key in ("algo", "steps", "task", "env") if key in policy._notes}
-    steps_back = policy._design.senses.steps_back
+    steps_back = policy._policy_spec.observation.steps_back
     model.metadata_props.add(key="carla_rl", value=json.dumps({"format": FORMAT, "steps_back": steps_back, **notes}))
     data = model.SerializeToString()
 
-    trial, layout = _samples(policy, 16), policy._design.layout
+    trial, space_spec = _samples(policy, 16), policy._policy_spec.space_spec
     (theirs,) = onnxruntime.InferenceSession(data, providers=["CPUExecutionProvider"]).run(None, trial)
-    packed = {f.name: f.pack(trial[f.name].reshape(-1, *f.shape)).reshape(16, -1) for f in layout.fields}
-    error = np.abs(theirs - policy._act_on(packed)).max() / max(np.abs([*layout.low, *layout.high]).max(), 1)
+    packed = {f.name: f.pack(trial[f.name].reshape(-1, *f.shape)).reshape(16, -1) for f in space_spec.fields}
+    error = np.abs(theirs - policy._act_on(packed)).max() / max(np.abs([*space_spec.low, *space_spec.high]).max(), 1)
     if not error < TOLERANCE:
         raise RunError(
             f"the ONNX model's actions differ from the policy's by {error:.1g}. Upgrade torch and onnxscript."

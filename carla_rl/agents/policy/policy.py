@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from carla_rl.agents import serialization as weights
+from carla_rl.agents import serialization
 from carla_rl.agents.networks.actors import PolicyNetwork
 from carla_rl.agents.networks.inputs import CPU, Inputs, to_inputs
 from carla_rl.agents.policy.history import History
-from carla_rl.agents.policy.spec import Design
+from carla_rl.agents.policy.spec import PolicySpec
 from carla_rl.agents.spaces import Packed
 from carla_rl.errors import CarlaRLError
 
@@ -20,8 +20,8 @@ from carla_rl.errors import CarlaRLError
 class Policy:
     """Maps an observation, or a batch of them, to deterministic actions. `carla_rl.load_policy` makes one."""
 
-    def __init__(self, network: PolicyNetwork, design: Design, notes: Mapping[str, Any]) -> None:
-        self._network, self._design, self._notes = network, design, notes
+    def __init__(self, network: PolicyNetwork, policy_spec: PolicySpec, notes: Mapping[str, Any]) -> None:
+        self._network, self._policy_spec, self._notes = network, policy_spec, notes
         self._history: History | None = None
         self._fresh = np.zeros(0, bool)
 
@@ -47,13 +47,13 @@ class Policy:
             self._fresh |= True if mask is None else np.asarray(mask, bool)
 
     def __call__(self, observation: Any) -> np.ndarray:
-        layout = self._design.layout
-        batch, single = layout.batch(observation)
-        packed = layout.pack(batch)
-        if self._design.senses.history > 1:
+        space_spec = self._policy_spec.space_spec
+        batch, single = space_spec.batch(observation)
+        packed = space_spec.pack(batch)
+        if self._policy_spec.observation.history > 1:
             count = len(next(iter(packed.values())))
             if self._history is None or count != len(self._fresh):
-                self._history = History(self._design.senses.steps_back, packed)
+                self._history = History(self._policy_spec.observation.steps_back, packed)
             else:
                 self._history.push(packed, self._fresh)
             packed, self._fresh = self._history.stacked(), np.zeros(count, bool)
@@ -62,32 +62,32 @@ class Policy:
 
     @torch.inference_mode()
     def _act_on(self, packed: Packed) -> np.ndarray:
-        return self._design.layout.to_env(self._act(to_inputs(self._design.inputs, packed, CPU)).numpy())
+        return self._policy_spec.space_spec.to_env(self._act(to_inputs(self._policy_spec.inputs, packed, CPU)).numpy())
 
     def _act(self, inputs: Inputs) -> torch.Tensor:
         return self._network(inputs)
 
 
-def encode_policy(network: PolicyNetwork, design: Design, notes: Mapping[str, Any]) -> bytes:
+def encode_policy(network: PolicyNetwork, policy_spec: PolicySpec, notes: Mapping[str, Any]) -> bytes:
     """A policy file's bytes. Actors and the evaluator receive their weights in this form too."""
     arrays = {name: value.cpu().numpy() for name, value in network.state_dict().items()}
-    return weights.encode("policy", arrays, {**notes, **design.as_notes()})
+    return serialization.encode("policy", arrays, {**notes, **policy_spec.as_notes()})
 
 
 def decode_policy(data: bytes, source: str) -> Policy:
-    arrays, notes = weights.decode("policy", data, source)
+    arrays, notes = serialization.decode("policy", data, source)
     try:
-        design = Design.from_notes(notes)
-        network = blank_network(design)
+        policy_spec = PolicySpec.from_notes(notes)
+        network = blank_network(policy_spec)
         load_arrays(network, arrays)
     except (KeyError, TypeError, ValueError, RuntimeError, CarlaRLError):
         raise CarlaRLError(f"{source} is damaged: its weights do not fit its description. Copy it again.") from None
-    return Policy(network, design, notes)
+    return Policy(network, policy_spec, notes)
 
 
-def blank_network(design: Design) -> PolicyNetwork:
+def blank_network(policy_spec: PolicySpec) -> PolicyNetwork:
     with torch.random.fork_rng(devices=[]):  # initial weights must not use up the caller's random numbers
-        return PolicyNetwork(design).requires_grad_(False)
+        return PolicyNetwork(policy_spec).requires_grad_(False)
 
 
 def load_arrays(network: PolicyNetwork, arrays: Mapping[str, np.ndarray]) -> None:

@@ -7,30 +7,39 @@ import functools
 from collections.abc import Mapping
 from typing import Any
 
-from carla_rl.agents.config import Agent, Network, Senses
+from carla_rl.agents.config import AgentConfig, NetworkConfig, ObservationConfig
 from carla_rl.agents.names import DETERMINISTIC, ON_POLICY
-from carla_rl.agents.spaces import Layout
+from carla_rl.agents.spaces import SpaceSpec
 
 
 @dataclasses.dataclass(frozen=True)
-class Design:
+class PolicySpec:
     algo: str
-    layout: Layout
-    network: Network
-    senses: Senses
+    space_spec: SpaceSpec
+    network: NetworkConfig
+    observation: ObservationConfig
 
     @staticmethod
-    def of(algo: str, layout: Layout, agent: Agent) -> Design:
-        return Design(algo, layout, agent.network, agent.observation)
+    def of(algo: str, space_spec: SpaceSpec, agent: AgentConfig) -> PolicySpec:
+        return PolicySpec(algo, space_spec, agent.network, agent.observation)
 
     @staticmethod
-    def from_notes(notes: Mapping[str, Any]) -> Design:
-        layout = Layout.from_dict(notes["layout"])
-        return Design(notes["algo"], layout, Network.parse(notes["network"]), Senses.parse(notes["observation"]))
+    def from_notes(notes: Mapping[str, Any]) -> PolicySpec:
+        space_spec = SpaceSpec.from_dict(notes["layout"])
+        return PolicySpec(
+            notes["algo"],
+            space_spec,
+            NetworkConfig.parse(notes["network"]),
+            ObservationConfig.parse(notes["observation"]),
+        )
 
     def as_notes(self) -> dict[str, Any]:
-        layout, network, senses = dataclasses.asdict(self.layout), self.network.as_dict(), self.senses.as_dict()
-        return {"algo": self.algo, "layout": layout, "network": network, "observation": senses}
+        space_spec, network, observation = (
+            dataclasses.asdict(self.space_spec),
+            self.network.as_dict(),
+            self.observation.as_dict(),
+        )
+        return {"algo": self.algo, "layout": space_spec, "network": network, "observation": observation}
 
     @property
     def deterministic(self) -> bool:
@@ -41,6 +50,6 @@ class Design:
         return self.algo in ON_POLICY
 
     @functools.cached_property
-    def inputs(self) -> Layout:
+    def inputs(self) -> SpaceSpec:
         """What the network takes: the observations of the history, joined field by field."""
-        return self.layout.stacked(self.senses.history)
+        return self.space_spec.stacked(self.observation.history)

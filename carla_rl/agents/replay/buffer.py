@@ -13,8 +13,8 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from carla_rl.agents.shared_memory import Block
-from carla_rl.agents.spaces import Layout, Packed
+from carla_rl.agents.shared_memory import SharedMemory
+from carla_rl.agents.spaces import Packed, SpaceSpec
 
 Rows = dict[str, np.ndarray]
 """By name, each (rows, worlds, ...): `action`, `reward`, `terminated`, `linked`, `version` and `obs.<field>`."""
@@ -29,24 +29,24 @@ class Transitions(NamedTuple):
     terminated: np.ndarray
     next_observation: Packed
     span: np.ndarray  # the steps from one observation to the other
-    others: Mapping[str, Any] = {}  # for central critics: see `cutting.Joint`
+    others: Mapping[str, Any] = {}  # for central critics: see `cutting.JointSampler`
 
 
-class Cutter(Protocol):
-    def cut(
+class TransitionSampler(Protocol):
+    def transitions_at(
         self, shard: Shard, row: np.ndarray, world: np.ndarray, rng: np.random.Generator
     ) -> tuple[Transitions, np.ndarray]:
         """The transitions whose first action led into these cells, and which of them are whole."""
 
 
-class Window(NamedTuple):
+class NStepSampler(NamedTuple):
     """How a transition is cut from an episode. It never reaches over either end."""
 
     steps_back: tuple[int, ...] = (0,)  # the observations that are joined; the episode's first stands in for earlier
     n_step: int = 1
     gamma: float = 1.0
 
-    def cut(
+    def transitions_at(
         self, shard: Shard, row: np.ndarray, world: np.ndarray, rng: np.random.Generator
     ) -> tuple[Transitions, np.ndarray]:
         head, rows, data = shard.head, shard.rows, shard.data
@@ -63,13 +63,13 @@ class Window(NamedTuple):
         return Transitions(before, action, reward, terminated, after, last - row + 1), whole
 
 
-PLAIN = Window()
+ONE_STEP = NStepSampler()
 
 
-def _columns(layout: Layout) -> dict[str, np.dtype[Any]]:
-    columns = {f"obs.{field.name}": np.dtype((field.packed_dtype, (field.packed_size,))) for field in layout.fields}
+def _columns(space_spec: SpaceSpec) -> dict[str, np.dtype[Any]]:
+    columns = {f"obs.{field.name}": np.dtype((field.packed_dtype, (field.packed_size,))) for field in space_spec.fields}
     plain = {
-        "action": np.dtype(("f4", (layout.actions,))),
+        "action": np.dtype(("f4", (space_spec.actions,))),
         "reward": "f4",
         "terminated": "?",
         "linked": "?",
@@ -78,26 +78,26 @@ def _columns(layout: Layout) -> dict[str, np.dtype[Any]]:
     return columns | {name: np.dtype(kind) for name, kind in plain.items()}  # type: ignore[call-overload]
 
 
-def transition_bytes(layout: Layout) -> int:
-    return sum(kind.itemsize for kind in _columns(layout).values())
+def transition_bytes(space_spec: SpaceSpec) -> int:
+    return sum(kind.itemsize for kind in _columns(space_spec).values())
 
 
 class Shard:
-    def __init__(self, layout: Layout, rows: int, worlds: int, block: Block | None = None) -> None:
-        self.layout, self.rows, self.worlds = layout, rows, worlds
-        sizes = [16, 8 * rows] + [rows * worlds * kind.itemsize for kind in _columns(layout).values()]
+    def __init__(self, space_spec: SpaceSpec, rows: int, worlds: int, block: SharedMemory | None = None) -> None:
+        self.space_spec, self.rows, self.worlds = space_spec, rows, worlds
+        sizes = [16, 8 * rows] + [rows * worlds * kind.itemsize for kind in _columns(space_spec).values()]
         starts = np.cumsum([0] + [-(-size // 64) * 64 for size in sizes])
-        self.block = block or Block(int(starts[-1]))
+        self.block = block or SharedMemory(int(starts[-1]))
         parts = [self.block.bytes[start : start + size] for start, size in zip(starts, sizes, strict=False)]
         self._bounds = parts[0].view(np.int64)  # the first row ever written, and the head
         self._totals = parts[1].view(np.int64)  # transitions written up to and including each row
         self.data = {
             name: part.view(kind.base).reshape(rows, worlds, *kind.shape)
-            for part, (name, kind) in zip(parts[2:], _columns(layout).items(), strict=True)
+            for part, (name, kind) in zip(parts[2:], _columns(space_spec).items(), strict=True)
         }
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Shard, (self.layout, self.rows, self.worlds, self.block)
+        return Shard, (self.space_spec, self.rows, self.worlds, self.block)
 
     @property
     def head(self) -> int:
@@ -170,13 +170,13 @@ class Shard:
         lost = min(max(self.oldest - first, 0), end - first)
         return first + lost, {name: column[lost:] for name, column in rows.items()}
 
-    def sample(self, count: int, rng: np.random.Generator, cutter: Cutter = PLAIN) -> Transitions:
+    def sample(self, count: int, rng: np.random.Generator, sampler: TransitionSampler = ONE_STEP) -> Transitions:
         """At most `count` transitions: fewer when some drawn were not linked, or were overwritten meanwhile."""
         head = self.head
         oldest = min(self.oldest, head - 2)
         row, world = rng.integers(oldest + 1, head, 2 * count + 8), rng.integers(self.worlds, size=2 * count + 8)
         drawn = np.flatnonzero(self.data["linked"][row % self.rows, world])[:count]
-        found, whole = cutter.cut(self, row[drawn], world[drawn], rng)
+        found, whole = sampler.transitions_at(self, row[drawn], world[drawn], rng)
         return combine([found], whole)
 
     def observations(self, row: np.ndarray, world: np.ndarray, steps_back: Sequence[int]) -> tuple[Packed, np.ndarray]:
@@ -187,15 +187,15 @@ class Shard:
         cells = np.stack([rows[back] for back in steps_back], 1) % self.rows, world[:, None]
         joined = {
             field.name: self.data[f"obs.{field.name}"][cells].reshape(len(row), len(steps_back) * field.packed_size)
-            for field in self.layout.fields
+            for field in self.space_spec.fields
         }
         return joined, rows[-1]
 
 
-class Replay:
-    def __init__(self, layout: Layout, capacity: int, actors: int, worlds: int) -> None:
+class ReplayBuffer:
+    def __init__(self, space_spec: SpaceSpec, capacity: int, actors: int, worlds: int) -> None:
         rows = max(-(-capacity // (actors * worlds)), LEAST_ROWS)
-        self.shards = [Shard(layout, rows, worlds) for _ in range(actors)]
+        self.shards = [Shard(space_spec, rows, worlds) for _ in range(actors)]
 
     @property
     def steps(self) -> int:
@@ -205,14 +205,14 @@ class Replay:
     def size(self) -> int:
         return sum(shard.size for shard in self.shards)
 
-    def sample(self, count: int, rng: np.random.Generator, cutter: Cutter = PLAIN) -> Transitions:
+    def sample(self, count: int, rng: np.random.Generator, sampler: TransitionSampler = ONE_STEP) -> Transitions:
         """Draws uniformly, with replacement, from a replay that is not empty."""
         parts, missing = [], count
         while missing:
             sizes = np.array([max(shard.size, 0) for shard in self.shards]) + 1e-9
             for shard, share in zip(self.shards, rng.multinomial(missing, sizes / sizes.sum()), strict=True):
                 if share:
-                    parts.append(shard.sample(share, rng, cutter))
+                    parts.append(shard.sample(share, rng, sampler))
                     missing -= len(parts[-1].reward)
         return combine(parts)
 

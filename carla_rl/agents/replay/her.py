@@ -7,30 +7,30 @@ from collections.abc import Callable
 
 import numpy as np
 
-from carla_rl.agents.config import Hindsight
-from carla_rl.agents.replay.buffer import Shard, Transitions, Window
+from carla_rl.agents.config import HindsightConfig
+from carla_rl.agents.replay.buffer import NStepSampler, Shard, Transitions
 from carla_rl.agents.spaces import ACHIEVED, DESIRED
 
-Judge = Callable[[np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray | None]]
+GoalRewardFn = Callable[[np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray | None]]
 """For a batch of achieved and desired goals: the rewards, and if the environment can say, which would terminate."""
 
 
 @dataclasses.dataclass(frozen=True)
-class Relabelling:
+class HERSampler:
     """Hindsight experience replay (Andrychowicz et al., arXiv:1707.01495), with goals from an episode's future.
 
     Only the goal's own part of a reward is replaced, so any other costs stay.
     """
 
-    window: Window
-    settings: Hindsight
-    judge: Judge
+    window: NStepSampler
+    settings: HindsightConfig
+    goal_reward_fn: GoalRewardFn
 
-    def cut(
+    def transitions_at(
         self, shard: Shard, row: np.ndarray, world: np.ndarray, rng: np.random.Generator
     ) -> tuple[Transitions, np.ndarray]:
         if not len(row):
-            return self.window.cut(shard, row, world, rng)
+            return self.window.transitions_at(shard, row, world, rng)
         achieved, rows, each = shard.data[f"obs.{ACHIEVED}"], shard.rows, np.arange(len(row))
         ahead, steps = row[:, None] + np.arange(self.settings.reach), np.arange(self.window.n_step)
         future = np.logical_and.accumulate((ahead < shard.head) & shard.linked[ahead % rows, world[:, None]], 1).sum(1)
@@ -38,9 +38,11 @@ class Relabelling:
         start, real = achieved[(row - 1) % rows, world], shard.data[f"obs.{DESIRED}"][row % rows, world]
         cells = (row[:, None] + steps) % rows, world[:, None]
         reached, paid = achieved[cells], shard.data["reward"][cells]
-        found, whole = self.window.cut(shard, row, world, rng)  # last, since it checks that nothing was overwritten
+        found, whole = self.window.transitions_at(
+            shard, row, world, rng
+        )  # last, since it checks that nothing was overwritten
 
-        changed, over = rng.random(len(row)) < self.settings.share, self.judge(start, goal)[1]
+        changed, over = rng.random(len(row)) < self.settings.share, self.goal_reward_fn(start, goal)[1]
         if over is not None:
             changed &= ~over  # an episode with that goal would not have come this far
         goal = np.where(changed[:, None], goal, real)
@@ -56,5 +58,5 @@ class Relabelling:
 
     def _judge_steps(self, reached: np.ndarray, goal: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
         shape = reached.shape[:2]
-        reward, ends = self.judge(reached.reshape(-1, goal.shape[1]), np.repeat(goal, shape[1], 0))
+        reward, ends = self.goal_reward_fn(reached.reshape(-1, goal.shape[1]), np.repeat(goal, shape[1], 0))
         return reward.reshape(shape), None if ends is None else ends.reshape(shape)

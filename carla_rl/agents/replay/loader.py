@@ -11,12 +11,12 @@ import numpy as np
 import torch
 
 from carla_rl.agents.algorithms.base import Batch, Others
-from carla_rl.agents.config import Agent
-from carla_rl.agents.distributed import take_device
+from carla_rl.agents.config import AgentConfig
+from carla_rl.agents.distributed import set_device
 from carla_rl.agents.networks.inputs import to_inputs, upload
-from carla_rl.agents.replay.buffer import Cutter, Replay, Transitions
-from carla_rl.agents.replay.prioritized import Priorities
-from carla_rl.agents.spaces import Layout
+from carla_rl.agents.replay.buffer import ReplayBuffer, Transitions, TransitionSampler
+from carla_rl.agents.replay.prioritized import PrioritizedReplay
+from carla_rl.agents.spaces import SpaceSpec
 
 
 class _Drawn(NamedTuple):
@@ -26,20 +26,26 @@ class _Drawn(NamedTuple):
 
 
 def to_batch(
-    transitions: Transitions, layout: Layout, settings: Agent, device: torch.device, weight: np.ndarray | None = None
+    transitions: Transitions,
+    space_spec: SpaceSpec,
+    settings: AgentConfig,
+    device: torch.device,
+    weight: np.ndarray | None = None,
 ) -> Batch:
     discount = settings.gamma**transitions.span * ~transitions.terminated
     weight = np.ones(len(discount)) if weight is None else weight
     numbers = (transitions.action, settings.reward_scale * transitions.reward, discount, weight)
     action, reward, discounts, weights = (upload(array.astype(np.float32), device) for array in numbers)
-    now, then = (to_inputs(layout, each, device) for each in (transitions.observation, transitions.next_observation))
-    others = _others(transitions.others, layout, device) if transitions.others else None
+    now, then = (
+        to_inputs(space_spec, each, device) for each in (transitions.observation, transitions.next_observation)
+    )
+    others = _others(transitions.others, space_spec, device) if transitions.others else None
     return Batch(now, action, reward, discounts, then, weights, others)
 
 
-def _others(arrays: Mapping[str, Any], layout: Layout, device: torch.device) -> Others:
+def _others(arrays: Mapping[str, Any], space_spec: SpaceSpec, device: torch.device) -> Others:
     now, then = (
-        to_inputs(layout, {name: _rows(values) for name, values in arrays[key].items()}, device)
+        to_inputs(space_spec, {name: _rows(values) for name, values in arrays[key].items()}, device)
         for key in ("observation", "next_observation")
     )
     return Others(now, upload(_rows(arrays["action"]), device), then)
@@ -49,7 +55,7 @@ def _rows(array: np.ndarray) -> np.ndarray:
     return array.reshape(-1, array.shape[2])
 
 
-class Feed:
+class BatchLoader:
     """With `ahead`, a thread prepares the next batch during each update. On a GPU it copies packed frames from pinned
     memory and unpacks them on a stream of its own. Without it, batches are exactly repeatable."""
 
@@ -57,19 +63,25 @@ class Feed:
 
     def __init__(
         self,
-        replay: Replay,
-        cutter: Cutter,
-        layout: Layout,
-        settings: Agent,
+        replay: ReplayBuffer,
+        sampler: TransitionSampler,
+        space_spec: SpaceSpec,
+        settings: AgentConfig,
         count: int,
         device: torch.device,
         ahead: bool,
     ) -> None:
-        self._replay, self._layout, self._settings, self._count, self._device = replay, layout, settings, count, device
-        self._cutter = cutter
+        self._replay, self._space_spec, self._settings, self._count, self._device = (
+            replay,
+            space_spec,
+            settings,
+            count,
+            device,
+        )
+        self._sampler = sampler
         self.rng = np.random.default_rng()
-        self.priorities = Priorities(replay, settings.priority) if settings.priority.enabled else None
-        self._thread = ThreadPoolExecutor(1, initializer=take_device, initargs=(device,)) if ahead else None
+        self.priorities = PrioritizedReplay(replay, settings.priority) if settings.priority.enabled else None
+        self._thread = ThreadPoolExecutor(1, initializer=set_device, initargs=(device,)) if ahead else None
         self._stream = torch.cuda.Stream(device) if ahead and device.type == "cuda" else None
         self._coming: Future[_Drawn] | None = None
         self._cells: np.ndarray | None = None
@@ -113,9 +125,9 @@ class Feed:
 
     def _draw(self, progress: float) -> _Drawn:
         if self.priorities is None:
-            transitions, weight, cells = self._replay.sample(self._count, self.rng, self._cutter), None, None
+            transitions, weight, cells = self._replay.sample(self._count, self.rng, self._sampler), None, None
         else:
-            transitions, weight, cells = self.priorities.sample(self._count, self.rng, self._cutter, progress)
+            transitions, weight, cells = self.priorities.sample(self._count, self.rng, self._sampler, progress)
         with torch.cuda.stream(self._stream) if self._stream else contextlib.nullcontext():
-            batch = to_batch(transitions, self._layout, self._settings, self._device, weight)
+            batch = to_batch(transitions, self._space_spec, self._settings, self._device, weight)
         return _Drawn(batch, cells, self._stream.record_event() if self._stream else None)

@@ -6,17 +6,17 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from carla_rl.agents.config import Priority
-from carla_rl.agents.replay.buffer import Cutter, Replay, Transitions, combine
+from carla_rl.agents.config import PriorityConfig
+from carla_rl.agents.replay.buffer import ReplayBuffer, Transitions, TransitionSampler, combine
 from carla_rl.jit import kernel
 
 EPSILON = 1e-3
 
 
-class Priorities:
+class PrioritizedReplay:
     """A sum tree with a leaf for each cell of replay. A new transition gets the highest priority so far."""
 
-    def __init__(self, replay: Replay, settings: Priority) -> None:
+    def __init__(self, replay: ReplayBuffer, settings: PriorityConfig) -> None:
         self._replay, self._settings = replay, settings
         self._shape = (len(replay.shards), replay.shards[0].rows, replay.shards[0].worlds)
         self._leaves = 1 << int(np.prod(self._shape) - 1).bit_length()
@@ -25,7 +25,7 @@ class Priorities:
         self._highest = np.ones(1)
 
     def sample(
-        self, count: int, rng: np.random.Generator, cutter: Cutter, progress: float
+        self, count: int, rng: np.random.Generator, sampler: TransitionSampler, progress: float
     ) -> tuple[Transitions, np.ndarray, np.ndarray]:
         """Draws with P ∝ (|δ| + ε)ᵃ. Returns the transitions, weights (N·P)^−β over their maximum, and their cells."""
         parts, cells, priorities = list[Transitions](), [], []
@@ -36,7 +36,7 @@ class Priorities:
             rows = self._heads[shards] - 1 - (self._heads[shards] - 1 - slots) % self._shape[1]
             for index in np.unique(shards):
                 own = np.flatnonzero(shards == index)
-                found, whole = cutter.cut(self._replay.shards[index], rows[own], worlds[own], rng)
+                found, whole = sampler.transitions_at(self._replay.shards[index], rows[own], worlds[own], rng)
                 parts.append(combine([found], whole))
                 cells.append(np.stack([leaves, shards, rows], 1)[own[whole]])
                 priorities.append(self._tree[self._leaves + leaves[own[whole]]])

@@ -8,18 +8,18 @@ from typing import Any
 import numpy as np
 import torch
 
-from carla_rl.agents.algorithms.ppo import Minibatch, Ppo, advantages
+from carla_rl.agents.algorithms.ppo import PPO, Minibatch, advantages
 from carla_rl.agents.networks.inputs import Inputs, to_inputs, upload
-from carla_rl.agents.replay.buffer import Replay, Shard
+from carla_rl.agents.replay.buffer import ReplayBuffer, Shard
 from carla_rl.agents.spaces import Packed
 
 CHUNK = 512  # observations that are valued at once
 
 
-class RolloutFeed:
+class RolloutLoader:
     """Goes round by round. It is `settled` between rounds, and only then may the networks be saved or published."""
 
-    def __init__(self, replay: Replay, algorithm: Ppo, seed: int) -> None:
+    def __init__(self, replay: ReplayBuffer, algorithm: PPO, seed: int) -> None:
         self._replay, self._algorithm, self._seed, self._settings = replay, algorithm, seed, algorithm.settings
         self._coming: Iterator[Minibatch] = iter(())
         self._left = 0
@@ -53,18 +53,22 @@ class RolloutFeed:
         action, density, advantage, target = (np.concatenate([part[1][i] for part in parts]) for i in range(4))
         advantage = (advantage - advantage.mean()) / (advantage.std() + 1e-8)
         algorithm.rescale(upload(target, algorithm.device))
-        rng, team = np.random.default_rng([self._seed, algorithm.updates]), algorithm.team
+        rng, distributed = np.random.default_rng([self._seed, algorithm.updates]), algorithm.distributed
         for _ in range(rules.epochs):
-            order = np.resize(rng.permutation(len(target)), (rules.rollout // size, team.size, size // team.size))
-            for own in order[:, team.rank]:
+            order = np.resize(
+                rng.permutation(len(target)), (rules.rollout // size, distributed.size, size // distributed.size)
+            )
+            for own in order[:, distributed.rank]:
                 columns = (upload(column[own], algorithm.device) for column in (action, density, advantage, target))
                 yield Minibatch(self._inputs(seen, own), *columns)
         # Only now, or the ratios would compare two normalisations.
-        algorithm.policy.encoder.observe(self._inputs(seen, order.ravel()[: 8 * CHUNK]), team)
+        algorithm.policy.encoder.observe(self._inputs(seen, order.ravel()[: 8 * CHUNK]), distributed)
 
     def _inputs(self, seen: Packed, which: Any) -> Inputs:
         algorithm = self._algorithm
-        return to_inputs(algorithm.design.inputs, {name: each[which] for name, each in seen.items()}, algorithm.device)
+        return to_inputs(
+            algorithm.policy_spec.inputs, {name: each[which] for name, each in seen.items()}, algorithm.device
+        )
 
     @torch.no_grad()
     def _appraise(self, shard: Shard) -> tuple[Packed, list[np.ndarray]] | None:

@@ -7,29 +7,29 @@ from collections.abc import Callable
 
 import numpy as np
 
-from carla_rl.agents.config import Agent
-from carla_rl.agents.replay.buffer import Cutter, Shard, Transitions, Window
-from carla_rl.agents.replay.her import Judge, Relabelling
+from carla_rl.agents.config import AgentConfig
+from carla_rl.agents.replay.buffer import NStepSampler, Shard, Transitions, TransitionSampler
+from carla_rl.agents.replay.her import GoalRewardFn, HERSampler
 
 
-def cutter_for(algo: str, settings: Agent, judge: Callable[[], Judge]) -> Cutter:
-    window = Window(settings.observation.steps_back, settings.n_step, settings.gamma)
+def make_sampler(algo: str, settings: AgentConfig, goal_reward_fn: Callable[[], GoalRewardFn]) -> TransitionSampler:
+    window = NStepSampler(settings.observation.steps_back, settings.n_step, settings.gamma)
     if settings.hindsight.enabled:
-        return Relabelling(window, settings.hindsight, judge())
-    return Joint(window) if algo == "maddpg" else window
+        return HERSampler(window, settings.hindsight, goal_reward_fn())
+    return JointSampler(window) if algo == "maddpg" else window
 
 
 @dataclasses.dataclass(frozen=True)
-class Joint:
+class JointSampler:
     """Adds `others`: the `observation`, `action` and `next_observation` of the world's other agents, from the next seat
     round. Each array is (transitions, agents − 1, size)."""
 
-    window: Window
+    window: NStepSampler
 
-    def cut(
+    def transitions_at(
         self, shard: Shard, row: np.ndarray, world: np.ndarray, rng: np.random.Generator
     ) -> tuple[Transitions, np.ndarray]:
-        (own, whole), agents = self.window.cut(shard, row, world, rng), shard.layout.agents
+        (own, whole), agents = self.window.transitions_at(shard, row, world, rng), shard.space_spec.agents
         theirs = world[:, None] // agents * agents + (world[:, None] + np.arange(1, agents)) % agents
         others: dict[str, object] = {"action": shard.data["action"][row[:, None] % shard.rows, theirs]}
         for name, when in (("observation", row - 1), ("next_observation", row - 1 + own.span)):

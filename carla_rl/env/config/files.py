@@ -7,11 +7,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from carla_rl.env.config.task import Task
+from carla_rl.env.config.task import TaskConfig
 from carla_rl.env.registration import shipped_tasks
 from carla_rl.errors import CarlaRLError, unknown
 from carla_rl.settings import merge, read_toml
-from carla_rl.sim.settings import Vehicle
+from carla_rl.sim.settings import VehicleConfig
 
 
 def task_file(task: str | os.PathLike[str]) -> Path:
@@ -39,8 +39,8 @@ def read_task(task: str | os.PathLike[str]) -> dict[str, Any]:
 def with_paths_from(file: Path, values: Mapping[str, Any], source: str = "") -> dict[str, Any]:
     """The checked values of a task in a file, with the paths among them counted from that file's folder."""
     if isinstance(car := values.get("vehicle"), (str, os.PathLike)):  # a run must not depend on the file
-        values = {**values, "vehicle": Vehicle.read(file.parent / Path(car).expanduser()).as_dict()}
-    task = Task.parse(values, source, partial="name" not in values)  # or it is only changes to a task
+        values = {**values, "vehicle": VehicleConfig.read(file.parent / Path(car).expanduser()).as_dict()}
+    task = TaskConfig.parse(values, source, partial="name" not in values)  # or it is only changes to a task
     paths = {key: [beside(file, name) for name in getattr(task, key)] for key in ("towns", "plugins") if key in values}
     return {**values, **paths}
 
@@ -51,10 +51,10 @@ def beside(file: Path, name: str) -> str:
     return str(candidate.resolve()) if Path(name).suffix and candidate.is_file() else name
 
 
-def load_task(task: Task | str | os.PathLike[str], changes: Mapping[str, Any] | None = None) -> Task:
+def load_task(task: TaskConfig | str | os.PathLike[str], changes: Mapping[str, Any] | None = None) -> TaskConfig:
     """A task by name or path, with some of its settings changed."""
-    values = task.as_dict() if isinstance(task, Task) else read_task(task)
-    return Task.parse(merge(values, with_own_towns(changes or {})))
+    values = task.as_dict() if isinstance(task, TaskConfig) else read_task(task)
+    return TaskConfig.parse(merge(values, with_own_towns(changes or {})))
 
 
 def with_own_towns(changes: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -72,5 +72,5 @@ def with_own_towns(changes: Mapping[str, Any]) -> Mapping[str, Any]:
     if "towns" not in changes:
         return changes
     given = changes["towns"]
-    towns = [given] if isinstance(given, str) and Path(given).is_file() else Task.parse({"towns": given}).towns
+    towns = [given] if isinstance(given, str) and Path(given).is_file() else TaskConfig.parse({"towns": given}).towns
     return {"carla_town": "", **changes, "towns": [beside(Path("here"), town) for town in towns]}

@@ -17,7 +17,7 @@ from carla_rl.settings import Settings, setting
 DEFAULT_TIME_LIMIT = 1000
 
 
-class Foreign(Settings):
+class GymEnvConfig(Settings):
     id: str = setting("", "A Gymnasium id; MODULE:ID imports that module first")
     options: dict[str, Any] = setting({}, "Keyword arguments for gymnasium.make")
     max_steps: int | None = setting(None, "The time limit; by default its own, or 1,000 if it has none", ge=1)
@@ -57,7 +57,7 @@ class Foreign(Settings):
             actions = gymnasium.spaces.Box(low.astype("f4"), high.astype("f4"))
         return env.observation_space, actions
 
-    def judge(self) -> Callable[[np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray | None]]:
+    def goal_reward_fn(self) -> Callable[[np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray | None]]:
         """Its `compute_reward` for batches of goals, and its `compute_terminated` if that takes them too."""
         env = self.make()
         trial = np.zeros((2, 3, *env.observation_space["desired_goal"].shape), np.float32)  # type: ignore[index]

@@ -10,14 +10,14 @@ import pydantic
 from carla_rl.roads.rule import RouteRule
 from carla_rl.settings import Settings, setting
 from carla_rl.sim.scene import TICKS
-from carla_rl.sim.settings import CHASE, LINCOLN, Mount, Randomise, Vehicle, Weather
-from carla_rl.sim.traffic.settings import Traffic
+from carla_rl.sim.settings import CHASE, LINCOLN, CameraConfig, RandomizationConfig, VehicleConfig, WeatherConfig
+from carla_rl.sim.traffic.settings import TrafficConfig
 
 Channel = Literal[
     "road", "markings", "route", "vehicles", "vehicles_past", "walkers", "walkers_past", "red", "yellow", "green"
 ]
 CHANNELS: tuple[Channel, ...] = Channel.__args__  # type: ignore[attr-defined]
-SEATS = 4  # for the cars of a meeting: one for each arm of a crossroads
+MAX_AGENTS = 4  # for the cars of a meeting: one for each arm of a crossroads
 
 
 class ListedRoute(Settings):
@@ -31,7 +31,7 @@ class ExtraTerm(Settings):
     weight: float = 1.0
 
 
-class Spawn(Settings):
+class SpawnConfig(Settings):
     blueprint: str = setting(LINCOLN, "Filter that picks the ego's blueprint")
     max_offset: float = setting(0.5, "Greatest distance from the lane centre at the start, m", ge=0, le=5)
     max_heading: float = setting(5.0, "Greatest heading error at the start, degrees", ge=0, le=90)
@@ -39,7 +39,7 @@ class Spawn(Settings):
     max_tries: int = setting(100, "Starts to try before giving up, when spots are taken", ge=1, le=10_000)
 
 
-class Lot(Settings):
+class LotConfig(Settings):
     """A car park: an aisle with a row of bays on each side. The goal is to stop in one of them."""
 
     centre: tuple[float, float, float] = setting((0.0, 0.0, 0.0), "The aisle's middle: x, y and yaw in degrees")
@@ -53,22 +53,22 @@ class Lot(Settings):
     max_speed: float = setting(0.5, "And at most this speed, m/s", gt=0, le=5)
 
 
-class Meeting(Settings):
+class IntersectionConfig(Settings):
     """Several learning cars come to one junction, each from an arm of its own."""
 
-    fewest: int = setting(2, "The least number of cars in an episode", ge=2, le=SEATS)
-    most: int = setting(4, "The greatest; a junction of three arms takes three", ge=2, le=SEATS)
+    fewest: int = setting(2, "The least number of cars in an episode", ge=2, le=MAX_AGENTS)
+    most: int = setting(4, "The greatest; a junction of three arms takes three", ge=2, le=MAX_AGENTS)
     distance: float = setting(30.0, "How far from the junction's middle they start, m", ge=20, le=200)
     spread: float = setting(2.0, "How much that varies either way, m", ge=0, le=100)
 
     @pydantic.model_validator(mode="after")
-    def _ordered(self) -> Meeting:
+    def _ordered(self) -> IntersectionConfig:
         if self.fewest > self.most:
             raise ValueError(f"fewest ({self.fewest}) is above most ({self.most}); raise that")
         return self
 
 
-class View(Settings):
+class BevConfig(Settings):
     size: int = setting(64, "Side of the bird's-eye view, pixels", ge=16, le=512, multiple_of=8)
     range: float = setting(32.0, "Side of the bird's-eye view, m", ge=8, le=128)
     behind: float = setting(6.0, "How much of that lies behind the car's centre, m", ge=0, le=64)
@@ -76,7 +76,7 @@ class View(Settings):
     signals: Literal["all", "route"] = setting("all", "Whose stop lines are drawn: every lane's, or the route's own")
 
     @pydantic.model_validator(mode="after")
-    def _consistent(self) -> View:
+    def _consistent(self) -> BevConfig:
         if self.behind >= self.range:
             raise ValueError(f"behind ({self.behind:g}) leaves nothing ahead; make it less than range ({self.range:g})")
         if len(set(self.channels)) < len(self.channels):
@@ -84,7 +84,7 @@ class View(Settings):
         return self
 
 
-class Reward(Settings):
+class RewardConfig(Settings):
     """The weights from `speed` to `failure` are those of the terms in rewards.TRACKING."""
 
     preset: Literal["tracking", "completion", "manutdmoon", "cjy1992", "sparse"] = setting(
@@ -99,14 +99,14 @@ class Reward(Settings):
     extra: tuple[ExtraTerm, ...] = setting((), "Registered terms to add, each as {term = NAME, weight = NUMBER}")
 
     @pydantic.model_validator(mode="after")
-    def _weights_apply(self) -> Reward:
-        for name, field in Reward.model_fields.items():
+    def _weights_apply(self) -> RewardConfig:
+        for name, field in RewardConfig.model_fields.items():
             if self.preset != "tracking" and field.annotation is float and getattr(self, name) != field.default:
                 raise ValueError(f"the weight '{name}' has no effect on the preset '{self.preset}'; leave it out")
         return self
 
 
-class Endings(Settings):
+class TerminationConfig(Settings):
     max_offset: float = setting(1.0, "Further than this from the lane centre is `off_route`, m", gt=0, le=20)
     blocked_seconds: float = setting(3.0, "Standing this long, with nothing to wait for, is `blocked`, s", gt=0)
     min_coverage: float = setting(0.7, "Share of the distance that the target speed allows, for success", ge=0, le=1)
@@ -117,7 +117,7 @@ class Endings(Settings):
     spare_seconds: float = setting(20.0, "Time to arrive, on top of that, s", gt=0)
 
 
-class Task(Settings):
+class TaskConfig(Settings):
     name: str = setting("", "The task's name in results; by default its file's name")
     towns: tuple[str, ...] = setting(("Grid",), "Towns to drive in, unless others are asked for", min_length=1)
     carla_town: str = setting("", "The town to load instead on a server that lists it")
@@ -133,47 +133,47 @@ class Task(Settings):
     effort: float = setting(1.0, "Multiplies training's default step budget and evaluation interval", gt=0, le=1000)
     routes: RouteRule = RouteRule()
     listed: tuple[ListedRoute, ...] = setting((), "Routes for named towns, used there instead of the rule")
-    spawn: Spawn = Spawn()
-    traffic: Traffic = Traffic()
-    view: View = View()
-    camera: Mount = Mount()
-    weather: Weather = Weather()
-    vehicle: Vehicle = Vehicle()
-    randomise: Randomise = Randomise()
-    reward: Reward = Reward()
-    endings: Endings = Endings()
-    lot: Lot | None = None
-    meeting: Meeting | None = None
+    spawn: SpawnConfig = SpawnConfig()
+    traffic: TrafficConfig = TrafficConfig()
+    view: BevConfig = BevConfig()
+    camera: CameraConfig = CameraConfig()
+    weather: WeatherConfig = WeatherConfig()
+    vehicle: VehicleConfig = VehicleConfig()
+    randomise: RandomizationConfig = RandomizationConfig()
+    reward: RewardConfig = RewardConfig()
+    endings: TerminationConfig = TerminationConfig()
+    lot: LotConfig | None = None
+    meeting: IntersectionConfig | None = None
 
     @property
-    def seats(self) -> int:
+    def num_agents(self) -> int:
         """How many rows of a batch share a world."""
-        return SEATS if self.meeting else 1
+        return MAX_AGENTS if self.meeting else 1
 
     @property
     def has_driving_score(self) -> bool:
         return not (self.lot or self.meeting)
 
-    def cameras(self, evaluating: bool) -> dict[str, Mount]:
+    def cameras(self, evaluating: bool) -> dict[str, CameraConfig]:
         """Those that a server has to carry. Only evaluations are filmed."""
         wanted = ("front", self.camera, self.obs == "camera"), ("chase", CHASE, self.chase and evaluating)
         return {name: mount for name, mount, needed in wanted if needed}
 
     @pydantic.model_validator(mode="after")
-    def _starts_inside_bounds(self) -> Task:
+    def _starts_inside_bounds(self) -> TaskConfig:
         if self.spawn.max_offset >= self.endings.max_offset:
             raise ValueError("spawn.max_offset must be below endings.max_offset, or episodes would fail as they start")
         return self
 
     @pydantic.model_validator(mode="after")
-    def _of_one_kind(self, info: pydantic.ValidationInfo) -> Task:
+    def _of_one_kind(self, info: pydantic.ValidationInfo) -> TaskConfig:
         if info.context:  # only a part so far
             return self
         if len({self.lot is not None, self.obs == "goal", self.reward.preset == "sparse"}) > 1:
             raise ValueError("a [lot], obs 'goal' and reward.preset 'sparse' go only together, as in Park")
         kind = "lot" if self.lot else "meeting" if self.meeting else ""
         for name in _NOT_WITH.get(kind, ()):
-            if getattr(self, name) != Task.model_fields[name].default:
+            if getattr(self, name) != TaskConfig.model_fields[name].default:
                 raise ValueError(f"a task with a [{kind}] cannot have its own '{name}'; leave that out")
         if self.meeting and self.obs == "camera":
             raise ValueError("the cars of a [meeting] have no cameras; use obs 'vector' or 'bev'")
@@ -186,7 +186,7 @@ _NOT_WITH = {
 }
 
 
-def senses_of(task: Mapping[str, Any]) -> dict[str, Any]:
+def policy_io_settings(task: Mapping[str, Any]) -> dict[str, Any]:
     """Those of a task's values that say what its policy's observations and actions mean."""
     picture = {"bev": "view", "camera": "camera"}.get(task.get("obs", ""), "obs")
     return {key: task[key] for key in ("obs", picture, "extra_observations", "raw_steer") if key in task}

@@ -11,14 +11,14 @@ import numpy as np
 from gymnasium import spaces
 
 from carla_rl.env import plugins
-from carla_rl.env.config.task import SEATS, Task
-from carla_rl.env.obs.bev import ROUTE_BITS, BirdsEye
-from carla_rl.env.state import SIGHT, Situation
+from carla_rl.env.config.task import MAX_AGENTS, TaskConfig
+from carla_rl.env.obs.bev import ROUTE_BITS, BevRenderer
+from carla_rl.env.state import SIGHT, EnvState
 from carla_rl.env.tasks import goals
 from carla_rl.jit import inner, kernel
 from carla_rl.roads.town import LEVEL_GAP, Town
 from carla_rl.sim.scene import Kind, Light, Scene
-from carla_rl.sim.settings import Mount
+from carla_rl.sim.settings import CameraConfig
 
 BOUND = 10.0
 SPEED, ACCELERATION, DISTANCE = 10.0, 10.0, 25.0  # the scales, in m/s, m/s² and m
@@ -29,14 +29,14 @@ NEIGHBOURS, NEIGHBOUR_SIZE = 4, 8
 ARM_SIZE, NEAR = 4, 10.0  # the scale at a junction, m
 
 
-Observer = Callable[[Situation], Any]
+Observer = Callable[[EnvState], Any]
 """Returns a fresh batch of observations."""
-Column = Callable[[Situation], np.ndarray]
+Column = Callable[[EnvState], np.ndarray]
 """Returns more numbers for each world."""
 
 
-def observation_space(task: Task) -> spaces.Space[Any]:
-    extra = sum(each.size for each in plugins.observations(task)) + SEATS * bool(task.meeting)
+def observation_space(task: TaskConfig) -> spaces.Space[Any]:
+    extra = sum(each.size for each in plugins.observations(task)) + MAX_AGENTS * bool(task.meeting)
     if task.obs == "goal":
         goal = _box(goals.SIZE)
         return spaces.Dict(achieved_goal=goal, desired_goal=goal, observation=_box(STATE_SIZE + extra))
@@ -47,7 +47,7 @@ def observation_space(task: Task) -> spaces.Space[Any]:
             + 3 * len(AHEAD)
             + NEIGHBOURS * NEIGHBOUR_SIZE
             + 4
-            + SEATS * ARM_SIZE * bool(task.meeting)
+            + MAX_AGENTS * ARM_SIZE * bool(task.meeting)
             + extra
         )
     camera, view = task.camera, task.view
@@ -59,12 +59,12 @@ def action_space() -> spaces.Box:
     return spaces.Box(-1, 1, (2,), np.float32)
 
 
-def image_bits(task: Task) -> dict[str, tuple[int, ...]]:
+def image_bits(task: TaskConfig) -> dict[str, tuple[int, ...]]:
     """For each image of the observation, how many bits each channel really uses."""
     return {"bev": tuple(ROUTE_BITS if name == "route" else 1 for name in task.view.channels), "camera": (8, 8, 8)}
 
 
-def observer_for(task: Task, town: Town) -> Observer:
+def observer_for(task: TaskConfig, town: Town) -> Observer:
     extra: list[Column] = [*plugins.observations(task), *[_seat] * bool(task.meeting)]
     if task.obs == "goal":
         return functools.partial(_goal, extra)
@@ -72,10 +72,10 @@ def observer_for(task: Task, town: Town) -> Observer:
         return functools.partial(_vector, [*[_arms] * bool(task.meeting), *extra])
     if task.obs == "camera":
         return functools.partial(_camera, town, extra)
-    return functools.partial(_bev, BirdsEye(town, task.view), extra)
+    return functools.partial(_bev, BevRenderer(town, task.view), extra)
 
 
-def photograph(town: Town, scene: Scene, name: str, mount: Mount) -> np.ndarray:
+def camera_images(town: Town, scene: Scene, name: str, mount: CameraConfig) -> np.ndarray:
     """uint8 (worlds, height, width, 3): what a server's camera of that name sent, or else the plain picture."""
     if name in scene.pictures:
         return scene.pictures[name]
@@ -86,42 +86,46 @@ def photograph(town: Town, scene: Scene, name: str, mount: Mount) -> np.ndarray:
     )
 
 
-def _camera(town: Town, extra: list[Column], now: Situation) -> dict[str, np.ndarray]:
-    pictures = photograph(town, now.scene, "front", now.course.task.camera)
+def _camera(town: Town, extra: list[Column], state: EnvState) -> dict[str, np.ndarray]:
+    pictures = camera_images(town, state.scene, "front", state.route_set.task.camera)
     return {
         "camera": pictures.transpose(0, 3, 1, 2).copy(),
-        "state": _join(_state(now), *(each(now) for each in extra)),
+        "state": _join(_state(state), *(each(state) for each in extra)),
     }
 
 
-def _bev(view: BirdsEye, extra: list[Column], now: Situation) -> dict[str, np.ndarray]:
-    state = _join(_state(now), *(each(now) for each in extra)) if extra else _state(now)
-    return {"bev": view.draw(now.scene, now.past, now.course.points, now.places), "state": state}
+def _bev(view: BevRenderer, extra: list[Column], state: EnvState) -> dict[str, np.ndarray]:
+    own = _join(_state(state), *(each(state) for each in extra)) if extra else _state(state)
+    return {"bev": view.draw(state.scene, state.past, state.route_set.points, state.frenet), "state": own}
 
 
-def _vector(extra: list[Column], now: Situation) -> np.ndarray:
-    errors = now.places["lateral"][:, None], 10 * now.places["heading"][:, None]
-    seen = *_road_ahead(now), _neighbours(now), _next_light(now)
-    return _join(_state(now), *errors, *seen, *(each(now) for each in extra))
+def _vector(extra: list[Column], state: EnvState) -> np.ndarray:
+    errors = state.frenet["lateral"][:, None], 10 * state.frenet["heading"][:, None]
+    seen = *_road_ahead(state), _neighbours(state), _next_light(state)
+    return _join(_state(state), *errors, *seen, *(each(state) for each in extra))
 
 
-def _goal(extra: list[Column], now: Situation) -> dict[str, np.ndarray]:
-    own = _join(_state(now), *(each(now) for each in extra))
-    return {"achieved_goal": _join(goals.achieved(now)), "desired_goal": goals.desired(now), "observation": own}
+def _goal(extra: list[Column], state: EnvState) -> dict[str, np.ndarray]:
+    own = _join(_state(state), *(each(state) for each in extra))
+    return {"achieved_goal": _join(goals.achieved(state)), "desired_goal": goals.desired(state), "observation": own}
 
 
-def _arms(now: Situation) -> np.ndarray:
+def _arms(state: EnvState) -> np.ndarray:
     """For each seat of a meeting, from the car's own on: whether it is taken, the junction's middle in that car's axes,
     and its speed. Unlike the nearest road users, these keep their places."""
-    cars, found = now.scene.bodies[:, :SEATS], np.zeros((len(now.places), SEATS, ARM_SIZE))
-    way = (now.middle[:, :1] - cars["x"] + 1j * (now.middle[:, 1:] - cars["y"])) * np.exp(-1j * cars["yaw"]) / NEAR
+    cars, found = state.scene.bodies[:, :MAX_AGENTS], np.zeros((len(state.frenet), MAX_AGENTS, ARM_SIZE))
+    way = (
+        (state.junction_centre[:, :1] - cars["x"] + 1j * (state.junction_centre[:, 1:] - cars["y"]))
+        * np.exp(-1j * cars["yaw"])
+        / NEAR
+    )
     values = np.ones(cars.shape), way.real, way.imag, np.hypot(cars["vx"], cars["vy"]) / SPEED
     found[:, : cars.shape[1]] = np.stack(values, 2) * (cars["kind"] != Kind.NONE)[..., None]
     return found.reshape(len(found), -1)
 
 
-def _seat(now: Situation) -> np.ndarray:
-    return now.seat[:, None] == np.arange(1, SEATS + 1)
+def _seat(state: EnvState) -> np.ndarray:
+    return state.agent_id[:, None] == np.arange(1, MAX_AGENTS + 1)
 
 
 def _box(size: int) -> spaces.Box:
@@ -133,11 +137,13 @@ def _join(*columns: np.ndarray) -> np.ndarray:
     return np.minimum(np.maximum(joined, -BOUND, out=joined), BOUND, out=joined)
 
 
-def _state(now: Situation) -> np.ndarray:
+def _state(state: EnvState) -> np.ndarray:
     """Only what the car knows of itself, and the task's own target speed."""
-    state = np.empty((len(now.places), STATE_SIZE), np.float32)
-    _fill_state(state, now.velocity, now.acceleration, now.scene.bodies, now.action, now.course.task.target_speed)
-    return state
+    own = np.empty((len(state.frenet), STATE_SIZE), np.float32)
+    _fill_state(
+        own, state.velocity, state.acceleration, state.scene.bodies, state.action, state.route_set.task.target_speed
+    )
+    return own
 
 
 @inner
@@ -158,21 +164,21 @@ def _fill_state(
             row[i] = min(max(row[i], -BOUND), BOUND)
 
 
-def _seen_from_ego(now: Situation, x: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _seen_from_ego(state: EnvState, x: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """World vectors, (worlds, n), as their parts ahead and to the right."""
-    yaw = now.scene.bodies["yaw"][:, :1]
+    yaw = state.scene.bodies["yaw"][:, :1]
     return x * np.cos(yaw) + y * np.sin(yaw), y * np.cos(yaw) - x * np.sin(yaw)
 
 
-def _road_ahead(now: Situation) -> tuple[np.ndarray, ...]:
-    points, ego = now.course.points[now.course.ahead(now.places, AHEAD)], now.scene.bodies[:, :1]
-    _, right = _seen_from_ego(now, points["x"] - ego["x"], points["y"] - ego["y"])
-    turn = points["yaw"] - now.course.points["yaw"][now.places["index"]][:, None]
+def _road_ahead(state: EnvState) -> tuple[np.ndarray, ...]:
+    points, ego = state.route_set.points[state.route_set.ahead(state.frenet, AHEAD)], state.scene.bodies[:, :1]
+    _, right = _seen_from_ego(state, points["x"] - ego["x"], points["y"] - ego["y"])
+    turn = points["yaw"] - state.route_set.points["yaw"][state.frenet["index"]][:, None]
     return right / AHEAD, turn, 10 * points["curvature"]
 
 
-def _neighbours(now: Situation) -> np.ndarray:
-    return _nearest(now.scene.bodies, int(Kind.VEHICLE), int(Kind.WALKER), LEVEL_GAP).reshape(len(now.places), -1)
+def _neighbours(state: EnvState) -> np.ndarray:
+    return _nearest(state.scene.bodies, int(Kind.VEHICLE), int(Kind.WALKER), LEVEL_GAP).reshape(len(state.frenet), -1)
 
 
 @kernel
@@ -198,11 +204,11 @@ def _nearest(bodies: np.ndarray, vehicle: int, walker: int, level_gap: float) ->
     return found
 
 
-def _next_light(now: Situation) -> np.ndarray:
+def _next_light(state: EnvState) -> np.ndarray:
     """Whether it is red, yellow or green, and how far off; all 0 if no light in sight is on."""
-    point, found = now.course.points[now.places["index"]], np.zeros((len(now.places), 4))
+    point, found = state.route_set.points[state.frenet["index"]], np.zeros((len(state.frenet), 4))
     worlds = np.flatnonzero(point["to_light"] < SIGHT)
-    states = now.scene.lights[worlds, point["light"][worlds]]
+    states = state.scene.lights[worlds, point["light"][worlds]]
     worlds, states = worlds[states != Light.OFF], states[states != Light.OFF]
     found[worlds, states] = 1
     found[worlds, 3] = point["to_light"][worlds] / DISTANCE

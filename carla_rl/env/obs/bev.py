@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from carla_rl.env.config.task import CHANNELS, View
+from carla_rl.env.config.task import CHANNELS, BevConfig
 from carla_rl.jit import inner, kernel
 from carla_rl.roads.graph import SPACING
 from carla_rl.roads.grid import Grid
@@ -27,8 +27,8 @@ FILLED = np.array([2 ** (8 * count) - 1 for count in range(9)], np.uint64)  # wo
 ROUTE, LIGHTS, NOW, PAST = range(4)  # the rows of a palette, which gives channels by Light or by Kind, or -1
 
 
-class BirdsEye:
-    def __init__(self, town: Town, view: View) -> None:
+class BevRenderer:
+    def __init__(self, town: Town, view: BevConfig) -> None:
         self.view = view
         self.shape = (len(view.channels), view.size, view.size)
         self._pixel = view.range / view.size
@@ -58,15 +58,15 @@ class BirdsEye:
         self._grid = Grid(self._corners, reach=view.range / math.sqrt(2), cell=view.range / 4)
         self._reach = round(view.behind / SPACING) + 6, round(1.5 * view.range / SPACING)  # in points of the route
 
-    def draw(self, scene: Scene, past: np.ndarray, route: np.ndarray, places: np.ndarray) -> np.ndarray:
-        """uint8 (worlds, channels, size, size). `past` holds earlier bodies; `places` index into `route`."""
-        images = np.empty((len(places), *self.shape), np.uint8)
+    def draw(self, scene: Scene, past: np.ndarray, route: np.ndarray, frenet: np.ndarray) -> np.ndarray:
+        """uint8 (worlds, channels, size, size). `past` holds earlier bodies; `frenet` index into `route`."""
+        images = np.empty((len(frenet), *self.shape), np.uint8)
         lights = scene.lights
         if self.view.signals == "route":
             lights = np.full_like(lights, Light.OFF)
-            _copy_own(scene.lights, lights, route, places, self._reach[1])
+            _copy_own(scene.lights, lights, route, frenet, self._reach[1])
         _draw(
-            images, scene.bodies, past, lights, route, places,
+            images, scene.bodies, past, lights, route, frenet,
             self._grid.near(*_centres(scene.bodies, self.view.range / 2 - self.view.behind)), self._grid.items,
             self._corners, self._measures, self._channels, self._palette, self._pixel, self.view.behind, *self._reach,
             LEVEL_GAP,
@@ -81,9 +81,9 @@ Corner = tuple[float, float]
 
 
 @inner
-def _copy_own(lights: np.ndarray, own: np.ndarray, route: np.ndarray, places: np.ndarray, ahead: int) -> None:
+def _copy_own(lights: np.ndarray, own: np.ndarray, route: np.ndarray, frenet: np.ndarray, ahead: int) -> None:
     """Copies the states of the stop lines on each route, as far `ahead` as that many points."""
-    for world, place in enumerate(places):
+    for world, place in enumerate(frenet):
         for i in range(place.index, min(place.index + ahead, place.end)):
             if route[i].to_light < 2:
                 own[world, route[i].light] = lights[world, route[i].light]
@@ -105,7 +105,7 @@ def _draw(
     past: np.ndarray,
     lights: np.ndarray,
     route: np.ndarray,
-    places: np.ndarray,
+    frenet: np.ndarray,
     slices: np.ndarray,
     shapes: np.ndarray,
     corners: np.ndarray,
@@ -122,7 +122,7 @@ def _draw(
     size, words = images.shape[2], images.view(np.uint64)
     changes, extents = np.zeros((size, size + 2), np.float32), np.zeros((size, 2), np.int64)
     for world in range(len(images)):
-        image, ego, place = words[world], bodies[world, 0], places[world]
+        image, ego, place = words[world], bodies[world, 0], frenet[world]
         _clear(image.reshape(-1))
         camera = ego.x, ego.y, math.cos(ego.yaw) / pixel, math.sin(ego.yaw) / pixel, size / 2, size - behind / pixel
         near = shapes[slices[world, 0] : slices[world, 1]]

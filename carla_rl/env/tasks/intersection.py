@@ -12,11 +12,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from carla_rl.env import termination as endings
-from carla_rl.env.config.task import SEATS, Meeting, Task
-from carla_rl.env.core import Driving
+from carla_rl.env import termination
+from carla_rl.env.config.task import MAX_AGENTS, IntersectionConfig, TaskConfig
+from carla_rl.env.core import EnvCore
 from carla_rl.env.expert import follow_route
-from carla_rl.env.route_set import BRAKING, Course
+from carla_rl.env.route_set import BRAKING, RouteSet
 from carla_rl.errors import CarlaRLError
 from carla_rl.roads import routes
 from carla_rl.roads.graph import SPACING
@@ -30,16 +30,16 @@ HOLD_BACK = 4.0  # how far before the junction the expert waits, m
 PULL_UP, QUEUE_GAP = routes.RUN_OUT - 8, 8.0  # where past its goal the first car to arrive stops, and the next behind
 
 
-class Junctions(Course):
+class Junctions(RouteSet):
     """Every way through the town's junctions, sorted by arm."""
 
-    def __init__(self, task: Task, rules: Meeting, town: Town) -> None:
+    def __init__(self, task: TaskConfig, rules: IntersectionConfig, town: Town) -> None:
         found = routes.passages(town, rules.distance + rules.spread)
         by_junction: dict[int, dict[int, list[int]]] = collections.defaultdict(dict)
         north: dict[int, float] = {}
         for number, passage in enumerate(found):
             yaw = passage.route.points["yaw"][passage.inside.start]
-            arm = round((yaw - north.setdefault(passage.junction, yaw)) / (math.tau / SEATS)) % SEATS
+            arm = round((yaw - north.setdefault(passage.junction, yaw)) / (math.tau / MAX_AGENTS)) % MAX_AGENTS
             by_junction[passage.junction].setdefault(arm, []).append(number)
         self.gaps = np.full((len(found), len(found)), np.inf)  # how close two ways from different arms come
         self.clears = np.zeros_like(self.gaps)  # how far along the second way a car on it is past the first, m
@@ -81,63 +81,72 @@ class Junctions(Course):
             ways = [arms[arm][generator.integers(len(arms[arm]))] for arm in taken]
             if (self.gaps[ways][:, ways].min(1) < TOUCHING).all():
                 break
-        party = np.full(SEATS, -1)
-        party[(taken - taken[0]) % SEATS] = ways
+        party = np.full(MAX_AGENTS, -1)
+        party[(taken - taken[0]) % MAX_AGENTS] = ways
         return party
 
 
-class Gathering(Driving):
-    course: Junctions
+class Gathering(EnvCore):
+    route_set: Junctions
 
     @staticmethod
     @functools.lru_cache(maxsize=8)
-    def course_in(task: Task, town: Town) -> Course:
+    def route_set_in(task: TaskConfig, town: Town) -> RouteSet:
         assert task.meeting is not None
         return Junctions(task, task.meeting, town)
 
     def _draw(self, worlds: np.ndarray, generators: Sequence[np.random.Generator]) -> np.ndarray:
-        course, rules, leading = self.course, self.task.meeting, [generators[world] for world in worlds[::SEATS]]
+        route_set, rules, leading = (
+            self.route_set,
+            self.task.meeting,
+            [generators[world] for world in worlds[::MAX_AGENTS]],
+        )
         assert rules is not None
-        parties = np.array([course.draw_party(each, self.task.spawn.max_tries) for each in leading])
-        draws = np.concatenate([each.random((SEATS, 4)) for each in leading])
+        parties = np.array([route_set.draw_party(each, self.task.spawn.max_tries) for each in leading])
+        draws = np.concatenate([each.random((MAX_AGENTS, 4)) for each in leading])
         route, taken = np.where(parties < 0, parties[:, :1], parties).ravel(), parties.ravel() >= 0
-        metres = (course.entries + course.exits)[route] / 2 - rules.distance + (2 * draws[:, 0] - 1) * rules.spread
+        metres = (
+            (route_set.entries + route_set.exits)[route] / 2 - rules.distance + (2 * draws[:, 0] - 1) * rules.spread
+        )
         draws[:, 3] = SLOWEST_START + (1 - SLOWEST_START) * draws[:, 3]
-        metres = metres.clip(0, course.entries[route] - 2 * HOLD_BACK)  # a wide junction's middle is far inside
-        self.now.places[worlds], starts = course.starts_at(route, metres.clip(0), draws[:, 1:])
-        self.now.seat[worlds], starts["kind"] = (worlds % SEATS + 1) * taken, np.where(taken, Kind.VEHICLE, Kind.NONE)
-        self.now.middle[worlds] = course.middles[route]
+        metres = metres.clip(0, route_set.entries[route] - 2 * HOLD_BACK)  # a wide junction's middle is far inside
+        self.state.frenet[worlds], starts = route_set.starts_at(route, metres.clip(0), draws[:, 1:])
+        self.state.agent_id[worlds], starts["kind"] = (
+            (worlds % MAX_AGENTS + 1) * taken,
+            np.where(taken, Kind.VEHICLE, Kind.NONE),
+        )
+        self.state.junction_centre[worlds] = route_set.middles[route]
         return starts[:, None]
 
     def reset(self, worlds: np.ndarray, generators: Sequence[np.random.Generator]) -> None:
         super().reset(worlds, generators)
-        self.now.ending[worlds[self.now.seat[worlds] == 0]] = endings.HALTED
+        self.state.ending[worlds[self.state.agent_id[worlds] == 0]] = termination.HALTED
 
     def over(self) -> np.ndarray:
-        return np.flatnonzero(np.repeat(self.now.ending.reshape(-1, SEATS).all(1), SEATS))
+        return np.flatnonzero(np.repeat(self.state.ending.reshape(-1, MAX_AGENTS).all(1), MAX_AGENTS))
 
     def step(self, actions: np.ndarray) -> None:
-        resting = self.now.ending > 0
-        super().step(np.where(resting[:, None], follow_route(self.now), actions))
-        self.now.seat[resting] = 0
+        resting = self.state.ending > 0
+        super().step(np.where(resting[:, None], follow_route(self.state), actions))
+        self.state.agent_id[resting] = 0
         self.terms = {name: np.where(resting, 0.0, term) for name, term in self.terms.items()}
 
     def _decide(self) -> None:
-        now, earlier = self.now, self.now.ending.copy()
+        state, earlier = self.state, self.state.ending.copy()
         super()._decide()
-        np.copyto(now.ending, earlier, where=earlier > 0)
-        spoilt = np.repeat(endings.failed(now).reshape(-1, SEATS).any(1), SEATS)
-        now.ending[spoilt & (now.ending == 0)] = endings.HALTED
+        np.copyto(state.ending, earlier, where=earlier > 0)
+        spoilt = np.repeat(termination.failed(state).reshape(-1, MAX_AGENTS).any(1), MAX_AGENTS)
+        state.ending[spoilt & (state.ending == 0)] = termination.HALTED
 
     def _sense(self, reset: np.ndarray | None = None) -> None:
         """`limit` is for the expert alone, whose cars take turns by seat. Learners must agree among themselves."""
         super()._sense(reset)
-        course, places = self.course, self.now.places.reshape(-1, SEATS)
-        route = np.searchsorted(course.bounds, places["first"])
-        there = self.now.scene.ego["kind"].reshape(-1, SEATS) != Kind.NONE
-        in_the_way = there[:, None] & (places["s"][:, None] < course.clears[route[:, :, None], route[:, None]])
-        waits = (in_the_way & np.tri(SEATS, k=-1, dtype=bool)).any(2)
-        past = np.where(there, places["s"] - places["goal"], -np.inf)
-        queue = PULL_UP - QUEUE_GAP * (past[:, None] > past[:, :, None]).sum(2) + places["goal"]
-        stop = np.where(waits, course.entries[route] - HOLD_BACK, queue)
-        self.now.limit[:] = np.sqrt(2 * BRAKING * np.maximum(stop - places["s"], 0)).ravel()
+        route_set, frenet = self.route_set, self.state.frenet.reshape(-1, MAX_AGENTS)
+        route = np.searchsorted(route_set.bounds, frenet["first"])
+        there = self.state.scene.ego["kind"].reshape(-1, MAX_AGENTS) != Kind.NONE
+        in_the_way = there[:, None] & (frenet["s"][:, None] < route_set.clears[route[:, :, None], route[:, None]])
+        waits = (in_the_way & np.tri(MAX_AGENTS, k=-1, dtype=bool)).any(2)
+        past = np.where(there, frenet["s"] - frenet["goal"], -np.inf)
+        queue = PULL_UP - QUEUE_GAP * (past[:, None] > past[:, :, None]).sum(2) + frenet["goal"]
+        stop = np.where(waits, route_set.entries[route] - HOLD_BACK, queue)
+        self.state.limit[:] = np.sqrt(2 * BRAKING * np.maximum(stop - frenet["s"], 0)).ravel()

@@ -6,10 +6,10 @@ import math
 
 import numpy as np
 
-from carla_rl.env import termination as endings
-from carla_rl.env.config.task import Lot, Task
-from carla_rl.env.core import Driving
-from carla_rl.env.route_set import PLACE, Course
+from carla_rl.env import termination
+from carla_rl.env.config.task import LotConfig, TaskConfig
+from carla_rl.env.core import EnvCore
+from carla_rl.env.route_set import FRENET_STATE, RouteSet
 from carla_rl.env.tasks import goals
 from carla_rl.errors import CarlaRLError
 from carla_rl.roads.graph import ROUTE_POINT, SPACING
@@ -22,17 +22,17 @@ APPROACH = 2.5  # a bay's route is its axis, from this far before its centre
 ROLLING = 0.1  # m/s; below this the pedal picks the gear
 
 
-def _heights(town: Town, places: np.ndarray) -> np.ndarray:
+def _heights(town: Town, frenet: np.ndarray) -> np.ndarray:
     """Of the ground at each x + iy; NaN where there is no road."""
-    bodies = np.zeros(len(places), BODY)
-    bodies["x"], bodies["y"], bodies["z"] = places.real, places.imag, town.points["z"].max()
+    bodies = np.zeros(len(frenet), BODY)
+    bodies["x"], bodies["y"], bodies["z"] = frenet.real, frenet.imag, town.points["z"].max()
     return contact.ground_under(town, bodies, deepest=np.inf)[:, 0]
 
 
-class Bays(Course):
+class Bays(RouteSet):
     """A route for each bay and each way round. `s` falls short of `goal` by the distance that is left."""
 
-    def __init__(self, task: Task, lot: Lot, town: Town) -> None:
+    def __init__(self, task: TaskConfig, lot: LotConfig, town: Town) -> None:
         self._lot, (origin, axis) = lot, goals.frame(lot)
         along = (np.arange(lot.bays) - (lot.bays - 1) / 2) * lot.bay_width
         centres = origin + axis * (along + np.array([[-1j], [1j]]) * (lot.aisle + lot.bay_depth) / 2).ravel()
@@ -60,41 +60,41 @@ class Bays(Course):
         """At rest anywhere in the aisle, facing any way."""
         lot, (origin, axis) = self._lot, goals.frame(self._lot)
         route = (draws[:, 0] * 2 * lot.bays).astype(int) + 2 * lot.bays * (draws[:, 4] < lot.backwards)
-        places, starts = np.zeros(len(draws), PLACE), np.zeros(len(draws), START)
-        places["first"], places["end"], places["goal"] = self.bounds[route], self.bounds[route + 1], APPROACH
-        places["index"] = places["first"]
+        frenet, starts = np.zeros(len(draws), FRENET_STATE), np.zeros(len(draws), START)
+        frenet["first"], frenet["end"], frenet["goal"] = self.bounds[route], self.bounds[route + 1], APPROACH
+        frenet["index"] = frenet["first"]
         room = np.array([lot.bays * lot.bay_width, lot.aisle - 2 * CAR_EXTENTS[0]])
         at = origin + axis * ((draws[:, 1:3] - 0.5) * room @ (1, 1j))
         starts["x"], starts["y"], starts["z"] = at.real, at.imag, self._height
         starts["yaw"], starts["kind"] = (2 * draws[:, 3] - 1) * math.pi, Kind.VEHICLE
-        return places, starts
+        return frenet, starts
 
-    def locate(self, places: np.ndarray, bodies: np.ndarray) -> None:
-        ego, bay = bodies[:, 0], self.points[places["first"] + round(APPROACH / SPACING)]
+    def locate(self, frenet: np.ndarray, bodies: np.ndarray) -> None:
+        ego, bay = bodies[:, 0], self.points[frenet["first"] + round(APPROACH / SPACING)]
         off = (ego["x"] - bay["x"] + 1j * (ego["y"] - bay["y"])) * np.exp(-1j * bay["yaw"])
-        places["s"], places["lateral"] = APPROACH - np.abs(off), off.imag
-        places["heading"] = (ego["yaw"] - bay["yaw"] + math.pi) % math.tau - math.pi
-        places["speed"] = ego["vx"] * np.cos(ego["yaw"]) + ego["vy"] * np.sin(ego["yaw"])
+        frenet["s"], frenet["lateral"] = APPROACH - np.abs(off), off.imag
+        frenet["heading"] = (ego["yaw"] - bay["yaw"] + math.pi) % math.tau - math.pi
+        frenet["speed"] = ego["vx"] * np.cos(ego["yaw"]) + ego["vy"] * np.sin(ego["yaw"])
 
 
-class Parking(Driving):
+class Parking(EnvCore):
     @staticmethod
-    def course_in(task: Task, town: Town) -> Course:
+    def route_set_in(task: TaskConfig, town: Town) -> RouteSet:
         assert task.lot is not None
         return Bays(task, task.lot, town)
 
     def _shift(self, controls: np.ndarray) -> None:
         """The pedal's sign is the way to go. Against the car's motion it brakes, and from rest it picks the gear."""
-        own, speed = controls[:, 0], self.now.velocity[:, 0]
+        own, speed = controls[:, 0], self.state.velocity[:, 0]
         pedal = own[:, 0] - own[:, 2]
         braking = (pedal * speed < 0) & (np.abs(speed) > ROLLING)
         own[:, 0], own[:, 2] = np.where(braking, 0.0, pedal), np.where(braking, np.abs(pedal), 0.0)
 
     def _decide(self) -> None:
-        now, lot = self.now, self.task.lot
+        state, lot = self.state, self.task.lot
         assert lot is not None
-        reached = goals.achieved(now)
-        now.ending[:] = np.where(now.steps >= self.task.max_steps, endings.TIME_LIMIT, 0)
-        now.ending[goals.is_met(lot, reached, goals.desired(now))] = endings.GOAL
-        now.ending[goals.is_outside(lot, reached)] = endings.OFF_ROUTE
-        now.ending[(now.scene.collided > 0) & self.task.endings.collision] = endings.COLLISION
+        reached = goals.achieved(state)
+        state.ending[:] = np.where(state.steps >= self.task.max_steps, termination.TIME_LIMIT, 0)
+        state.ending[goals.is_met(lot, reached, goals.desired(state))] = termination.GOAL
+        state.ending[goals.is_outside(lot, reached)] = termination.OFF_ROUTE
+        state.ending[(state.scene.collided > 0) & self.task.endings.collision] = termination.COLLISION

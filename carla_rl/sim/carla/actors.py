@@ -14,7 +14,7 @@ from carla_rl.sim import vehicle
 from carla_rl.sim.carla.cameras import Cameras
 from carla_rl.sim.carla.collisions import Collisions
 from carla_rl.sim.carla.connection import ROLE, Connection
-from carla_rl.sim.scene import WALKER_EXTENTS, Cast, Kind
+from carla_rl.sim.scene import WALKER_EXTENTS, ActorCounts, Kind
 
 LIFT = 0.3  # a car placed level with the road is refused, or hits it
 WALKER_LIFT = WALKER_EXTENTS[2] + 0.5  # a walker is placed by its middle, and the kerb is not in OpenDRIVE
@@ -34,10 +34,14 @@ class Actors:
     episode. A server may refuse or lose any but the ego, and that slot is then empty."""
 
     def __init__(
-        self, connection: Connection, blueprint_filter: str, cast: Cast, tick: float, cameras: Cameras
+        self, connection: Connection, blueprint_filter: str, actor_counts: ActorCounts, tick: float, cameras: Cameras
     ) -> None:
         self._tick, self._cameras = tick, cameras
-        self._connection, self._library, self._cast = connection, connection.world.get_blueprint_library(), cast
+        self._connection, self._library, self._actor_counts = (
+            connection,
+            connection.world.get_blueprint_library(),
+            actor_counts,
+        )
         cars = [name for name in self._names(blueprint_filter) if name.startswith("vehicle.")]
         if not cars:
             raise CarlaRLError(
@@ -48,12 +52,14 @@ class Actors:
         # The others are the car that our model of the pedals and the steering was measured on.
         other = next((name for name in vehicle.BLUEPRINTS if self._names(name)), ego)
         walkers = self._names("walker.pedestrian.*")[:1]
-        if cast.walkers and not walkers:
+        if actor_counts.walkers and not walkers:
             raise CarlaRLError(f"the server {connection.server} has no walkers. Set traffic.walkers to 0.")
-        self._blueprints = [ego, *[other] * (cast.cars - 1), *walkers * cast.walkers]
-        self.ids = [0] * cast.size  # 0 for an empty slot
-        self.removed: collections.deque[int] = collections.deque(maxlen=cast.size)  # they show until the next tick
-        self._sent = np.full((cast.size, 3), np.nan)
+        self._blueprints = [ego, *[other] * (actor_counts.cars - 1), *walkers * actor_counts.walkers]
+        self.ids = [0] * actor_counts.size  # 0 for an empty slot
+        self.removed: collections.deque[int] = collections.deque(
+            maxlen=actor_counts.size
+        )  # they show until the next tick
+        self._sent = np.full((actor_counts.size, 3), np.nan)
         self.collisions = Collisions(connection, self._library)
         self._top_speeds: list[float] = []  # of each gear
 
@@ -73,12 +79,12 @@ class Actors:
         if not self.ids[0] and not self._spawn_ego(transforms[0]):
             return False
         self._spawn({slot: at for slot, at in transforms.items() if not self.ids[slot]})
-        astray = self._settle({slot: at.location for slot, at in transforms.items() if slot < self._cast.cars})
+        astray = self._settle({slot: at.location for slot, at in transforms.items() if slot < self._actor_counts.cars})
         if 0 in astray:
             return False
         self.remove(astray)
 
-        self._launch({slot: starts[slot] for slot in range(self._cast.cars) if self.ids[slot]})
+        self._launch({slot: starts[slot] for slot in range(self._actor_counts.cars) if self.ids[slot]})
         self.collisions.since_frame, self._sent[:] = self._connection.world.get_snapshot().frame, np.nan
         return True
 
@@ -130,7 +136,7 @@ class Actors:
         self._connection.apply(commands.get(0, []), others)
 
     def _halt(self, slot: int, actor: int) -> Any:
-        if slot >= self._cast.cars:
+        if slot >= self._actor_counts.cars:
             return command.ApplyWalkerControl(actor, carla.WalkerControl(speed=0.0))
         return command.ApplyVehicleControl(actor, carla.VehicleControl(brake=1.0, hand_brake=True))
 
@@ -138,7 +144,11 @@ class Actors:
         """A teleport alone would keep the velocity and the control."""
         actor, still = self.ids[slot], carla.Vector3D()
         rest = [command.ApplyTargetVelocity(actor, still), command.ApplyTargetAngularVelocity(actor, still)]
-        return [command.ApplyTransform(actor, transform), self._halt(slot, actor), *rest * (slot < self._cast.cars)]
+        return [
+            command.ApplyTransform(actor, transform),
+            self._halt(slot, actor),
+            *rest * (slot < self._actor_counts.cars),
+        ]
 
     def _spawn(self, transforms: dict[int, Any]) -> None:
         spawns = [
@@ -148,7 +158,7 @@ class Actors:
         for slot, actor in zip(transforms, self._connection.apply([], spawns), strict=True):
             self.ids[slot] = actor
             self._connection.spawned.update([actor] if actor else [])
-            if actor and slot < self._cast.learners:
+            if actor and slot < self._actor_counts.learners:
                 self.collisions.watch(self._connection.world.get_actor(actor))
 
     def _spawn_ego(self, transform: Any) -> bool:
@@ -197,15 +207,15 @@ class Actors:
         return state
 
     def control(self, controls: np.ndarray) -> None:
-        cast, commands = self._cast, {}
+        actor_counts, commands = self._actor_counts, {}
         due = [0]
-        if cast.size > 1:
+        if actor_counts.size > 1:
             changed = ~(np.abs(controls - self._sent) < SAME_CONTROL).all(1)
-            changed[cast.cars - cast.managed : cast.cars], changed[0] = False, True
+            changed[actor_counts.cars - actor_counts.managed : actor_counts.cars], changed[0] = False, True
             self._sent[changed], due = controls[changed], np.flatnonzero(changed).tolist()
         for slot in due:
             first, second, third = controls[slot].tolist()
-            if (actor := self.ids[slot]) and slot < cast.cars:
+            if (actor := self.ids[slot]) and slot < actor_counts.cars:
                 drive = carla.VehicleControl(abs(first), second, third, reverse=first < 0)
                 commands[slot] = [command.ApplyVehicleControl(actor, drive)]
             elif actor:

@@ -12,7 +12,7 @@ import numpy as np
 
 from carla_rl.errors import CarlaRLError
 from carla_rl.sim.carla.connection import ROLE, Connection
-from carla_rl.sim.settings import Mount
+from carla_rl.sim.settings import CameraConfig
 
 RGB = "sensor.camera.rgb"
 MOST_WAITING = 8  # images of one camera
@@ -41,7 +41,7 @@ class _Inbox:
 
 
 class Cameras:
-    def __init__(self, connection: Connection, mounts: Mapping[str, Mount]) -> None:
+    def __init__(self, connection: Connection, mounts: Mapping[str, CameraConfig]) -> None:
         self._connection, self._mounts = connection, mounts
         self._inboxes = {name: _Inbox() for name in mounts}
 

@@ -16,8 +16,8 @@ from carla_rl.sim import contact
 from carla_rl.sim.carla import towns
 from carla_rl.sim.carla.address import Server
 from carla_rl.sim.carla.connection import Connection
-from carla_rl.sim.scene import FOREIGN_SLOTS, STEP, TICKS, Cast, Kind, Light, Scene, Sky, bodies_at
-from carla_rl.sim.settings import Mount
+from carla_rl.sim.scene import FOREIGN_SLOTS, STEP, TICKS, ActorCounts, EpisodeWeather, Kind, Light, Scene, bodies_at
+from carla_rl.sim.settings import CameraConfig
 
 if TYPE_CHECKING:
     from carla_rl.sim.carla.actors import Actors
@@ -37,13 +37,13 @@ class CarlaSimulator:
         town: str,
         preferred_town: str,
         blueprint: str,
-        cast: Cast,
+        actor_counts: ActorCounts,
         ticks: int = TICKS,
-        cameras: Mapping[str, Mount] | None = None,
+        cameras: Mapping[str, CameraConfig] | None = None,
     ) -> None:
         self._ticks, self._mounts = ticks, cameras or {}
-        self._sky: Sky | None = None
-        self._wanted, self._blueprint, self._cast = (town, preferred_town), blueprint, cast
+        self._sky: EpisodeWeather | None = None
+        self._wanted, self._blueprint, self._actor_counts = (town, preferred_town), blueprint, actor_counts
         self._stack = contextlib.ExitStack()
         self._finaliser = weakref.finalize(self, self._stack.close)  # also at exit: a forgotten world would stand still
         try:
@@ -54,7 +54,7 @@ class CarlaSimulator:
         except BaseException:
             self.close()
             raise
-        self.scene = Scene.empty(self.town, 1, cast.slots)
+        self.scene = Scene.empty(self.town, 1, actor_counts.slots)
 
     def _connect(self) -> Town:
         from carla_rl.sim.carla.actors import Actors
@@ -68,10 +68,12 @@ class CarlaSimulator:
         connection.synchronise(STEP / self._ticks, renders=bool(self._mounts))
         self._cameras = Cameras(connection, self._mounts)
         with connection.guard("listing its blueprints"):
-            self._actors: Actors = Actors(connection, self._blueprint, self._cast, STEP / self._ticks, self._cameras)
+            self._actors: Actors = Actors(
+                connection, self._blueprint, self._actor_counts, STEP / self._ticks, self._cameras
+            )
             connection.world.tick()
         with connection.guard("starting the Traffic Manager"):
-            self._manager: Manager | None = Manager(connection) if self._cast.managed else None
+            self._manager: Manager | None = Manager(connection) if self._actor_counts.managed else None
         self._lights: Lights | None = None
         self._shapes: dict[int, Shape] = {}  # of every actor
         self._users: list[int] = []  # the road users among them
@@ -86,8 +88,8 @@ class CarlaSimulator:
             if self._connect().digest != self.town.digest:
                 self._connection.close()
                 raise SimulatorError(f"the server {self._server} came back with another {self.town.name}.")
-        cast, actors, manager = self._cast, self._actors, self._manager
-        managed = slice(cast.cars - cast.managed, cast.cars)
+        actor_counts, actors, manager = self._actor_counts, self._actors, self._manager
+        managed = slice(actor_counts.cars - actor_counts.managed, actor_counts.cars)
         with self._connection.guard("starting an episode"):
             starts = self._clear_of_foreigners(starts[0])
             if not starts["kind"][0]:
@@ -133,7 +135,7 @@ class CarlaSimulator:
     def set_cars(self, worlds: np.ndarray, traits: np.ndarray) -> None:
         """The server's car is its own."""
 
-    def set_weather(self, sky: Sky) -> None:
+    def set_weather(self, sky: EpisodeWeather) -> None:
         self._sky = sky
 
     def state(self) -> list[np.ndarray] | None:
@@ -155,7 +157,7 @@ class CarlaSimulator:
             self._lights.show(lights[0], afresh)
 
     def _read(self) -> None:
-        snapshot, row, size = self._connection.world.get_snapshot(), self.scene.bodies[0], self._cast.size
+        snapshot, row, size = self._connection.world.get_snapshot(), self.scene.bodies[0], self._actor_counts.size
         self._actors.find_ego(snapshot)
         own, foreign = self._survey(snapshot)
         if 0 not in own:
@@ -168,8 +170,8 @@ class CarlaSimulator:
         if lost := [slot for slot, actor in enumerate(self._actors.ids) if actor and slot not in own]:
             self._actors.remove(lost)
         self.scene.pictures = self._cameras.pictures(snapshot.frame)
-        self.scene.knocks = self._actors.collisions.take(self._actors.ids[: self._cast.learners])
-        self.scene.collided[0] = self.scene.knocks[0]
+        self.scene.ego_collisions = self._actors.collisions.take(self._actors.ids[: self._actor_counts.learners])
+        self.scene.collided[0] = self.scene.ego_collisions[0]
         if self._lights:
             self.scene.lights[0] = self._lights.read()
 

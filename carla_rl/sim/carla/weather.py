@@ -6,7 +6,7 @@ from typing import Any
 
 import carla
 
-from carla_rl.sim.scene import Sky
+from carla_rl.sim.scene import EpisodeWeather
 
 _FIELDS = [name for name, value in vars(carla.WeatherParameters).items() if isinstance(value, property)]
 _SPREAD = {  # how far each may stray, and its bounds
@@ -18,12 +18,12 @@ _SPREAD = {  # how far each may stray, and its bounds
 }
 
 
-def parameters(sky: Sky) -> Any:
+def parameters(sky: EpisodeWeather) -> Any:
     preset = getattr(carla.WeatherParameters, sky.preset)  # shared by the whole process, so it is copied
     weather = carla.WeatherParameters()
     for name in _FIELDS:
         setattr(weather, name, getattr(preset, name))
-    for (name, (spread, least, most)), stray in zip(_SPREAD.items(), sky.strays, strict=True):
+    for (name, (spread, least, most)), stray in zip(_SPREAD.items(), sky.jitter, strict=True):
         if stray:
             value = min(max(getattr(preset, name) + spread * stray, least), most)
             setattr(weather, name, value % 360 if name == "sun_azimuth_angle" else value)

@@ -14,7 +14,7 @@ from carla_rl.sim.traffic import leader, paths, pavements, placing, rules, sight
 from carla_rl.sim.traffic.cars import AHEAD, CAR, PATH_LINKS
 from carla_rl.sim.traffic.lights import Cycle
 from carla_rl.sim.traffic.network import AFTER, ENTRY, network_of
-from carla_rl.sim.traffic.settings import Traffic
+from carla_rl.sim.traffic.settings import TrafficConfig
 
 # The ranges that characters are drawn from. `desired` is a share of the setting `speed`.
 CHARACTERS = {
@@ -37,22 +37,24 @@ class TrafficModel:
     `itineraries` lists the links of every route, each followed by -1.
     """
 
-    def __init__(self, settings: Traffic, town: Town, worlds: int, ego_speed: float, itineraries: np.ndarray) -> None:
+    def __init__(
+        self, settings: TrafficConfig, town: Town, worlds: int, ego_speed: float, itineraries: np.ndarray
+    ) -> None:
         self.settings, self._ego_speed, self._itineraries = settings, ego_speed, itineraries
-        self.cast, self._network = settings.cast, network_of(town)
-        self._nodes = pavements.pavements_of(town) if self.cast.walkers else np.zeros(0, pavements.NODE)
+        self.actor_counts, self._network = settings.actor_counts, network_of(town)
+        self._nodes = pavements.pavements_of(town) if self.actor_counts.walkers else np.zeros(0, pavements.NODE)
         self._cycle = Cycle(town, worlds, settings.green_seconds)
         self._spots = np.flatnonzero(self._network.poses["spot"])
-        self._wanderers = np.arange(1 + settings.leader, self.cast.cars)
+        self._wanderers = np.arange(1 + settings.leader, self.actor_counts.cars)
         self._everywhere = np.arange(worlds)
 
         fastest = max(ego_speed, settings.speed * CHARACTERS["desired"][1])
         horizon = fastest**2 / (2 * CHARACTERS["braking"][0]) + 2 * fastest + 30
-        self.cars = np.zeros((worlds, self.cast.cars), CAR)
+        self.cars = np.zeros((worlds, self.actor_counts.cars), CAR)
         self._paths = np.zeros((*self.cars.shape, PATH_LINKS), np.int32)
         self._ahead = np.zeros((*self.cars.shape, math.ceil(horizon / paths.STRIDE)), AHEAD)
-        self._walkers = np.zeros((worlds, self.cast.walkers), walkers.WALKER)
-        self._crossing = np.zeros((worlds, self.cast.slots), bool)
+        self._walkers = np.zeros((worlds, self.actor_counts.walkers), walkers.WALKER)
+        self._crossing = np.zeros((worlds, self.actor_counts.slots), bool)
         self._scripts = np.zeros((worlds, 2 * leader.ROUNDS), leader.ACT)
         self._clock = np.zeros(worlds)
 
@@ -69,11 +71,11 @@ class TrafficModel:
     ) -> np.ndarray:
         """Draws new episodes, and returns every slot's START. `routed` has those of the ego and the leader, and
         `scripts` the place of each in the itineraries. Nobody starts faster than it could stop from."""
-        starts = np.zeros((len(worlds), self.cast.size), START)
+        starts = np.zeros((len(worlds), self.actor_counts.size), START)
         starts[:, : routed.shape[1]] = routed
         for row, world in enumerate(worlds.tolist()):
             self._draw_world(world, generators[world], starts[row], scripts[row])
-        bodies, count = np.zeros((len(self.cars), self.cast.size), BODY), self.cast.cars
+        bodies, count = np.zeros((len(self.cars), self.actor_counts.size), BODY), self.actor_counts.cars
         bodies[worlds] = bodies_at(starts)
         bodies["vx"] = bodies["vy"] = 0
         lights = self.lights()
@@ -85,7 +87,7 @@ class TrafficModel:
         starts["speed"][:, :count] = speeds
         self.cars["halted_at"][worlds] = self.cars["stopping_for"][worlds] = -1
         self.cars["claimed"][worlds] = 0
-        self.cars["active"][worlds, count - self.cast.managed :] = False
+        self.cars["active"][worlds, count - self.actor_counts.managed :] = False
         return starts
 
     def _draw_world(self, world: int, generator: np.random.Generator, starts: np.ndarray, scripts: np.ndarray) -> None:
@@ -178,7 +180,7 @@ class TrafficModel:
 
     def controls(self, scene: Scene) -> np.ndarray:
         """(worlds, slots, 3), as a simulator takes them. The ego's are left to the caller."""
-        controls, cars = np.zeros((len(self.cars), self.cast.size, 3)), self.cars[:, 1:]
+        controls, cars = np.zeros((len(self.cars), self.actor_counts.size, 3)), self.cars[:, 1:]
         if cars.size:
             speed = np.maximum(cars["speed"], 0.0)
             wanted = np.minimum(np.minimum(cars["desired"], cars["bend_limit"]), cars["limit"])
@@ -190,11 +192,13 @@ class TrafficModel:
                     np.minimum(acceleration[:, 0], scripted),
                     np.minimum(wanted[:, 0], acts["speed"]),
                 )
-            pedal = vehicle.pedal_to_follow(acceleration, speed, wanted, scene.bodies["slope"][:, 1 : self.cast.cars])
+            pedal = vehicle.pedal_to_follow(
+                acceleration, speed, wanted, scene.bodies["slope"][:, 1 : self.actor_counts.cars]
+            )
             steer = vehicle.steer_to_follow(
                 cars["bend_soon"], cars["bend_behind"], cars["lateral"], cars["heading"], speed
             )
-            driven = controls[:, 1 : self.cast.cars]
+            driven = controls[:, 1 : self.actor_counts.cars]
             driven[..., 0], driven[..., 1], driven[..., 2] = (
                 np.maximum(pedal, 0),
                 steer.clip(-1, 1),
@@ -203,7 +207,7 @@ class TrafficModel:
         if self._walkers.size:
             chance = pavements.STRIDE / self.settings.crossing_every
             walkers.walk(
-                scene.bodies, self._walkers, self.cast.cars, self._nodes, chance, STEP, controls, self._crossing,
+                scene.bodies, self._walkers, self.actor_counts.cars, self._nodes, chance, STEP, controls, self._crossing,
                 int(Kind.VEHICLE),
             )  # fmt: skip
         return controls

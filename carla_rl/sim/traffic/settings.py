@@ -5,12 +5,12 @@ from __future__ import annotations
 from typing import Literal
 
 from carla_rl.settings import Settings, setting
-from carla_rl.sim.scene import Cast
+from carla_rl.sim.scene import ActorCounts
 
 DENSITIES = {"empty": (0, 0), "regular": (20, 50), "dense": (100, 250)}  # NoCrash's vehicles and walkers in Town01
 
 
-class Traffic(Settings):
+class TrafficConfig(Settings):
     density: Literal["empty", "regular", "dense"] = setting("empty", "0 cars and 0 walkers, 20 and 50, or 100 and 250")
     vehicles: int | None = setting(None, "Cars, instead of the density's; fewer start if space is short", ge=0, le=2000)
     walkers: int | None = setting(None, "Walkers, instead of the density's; they need pavements", ge=0, le=5000)
@@ -24,13 +24,13 @@ class Traffic(Settings):
     driver: Literal["ours", "manager"] = setting("ours", "Who drives the cars: our model, or CARLA's Traffic Manager")
 
     @property
-    def cast(self) -> Cast:
+    def actor_counts(self) -> ActorCounts:
         vehicles, walkers = DENSITIES[self.density]
         vehicles = vehicles if self.vehicles is None else self.vehicles
         walkers = walkers if self.walkers is None else self.walkers
-        return Cast(1 + self.leader + vehicles, walkers, managed=vehicles if self.driver == "manager" else 0)
+        return ActorCounts(1 + self.leader + vehicles, walkers, managed=vehicles if self.driver == "manager" else 0)
 
     @property
     def is_still(self) -> bool:
         """Whether the ego is alone, with nothing to obey."""
-        return self.cast.size == 1 and not self.signals
+        return self.actor_counts.size == 1 and not self.signals

@@ -8,12 +8,12 @@ from typing import Any
 
 from carla_rl.agents.config import USED_ONLY_BY
 from carla_rl.agents.names import ON_POLICY
-from carla_rl.agents.policy.spec import Design
+from carla_rl.agents.policy.spec import PolicySpec
 from carla_rl.env.config.files import beside, read_task, task_file, with_own_towns, with_paths_from
-from carla_rl.env.config.task import senses_of
+from carla_rl.env.config.task import policy_io_settings
 from carla_rl.env.registration import shipped_tasks
 from carla_rl.errors import CarlaRLError
-from carla_rl.runs.env_spec import named_problem, problem_in
+from carla_rl.runs.env_spec import env_spec_from, named_env
 from carla_rl.runs.folder import RunFolder
 from carla_rl.runs.policy_files import find_policy, policy_notes
 from carla_rl.runs.trust import _code_in, check_trust
@@ -47,7 +47,7 @@ FOREIGN_DEFAULTS: dict[str, Any] = {
 
 def fresh_config(flags: Mapping[str, Any], assignments: Sequence[str]) -> Config:
     stored, source = _read_config(Path(flags["config"]).expanduser()) if flags.get("config") else ({}, None)
-    named, start = named_problem(flags), merge(stored, _given(flags, assignments)).get("init_from")
+    named, start = named_env(flags), merge(stored, _given(flags, assignments)).get("init_from")
     learnt = policy_notes(str(start)) if start else {}
     if "task" in named:
         source = flags.get("task") or flags["env"]
@@ -61,7 +61,7 @@ def fresh_config(flags: Mapping[str, Any], assignments: Sequence[str]) -> Config
     elif "name" in stored.get("task", {}) or "id" in stored.get("env", {}):
         check_trust(stored, flags["config"], flags["trust_code"])
     elif start:
-        stored = merge(problem_in(learnt, str(start)).notes(), stored)
+        stored = merge(env_spec_from(learnt, str(start)).notes(), stored)
         check_trust(stored, start, flags["trust_code"])
         source = name if (name := stored.get("task", {}).get("name")) in shipped_tasks() else None
     else:
@@ -84,15 +84,22 @@ def fresh_config(flags: Mapping[str, Any], assignments: Sequence[str]) -> Config
 def _inherited(learnt: Mapping[str, Any], drives: bool) -> dict[str, Any]:
     """The settings that a run takes from the policy that it starts from."""
     agent = {"network": learnt["network"], "observation": learnt["observation"]}
-    return {"algo": learnt["algo"], "agent": agent, **({"task": senses_of(learnt.get("task", {}))} if drives else {})}
+    return {
+        "algo": learnt["algo"],
+        "agent": agent,
+        **({"task": policy_io_settings(learnt.get("task", {}))} if drives else {}),
+    }
 
 
 def _fitted_to(config: Config, learnt: Mapping[str, Any]) -> Config:
-    own, theirs = Design.of(config.algo, problem_in(config.as_dict()).layout(), config.agent), Design.from_notes(learnt)
+    own, theirs = (
+        PolicySpec.of(config.algo, env_spec_from(config.as_dict()).space_spec(), config.agent),
+        PolicySpec.from_notes(learnt),
+    )
     for part, name in (
-        ("layout", "observation and actions"),
+        ("space_spec", "observation and actions"),
         ("network", "agent.network"),
-        ("senses", "agent.observation"),
+        ("observation", "agent.observation"),
         ("deterministic", "kind of actor"),
     ):
         if (wanted := getattr(own, part)) != (found := getattr(theirs, part)):
@@ -118,8 +125,8 @@ def _fit_for(method: str, values: Mapping[str, Any]) -> dict[str, Any]:
 
 def resumed_config(folder: RunFolder, flags: Mapping[str, Any], assignments: Sequence[str]) -> Config:
     """The run's own config, with changes. A budget that is given replaces both of the old ones."""
-    stored, named = _read_config(folder.config)[0], named_problem(flags)
-    if named and (asked := problem_in(named).name) != (learnt := problem_in(stored).name):
+    stored, named = _read_config(folder.config)[0], named_env(flags)
+    if named and (asked := env_spec_from(named).name) != (learnt := env_spec_from(stored).name):
         raise CarlaRLError(f"{folder.path} learns {learnt}, not {asked}. Leave out --task and --env.")
     check_trust(stored, folder.path, flags["trust_code"] or _code_in(named) == _code_in(stored))
     if flags.get("steps") or flags.get("minutes"):

@@ -9,17 +9,17 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from carla_rl.agents.names import ON_POLICY
-from carla_rl.agents.policy.spec import Design
+from carla_rl.agents.policy.spec import PolicySpec
 from carla_rl.agents.replay.buffer import LEAST_ROWS, transition_bytes
-from carla_rl.agents.spaces import DESIRED, Layout
+from carla_rl.agents.spaces import DESIRED, SpaceSpec
 from carla_rl.errors import CarlaRLError
 from carla_rl.fleet.selection import check_renders, choose_servers
-from carla_rl.runs.env_spec import Problem, problem_in
+from carla_rl.runs.env_spec import EnvSpec, env_spec_from
 from carla_rl.settings import merge
 from carla_rl.sim.carla.address import Server
 from carla_rl.training.config.schema import Config
 from carla_rl.training.ray.nodes import Node, survey
-from carla_rl.training.runtime import resources as machine
+from carla_rl.training.runtime import resources
 
 # Steps on a server are dear, so there are fewer of them and each is learnt from more often.
 BUILTIN = {"steps": 120_000, "warmup": 4000, "steps_per_update": 24.0, "every": 10_000, "episodes": 50}
@@ -33,14 +33,14 @@ ON_POLICY_STEPS = 2  # how many times as many steps it is given
 @dataclasses.dataclass(frozen=True)
 class Plan:
     config: Config  # resolved: only `steps` and `minutes` may still be None, and for PPO the pacing in `collect`
-    problem: Problem
-    layout: Layout
+    env_spec: EnvSpec
+    space_spec: SpaceSpec
     devices: tuple[str, ...]  # one for each learner
     servers: tuple[Server, ...]  # empty without servers
 
     @functools.cached_property
-    def design(self) -> Design:
-        return Design.of(self.config.algo, self.layout, self.config.agent)
+    def policy_spec(self) -> PolicySpec:
+        return PolicySpec.of(self.config.algo, self.space_spec, self.config.agent)
 
     @property
     def actors(self) -> int:
@@ -49,14 +49,14 @@ class Plan:
     @property
     def worlds(self) -> int:
         """For each actor. Each agent of a shared world counts as one."""
-        return self.layout.agents * (1 if self.servers else math.ceil(self.config.collect.worlds / self.actors))
+        return self.space_spec.agents * (1 if self.servers else math.ceil(self.config.collect.worlds / self.actors))
 
     @property
     def replay_size(self) -> int:
         """For PPO, one actor may gather a whole rollout, with a reset after each step and one agent in each world."""
         agent = self.config.agent
         rows = 2 * (LEAST_ROWS + 2 * agent.observation.steps_back[-1])
-        rollouts = self.actors * (2 * self.layout.agents * agent.ppo.rollout + rows * self.worlds)
+        rollouts = self.actors * (2 * self.space_spec.agents * agent.ppo.rollout + rows * self.worlds)
         return self.config.collect.replay_size or rollouts
 
     def server_of(self, actor: int) -> Server | None:
@@ -77,28 +77,28 @@ class Plan:
         if self.config.serial or self.devices[0] != "cpu":
             return 1
         busy = 1 + (0 if self.config.ray else self.actors)
-        return min(max((machine.cores() - busy) // len(self.devices), 1), 4)
+        return min(max((resources.cores() - busy) // len(self.devices), 1), 4)
 
 
 def default_replay_size(bytes_each: int) -> int:
-    return max(min(REPLAY_SIZE, machine.memory() // 4 // bytes_each), 1000)
+    return max(min(REPLAY_SIZE, resources.memory() // 4 // bytes_each), 1000)
 
 
 def make_plan(config: Config, warn: Callable[[str], None]) -> Plan:
-    problem = problem_in(config.as_dict())
-    layout, nodes = problem.layout(), survey(config.ray) if config.ray else []
+    env_spec = env_spec_from(config.as_dict())
+    space_spec, nodes = env_spec.space_spec(), survey(config.ray) if config.ray else []
     servers = [] if config.env else _servers(config, nodes)
     defaults = FOREIGN if config.env else SERVERS if servers else BUILTIN
-    actors = config.actors or _default_actors(config, problem.places, len(servers), nodes)
+    actors = config.actors or _default_actors(config, env_spec.num_towns, len(servers), nodes)
     if servers and (needed := actors + bool(nodes)) > len(servers):
         besides = " (on a cluster the evaluator needs its own)" * bool(nodes)
         raise CarlaRLError(
             f"{actors} actors need {needed} servers{besides}, and there are {len(servers)}. "
             "Start more, or lower --actors."
         )
-    if actors < problem.places:
+    if actors < env_spec.num_towns:
         raise CarlaRLError(
-            f"{problem.places} towns need as many actors, each with a server if servers are used, and there are "
+            f"{env_spec.num_towns} towns need as many actors, each with a server if servers are used, and there are "
             f"{actors}. Give fewer towns, or more actors."
         )
     if nodes and actors > (cpus := sum(node.cpus for node in nodes)):
@@ -108,7 +108,7 @@ def make_plan(config: Config, warn: Callable[[str], None]) -> Plan:
         if config.task and config.task.cameras(evaluating=server is servers[-1]):
             check_renders(server)
 
-    _check_method(config, problem, layout)
+    _check_method(config, env_spec, space_spec)
 
     on_policy = config.algo in ON_POLICY
     effort = (config.task.effort if config.task else 1) * (ON_POLICY_STEPS if on_policy else 1)
@@ -120,7 +120,7 @@ def make_plan(config: Config, warn: Callable[[str], None]) -> Plan:
             "warmup": min(defaults["warmup"], (steps or math.inf) // 4),
             "steps_per_update": defaults["steps_per_update"],
             "spare_updates": SPARE_UPDATES if servers and not config.serial else 0.0,
-            "replay_size": default_replay_size(transition_bytes(layout)),
+            "replay_size": default_replay_size(transition_bytes(space_spec)),
         },
         "eval": {"every": math.ceil(defaults["every"] * effort), "episodes": defaults["episodes"]},
     }
@@ -128,31 +128,31 @@ def make_plan(config: Config, warn: Callable[[str], None]) -> Plan:
         del resolved["collect"]
     chosen = {"sim": "carla" if servers else "builtin", "servers": [str(server) for server in servers]}
     config = Config.parse(merge(resolved, config.as_dict(), {} if config.env else chosen))
-    devices = machine.choose_devices(config.device.lower(), config.gpus, config.learners, warn)
-    plan = Plan(config, problem, layout, devices, tuple(servers))
+    devices = resources.choose_devices(config.device.lower(), config.gpus, config.learners, warn)
+    plan = Plan(config, env_spec, space_spec, devices, tuple(servers))
     _check_sizes(plan)
     return plan
 
 
-def _check_method(config: Config, problem: Problem, layout: Layout) -> None:
+def _check_method(config: Config, env_spec: EnvSpec, space_spec: SpaceSpec) -> None:
     agent = config.agent
-    if config.algo == "maddpg" and layout.agents == 1:
+    if config.algo == "maddpg" and space_spec.agents == 1:
         raise CarlaRLError(
-            f"maddpg needs several learning cars, and {problem.name} has one. Use --task Crossing, or ddpg."
+            f"maddpg needs several learning cars, and {env_spec.name} has one. Use --task Crossing, or ddpg."
         )
     for name, used in (
         ("hindsight", agent.hindsight.enabled),
         ("observation.goal_frame", agent.observation.goal_frame),
     ):
-        if used and not layout.has_goals:
+        if used and not space_spec.has_goals:
             raise CarlaRLError(
                 f"agent.{name} needs an observation with `achieved_goal` and `desired_goal`, as in Park; "
-                f"{problem.name} gives {layout}. Leave it out."
+                f"{env_spec.name} gives {space_spec}. Leave it out."
             )
-    if agent.observation.goal_frame and next(f.packed_size for f in layout.fields if f.name == DESIRED) < 4:
+    if agent.observation.goal_frame and next(f.packed_size for f in space_spec.fields if f.name == DESIRED) < 4:
         raise CarlaRLError("agent.observation.goal_frame needs goals that begin x, y, cos, sin. Leave it out.")
     if agent.hindsight.enabled:
-        problem.judge()
+        env_spec.goal_reward_fn()
 
 
 def _servers(config: Config, nodes: Sequence[Node]) -> list[Server]:
@@ -165,18 +165,18 @@ def _servers(config: Config, nodes: Sequence[Node]) -> list[Server]:
     return [Server("127.0.0.1" if n.is_here else n.ip, port, config.timeouts) for n in ordered for port in n.ports]
 
 
-def _default_actors(config: Config, places: int, servers: int, nodes: Sequence[Node]) -> int:
+def _default_actors(config: Config, num_towns: int, servers: int, nodes: Sequence[Node]) -> int:
     """From three servers on, the evaluator has one to itself. One built-in actor outruns a learner on a CPU."""
     if servers:
-        return max(servers - 1, 1) if nodes or servers > max(2, places) else servers
+        return max(servers - 1, 1) if nodes or servers > max(2, num_towns) else servers
     if nodes:
-        return max(places, sum(node.cpus >= 1 for node in nodes))
-    return max(places, 1 if config.serial else min(machine.cores() // 3, 4))
+        return max(num_towns, sum(node.cpus >= 1 for node in nodes))
+    return max(num_towns, 1 if config.serial else min(resources.cores() // 3, 4))
 
 
 def _check_sizes(plan: Plan) -> None:
-    config, each = plan.config, transition_bytes(plan.layout)
-    size, warmup, fitting = plan.replay_size, config.collect.warmup or 0, machine.memory() // each
+    config, each = plan.config, transition_bytes(plan.space_spec)
+    size, warmup, fitting = plan.replay_size, config.collect.warmup or 0, resources.memory() // each
     rows = max(LEAST_ROWS, 2 * (config.agent.observation.steps_back[-1] + config.agent.n_step))
     if size < max(config.agent.batch_size, rows * plan.actors * plan.worlds):
         raise CarlaRLError(
@@ -186,12 +186,12 @@ def _check_sizes(plan: Plan) -> None:
     if size > 0.8 * fitting:
         remedy = (
             "Lower agent.ppo.rollout"
-            if plan.design.on_policy
+            if plan.policy_spec.on_policy
             else f"Set collect.replay_size to {fitting // 2:,} or less"
         )
         raise CarlaRLError(
             f"a replay of {size:,} transitions needs {size * each / 1e9:,.1f} GB, and this machine has "
-            f"{machine.memory() / 1e9:.1f} GB of memory. {remedy}."
+            f"{resources.memory() / 1e9:.1f} GB of memory. {remedy}."
         )
     if config.steps and warmup >= config.steps:
         raise CarlaRLError(

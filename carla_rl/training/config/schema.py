@@ -6,17 +6,17 @@ from typing import Literal
 
 import pydantic
 
-from carla_rl.agents.config import USED_ONLY_BY, Agent
+from carla_rl.agents.config import USED_ONLY_BY, AgentConfig
 from carla_rl.agents.names import ON_POLICY, Method
-from carla_rl.env.config.gym_env import Foreign
-from carla_rl.env.config.task import Task
+from carla_rl.env.config.gym_env import GymEnvConfig
+from carla_rl.env.config.task import TaskConfig
 from carla_rl.settings import Settings, setting
 from carla_rl.sim.carla.address import Timeouts
 
 PACING = ("warmup", "steps_per_update", "spare_updates", "replay_size")  # of off-policy methods
 
 
-class Collect(Settings):
+class CollectConfig(Settings):
     worlds: int = setting(32, "Worlds or environments, shared out among the actors; a server has one", ge=1, le=65_536)
     warmup: int | None = setting(None, "Steps of random driving before learning begins", ge=1)
     steps_per_update: float | None = setting(None, "Steps for each update; the faster side waits", ge=0.01, le=10_000)
@@ -24,7 +24,7 @@ class Collect(Settings):
     replay_size: int | None = setting(None, "Transitions that replay holds", ge=1000)
 
 
-class Evaluation(Settings):
+class EvalConfig(Settings):
     every: int | None = setting(None, "Steps between evaluations", ge=1)
     episodes: int | None = setting(None, "Validation episodes in each evaluation", ge=1, le=100_000)
     videos: int = setting(1, "Videos from each evaluation", ge=0, le=1000)
@@ -34,14 +34,14 @@ class Evaluation(Settings):
     stop_at_success: float | None = setting(None, "The same for its success rate; with both set, both", gt=0, le=1)
 
 
-class Saving(Settings):
+class CheckpointConfig(Settings):
     seconds: float = setting(30.0, "Time between checkpoints, s", gt=0)
     keep: int = setting(3, "Checkpoints to keep", ge=2, le=10_000)
     replay: bool = setting(True, "Whether checkpoints hold replay")
     snapshot_every: int = setting(0, "Steps between numbered copies of the policy; 0 for none", ge=0)
 
 
-class Faults(Settings):
+class FaultConfig(Settings):
     silence: float = setting(60.0, "A process that reports nothing for this long is replaced, s", ge=1)
     retries: int = setting(5, "Failures of one part in a row, with no progress between, that are put up with", ge=0)
     wait: float = setting(300.0, "How long a lost server may take to come back, s", gt=0)
@@ -63,21 +63,21 @@ class Config(Settings):
     gpus: tuple[int, ...] = setting((), "The GPUs that learners may choose from; by default all")
     serial: bool = setting(False, "Run everything in one process, repeatably")
     init_from: str = setting("", "The policy whose weights the run starts from")
-    task: Task | None = None
-    env: Foreign | None = None
-    agent: Agent = Agent()
-    collect: Collect = Collect()
-    eval: Evaluation = Evaluation()
-    checkpoint: Saving = Saving()
+    task: TaskConfig | None = None
+    env: GymEnvConfig | None = None
+    agent: AgentConfig = AgentConfig()
+    collect: CollectConfig = CollectConfig()
+    eval: EvalConfig = EvalConfig()
+    checkpoint: CheckpointConfig = CheckpointConfig()
     timeouts: Timeouts = Timeouts()
-    faults: Faults = Faults()
+    faults: FaultConfig = FaultConfig()
 
     @pydantic.model_validator(mode="after")
     def _consistent(self, info: pydantic.ValidationInfo) -> Config:
         if info.context:  # only a part so far
             return self
         for name, methods in USED_ONLY_BY.items():
-            if self.algo not in methods and getattr(self.agent, name) != Agent.model_fields[name].default:
+            if self.algo not in methods and getattr(self.agent, name) != AgentConfig.model_fields[name].default:
                 raise ValueError(f"agent.{name} has no effect on {self.algo}; it is for {', '.join(methods)}.")
         if self.agent.network.separate and self.algo != "maddpg":
             raise ValueError(f"agent.network.separate is for maddpg; {self.algo} has one policy for all. Leave it out.")

@@ -13,26 +13,26 @@ from typing import Any
 
 from carla_rl.env import plugins
 from carla_rl.errors import CarlaRLError, NodeError
-from carla_rl.evaluation.envs import Pulse
+from carla_rl.evaluation.envs import Heartbeat
 from carla_rl.roads import catalog
-from carla_rl.runs.env_spec import TaskProblem
+from carla_rl.runs.env_spec import TaskEnvSpec
 from carla_rl.training.ray.nodes import connect
-from carla_rl.training.ray.remote_actor import CLAIM_SECONDS, Outpost, Parcel
-from carla_rl.training.runtime.messages import Failed, Ready, Tally
+from carla_rl.training.ray.remote_actor import CLAIM_SECONDS, MapBundle, RemoteActor
+from carla_rl.training.runtime.messages import Failed, MetricValues, Ready
 from carla_rl.training.runtime.worker import STARTING_SECONDS
-from carla_rl.training.shared_state import Shared
+from carla_rl.training.shared_state import SharedState
 
 
-class Relay:
-    def __init__(self, shared: Shared, index: int, beat: Pulse) -> None:
-        self._shared, self._index, self._beat, self._plan = shared, index, beat, shared.plan
+class ActorProxy:
+    def __init__(self, shared: SharedState, index: int, heartbeat: Heartbeat) -> None:
+        self._shared, self._index, self._heartbeat, self._plan = shared, index, heartbeat, shared.plan
         self._shard, self._version = shared.replay.shards[index], 0
-        self._outpost: Any = None
-        self.tally: Tally = collections.defaultdict(list)
+        self._remote: Any = None
+        self.metrics: MetricValues = collections.defaultdict(list)
 
     def open(self) -> Ready:
         """Waits for as long as the cluster has no room, or the server's node is away."""
-        plan, config, parcel = self._plan, self._plan.config, self._parcel()
+        plan, config, bundle = self._plan, self._plan.config, self._bundle()
         files = filter(plugins.is_file, config.task.plugins if config.task else ())
         code = {name: Path(name).read_bytes() for name in files}
         self._ray = connect(config.ray)
@@ -40,10 +40,10 @@ class Relay:
         if server is not None and (ip := self._node_of(server.machine)):
             options["resources"] = {f"node:{ip}": 0.001}
             server = dataclasses.replace(server, host="127.0.0.1")
-        self._outpost = self._ray.remote(Outpost).options(**options).remote(plan, self._index, self._shard.head)
-        self._result(self._outpost.__ray_ready__.remote(), math.inf)
+        self._remote = self._ray.remote(RemoteActor).options(**options).remote(plan, self._index, self._shard.head)
+        self._result(self._remote.__ray_ready__.remote(), math.inf)
         patience = STARTING_SECONDS + CLAIM_SECONDS + config.faults.wait + config.timeouts.start + config.timeouts.load
-        return self._result(self._outpost.open.remote(server, parcel, code), patience)
+        return self._result(self._remote.open.remote(server, bundle, code), patience)
 
     def _node_of(self, host: str) -> str | None:
         """The address of the node that `host` names, even if that node is down."""
@@ -55,14 +55,14 @@ class Relay:
             host = socket.gethostbyname(host)
         return host if any(node["NodeManagerAddress"] == host for node in nodes) else None
 
-    def _parcel(self) -> Parcel | None:
-        if not isinstance(problem := self._plan.problem, TaskProblem):
+    def _bundle(self) -> MapBundle | None:
+        if not isinstance(env_spec := self._plan.env_spec, TaskEnvSpec):
             return None
         try:
-            path = catalog.find(problem.task.towns[self._index % problem.places])
+            path = catalog.find(env_spec.task.towns[self._index % env_spec.num_towns])
         except CarlaRLError:
             return None  # the server may list it
-        return Parcel(path.stem, catalog.read(path), catalog.load(path).as_bytes())
+        return MapBundle(path.stem, catalog.read(path), catalog.load(path).as_bytes())
 
     def step(self) -> None:
         shared, plan, config = self._shared, self._plan, self._plan.config
@@ -70,16 +70,16 @@ class Relay:
         if shared.policy.version != self._version:
             self._version, policy = shared.policy.read()
         rows = max(int(shared.steps_wanted / plan.actors / plan.worlds), 1)
-        call = self._outpost.collect.remote(rows, policy, shared.warming_up, shared.progress)
-        delivery, tally = self._result(call, config.faults.silence + config.timeouts.tick)
+        call = self._remote.collect.remote(rows, policy, shared.warming_up, shared.progress)
+        delivery, metrics = self._result(call, config.faults.silence + config.timeouts.tick)
         self._shard.extend(delivery)
-        for name, values in tally.items():
-            self.tally[name] += values
+        for name, values in metrics.items():
+            self.metrics[name] += values
 
     def _result(self, call: Any, patience: float) -> Any:
         deadline = time.monotonic() + patience
         while not self._ray.wait([call], timeout=0.2)[0]:
-            self._beat()
+            self._heartbeat()
             if time.monotonic() > deadline:
                 raise NodeError(f"its process on the cluster was silent for {patience:.0f} s")
         try:
@@ -92,7 +92,7 @@ class Relay:
 
     def close(self) -> None:
         """If this process is killed instead, Ray ends the outpost by itself."""
-        if self._outpost is not None:
-            outpost, self._outpost = self._outpost, None
-            self._ray.wait([outpost.close.remote()], timeout=3)
-            self._ray.kill(outpost)
+        if self._remote is not None:
+            remote, self._remote = self._remote, None
+            self._ray.wait([remote.close.remote()], timeout=3)
+            self._ray.kill(remote)

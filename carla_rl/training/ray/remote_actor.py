@@ -17,23 +17,23 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from carla_rl.agents.replay.buffer import Rows, Shard
-from carla_rl.agents.shared_memory import Latest
+from carla_rl.agents.shared_memory import VersionedBuffer
 from carla_rl.errors import CarlaRLError, SimulatorError
 from carla_rl.files import write_bytes
 from carla_rl.fleet import control
 from carla_rl.roads import catalog
-from carla_rl.runs.env_spec import TaskProblem
+from carla_rl.runs.env_spec import TaskEnvSpec
 from carla_rl.sim.carla.address import Server
 from carla_rl.training.config.resolve import Plan
-from carla_rl.training.runtime import resources as machine
-from carla_rl.training.runtime.messages import Failed, Ready, Tally
+from carla_rl.training.runtime import resources
+from carla_rl.training.runtime.messages import Failed, MetricValues, Ready
 
 MOST_ROWS = 64  # in one delivery
 DELIVERY_SECONDS = 0.25  # a slow simulator delivers what it has by then
 CLAIM_SECONDS = 60.0  # how long a predecessor may take to let go of the server
 
 
-class Parcel(NamedTuple):
+class MapBundle(NamedTuple):
     """A town for a node that shares no files with us. Compiled, it needs no `carla` there."""
 
     name: str
@@ -45,7 +45,7 @@ def _reporting(method: Callable[..., Any]) -> Callable[..., Any]:
     """Returns expected errors as a Failed, which the relay raises again as if they had happened there."""
 
     @functools.wraps(method)
-    def report(self: Outpost, *arguments: Any) -> Any:
+    def report(self: RemoteActor, *arguments: Any) -> Any:
         try:
             return method(self, *arguments)
         except CarlaRLError as error:
@@ -62,25 +62,25 @@ def revive() -> None:
         sys.exit(str(error))
 
 
-class Outpost:
-    """A Ray actor. To the Actor inside, it is the Briefing."""
+class RemoteActor:
+    """A Ray actor. To the Actor inside, it is the ActorContext."""
 
     def __init__(self, plan: Plan, index: int, head: int) -> None:
-        self.plan, self.policy, self.warming_up, self.progress = plan, Latest(), True, 0.0
+        self.plan, self.policy, self.warming_up, self.progress = plan, VersionedBuffer(), True, 0.0
         self._index, self._sent, self._stack = index, head, contextlib.ExitStack()
-        self._shard = Shard(plan.layout, MOST_ROWS + 2, plan.worlds)
+        self._shard = Shard(plan.space_spec, MOST_ROWS + 2, plan.worlds)
         self._shard.begin_at(head)  # so that its seeds follow its predecessor's
 
     @_reporting
-    def open(self, server: Server | None, parcel: Parcel | None, code: dict[str, bytes]) -> Ready:
+    def open(self, server: Server | None, bundle: MapBundle | None, code: dict[str, bytes]) -> Ready:
         import torch
 
         from carla_rl.training.actor import Actor
 
         torch.set_num_threads(1)
-        machine.keep_freed_memory()
-        if parcel is not None:
-            self._unpack(parcel)
+        resources.keep_freed_memory()
+        if bundle is not None:
+            self._unpack(bundle)
         if code:
             self._unpack_plugins(code)
         if server is not None:
@@ -88,9 +88,9 @@ class Outpost:
         self._actor = self._stack.enter_context(contextlib.closing(Actor(self, self._index, self._shard)))
         return self._actor.open()
 
-    def _unpack(self, parcel: Parcel) -> None:
-        path = self._store(f"{parcel.name}.xodr", parcel.text.encode())
-        write_bytes(catalog.cache_path(parcel.text), parcel.compiled)
+    def _unpack(self, bundle: MapBundle) -> None:
+        path = self._store(f"{bundle.name}.xodr", bundle.text.encode())
+        write_bytes(catalog.cache_path(bundle.text), bundle.compiled)
         self._change_task("towns", lambda town: path)
 
     def _unpack_plugins(self, code: dict[str, bytes]) -> None:
@@ -103,10 +103,10 @@ class Outpost:
         return str(path)
 
     def _change_task(self, key: str, change: Callable[[str], str]) -> None:
-        assert isinstance(self.plan.problem, TaskProblem)
-        task = self.plan.problem.task
+        assert isinstance(self.plan.env_spec, TaskEnvSpec)
+        task = self.plan.env_spec.task
         task = task.model_copy(update={key: tuple(map(change, getattr(task, key)))})
-        self.plan = dataclasses.replace(self.plan, problem=TaskProblem(task))
+        self.plan = dataclasses.replace(self.plan, env_spec=TaskEnvSpec(task))
 
     def _take(self, server: Server) -> Server:
         """Claims the server, and brings it back if it is lost: the supervisor cannot reach it."""
@@ -129,7 +129,7 @@ class Outpost:
         return server
 
     @_reporting
-    def collect(self, rows: int, policy: bytes | None, warming_up: bool, progress: float) -> tuple[Rows, Tally]:
+    def collect(self, rows: int, policy: bytes | None, warming_up: bool, progress: float) -> tuple[Rows, MetricValues]:
         """Takes up to `rows` steps in every world. `policy` is None if the version here is still the newest."""
         if policy is not None:
             self.policy.publish(policy)
@@ -139,9 +139,9 @@ class Outpost:
             if time.monotonic() > deadline:
                 break
         (_, delivery), self._sent = self._shard.read(self._sent, self._shard.head), self._shard.head
-        tally = dict(self._actor.tally)
-        self._actor.tally.clear()
-        return delivery, tally
+        metrics = dict(self._actor.metrics)
+        self._actor.metrics.clear()
+        return delivery, metrics
 
     def close(self) -> None:
         with contextlib.suppress(SimulatorError):

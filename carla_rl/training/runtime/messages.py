@@ -22,7 +22,7 @@ DISK_ERRORS = (
     errno.ESTALE,
 )
 
-Tally = dict[str, list[float]]
+MetricValues = dict[str, list[float]]
 """Measurements since the last report, by name."""
 
 
@@ -37,9 +37,9 @@ class Stop:
 
 
 @dataclasses.dataclass(frozen=True)
-class Beat:
+class HeartbeatMessage:
     patience: float  # the next message comes within this many seconds
-    tally: Tally
+    metrics: MetricValues
 
 
 @dataclasses.dataclass(frozen=True)

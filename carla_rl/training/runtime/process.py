@@ -12,7 +12,7 @@ import tempfile
 import time
 from typing import Any
 
-from carla_rl.training.runtime.messages import Beat, Channel, Failed, Ready, Stop
+from carla_rl.training.runtime.messages import Channel, Failed, HeartbeatMessage, Ready, Stop
 from carla_rl.training.runtime.worker import STARTING_SECONDS, Job
 
 # Each process sets torch's threads itself. Left alone, every library would start a thread for each core in each one.
@@ -44,7 +44,7 @@ class Process:
         messages = self.channel.receive()
         for message in messages:
             self.heard = time.monotonic()
-            if isinstance(message, Beat):
+            if isinstance(message, HeartbeatMessage):
                 self._patience = message.patience
             elif isinstance(message, Ready):
                 self.ready = True
@@ -75,14 +75,14 @@ class Process:
         self.channel.connection.close()
 
 
-class Crew:
+class ProcessGroup:
     """The processes of one seat: a single one, or learners that cannot go on without one another."""
 
     def __init__(self, job: Job) -> None:
         count = job.shared.plan.config.learners if job.role == "learner" else 1
         self._folder = tempfile.TemporaryDirectory(prefix="carla_rl-") if count > 1 else None
         meeting = f"{self._folder.name}/meeting" if self._folder else ""
-        jobs = [dataclasses.replace(job, index=job.index + i, meeting_file=meeting) for i in range(count)]
+        jobs = [dataclasses.replace(job, index=job.index + i, rendezvous_file=meeting) for i in range(count)]
         self.members = {each.index: Process(each) for each in jobs}
         self.told_to_stop = False
 

@@ -12,9 +12,9 @@ from typing import Any, TypeVar
 from carla_rl.errors import RunError, SimulatorError
 from carla_rl.fleet import control
 from carla_rl.sim.carla.address import Server
-from carla_rl.training.logger import Ledger
+from carla_rl.training.logger import RunLogger
 from carla_rl.training.runtime.messages import Evaluate, Evaluated, Failed
-from carla_rl.training.runtime.process import Crew
+from carla_rl.training.runtime.process import ProcessGroup
 from carla_rl.training.runtime.worker import Job
 
 LONGEST_BACK_OFF = 30.0
@@ -37,15 +37,15 @@ def _in_background(work: Callable[[], Result]) -> Future[Result]:
     return future
 
 
-class Seat:
-    def __init__(self, job: Job, server: Server | None, ledger: Ledger) -> None:
-        self.job, self.server, self._ledger = job, server, ledger
+class WorkerSlot:
+    def __init__(self, job: Job, server: Server | None, logger: RunLogger) -> None:
+        self.job, self.server, self._logger = job, server, logger
         self._faults = job.shared.plan.config.faults
         self.name = f"actor {job.index}" if job.role == "actor" else f"the {job.role}"
         self.name += f" (server {server})" if server else ""
         if job.role == "actor" and job.shared.plan.config.ray:
             self.server = None  # it is on another node, where the actor's successor brings it back
-        self.crew: Crew | None = Crew(job)
+        self.group: ProcessGroup | None = ProcessGroup(job)
         self.request: Evaluate | None = None  # not yet answered; a successor is asked again
         self._failures, self._evaluated_steps = 0, 0
         self._progress_at_failure = self._steps_at_restart = self._progress()
@@ -57,10 +57,10 @@ class Seat:
 
     def describe(self) -> dict[str, Any]:
         """For run.json."""
-        if self.crew is None:
+        if self.group is None:
             state = "waiting for its server" if self._server_lost else "being replaced"
         else:
-            state = "starting" if not self.crew.ready else "evaluating" if self.request else "running"
+            state = "starting" if not self.group.ready else "evaluating" if self.request else "running"
         return {"server": self._address, "state": state}
 
     @property
@@ -69,29 +69,29 @@ class Seat:
 
     def ask(self, request: Evaluate) -> None:
         self.request = request
-        if self.crew is not None:
-            self.crew.send(request)
+        if self.group is not None:
+            self.group.send(request)
 
-    def tend(self) -> list[Any]:
+    def poll(self) -> list[Any]:
         """Returns the process's messages, and replaces whatever is broken. Raises if the run cannot go on."""
-        if self.crew is None:
+        if self.group is None:
             assert self._recovery is not None
             if self._recovery.done():
                 self._recovery.result()
-                self.crew = Crew(self.job)
+                self.group = ProcessGroup(self.job)
                 if self.request:
                     self.ask(self.request)
             return []
-        messages = self.crew.receive()
+        messages = self.group.receive()
         for message in messages:
             if isinstance(message, Evaluated):
                 self.request, self._failures = None, 0
                 self._evaluated_steps += message.steps_driven
-        if fault := self.crew.fault():
-            self._replace(self.crew, fault)
-        elif not self.crew.told_to_stop and self.request is None and (reason := self._worn_out()):
-            self._ledger.say(f"Recycling the server {self.server}, which {reason}.")
-            self.crew.ask_to_stop()
+        if fault := self.group.fault():
+            self._replace(self.group, fault)
+        elif not self.group.told_to_stop and self.request is None and (reason := self._worn_out()):
+            self._logger.say(f"Recycling the server {self.server}, which {reason}.")
+            self.group.ask_to_stop()
         return messages
 
     def _progress(self) -> int:
@@ -116,19 +116,19 @@ class Seat:
                 return f"uses {megabytes:,.0f} MB"
         return None
 
-    def _replace(self, crew: Crew, fault: Failed) -> None:
+    def _replace(self, group: ProcessGroup, fault: Failed) -> None:
         # The process goes first: a client that outlives its server's restart aborts.
-        crew.kill()
-        self.crew = self._weighing = None
+        group.kill()
+        self.group = self._weighing = None
         if fault.ends_the_run:
             raise fault.kind(fault.message)
-        if crew.told_to_stop:
-            self._ledger.count("recycles")
+        if group.told_to_stop:
+            self._logger.count("recycles")
             self._recovery = _in_background(lambda: self._recover(0.0, restart=True))
             return
 
         # Progress clears the count, but not for an evaluation that fails every time, and idling is no failure.
-        idle = crew.ready and self.job.role == "evaluator"
+        idle = group.ready and self.job.role == "evaluator"
         if (idle or self._progress() > self._progress_at_failure) and self.request is None:
             self._failures = 0
         self._failures, self._progress_at_failure = self._failures + 1, self._progress()
@@ -140,10 +140,10 @@ class Seat:
                 f"See {self.job.paths.log} for the cause, or raise faults.retries."
             )
         self._server_lost = lost
-        self._ledger.count_restart("server" if lost else self.job.role, self.part)
+        self._logger.count_restart("server" if lost else self.job.role, self.part)
         ours = lost and self.server is not None and control.is_ours(self.server)
         remedy = "Restarting the server" if ours else "Waiting for the server" if lost else "Replacing it"
-        self._ledger.say(f"{problem.rstrip('.')}. {remedy}.")
+        self._logger.say(f"{problem.rstrip('.')}. {remedy}.")
         pause = min(2.0 ** min(self._failures - 1, 10) - 1, LONGEST_BACK_OFF)
         self._recovery = _in_background(lambda: self._recover(pause, restart=lost))
 
@@ -155,20 +155,20 @@ class Seat:
             if self.server.version(self.server.timeouts.tick) is not None:
                 return
             self._server_lost = True
-            self._ledger.count_restart("server", self.part)
-            self._ledger.say(f"The server {self.server} does not answer either.")
+            self._logger.count_restart("server", self.part)
+            self._logger.say(f"The server {self.server} does not answer either.")
         control.revive(self.server, self._faults.wait, self._faults.retries, self._leaving)
         self._steps_at_restart = self._progress()
         if not self._leaving.is_set():
-            self._ledger.say(f"The server {self.server} is back.")
+            self._logger.say(f"The server {self.server} is back.")
 
     def leave(self) -> None:
         """Asks the process to stop, and replaces it no more."""
         self._leaving.set()
-        if self.crew is not None:
-            self.crew.ask_to_stop()
+        if self.group is not None:
+            self.group.ask_to_stop()
 
     @property
     def busy(self) -> bool:
         """Whether its process still runs, or a server's restart is still under way."""
-        return self.crew.running if self.crew else self._recovery is not None and not self._recovery.done()
+        return self.group.running if self.group else self._recovery is not None and not self._recovery.done()

@@ -7,13 +7,13 @@ import itertools
 
 import torch
 
-from carla_rl.agents.distributed import take_device
+from carla_rl.agents.distributed import set_device
 from carla_rl.errors import DivergedError
 from carla_rl.training.actor import Actor
 from carla_rl.training.evaluator import Evaluator
 from carla_rl.training.learner import Learner
-from carla_rl.training.logger import Ledger
-from carla_rl.training.runtime import resources as machine
+from carla_rl.training.logger import RunLogger
+from carla_rl.training.runtime import resources
 from carla_rl.training.runtime.interrupts import Interrupts
 
 
@@ -22,15 +22,15 @@ class _Interrupted(BaseException):
 
 
 class SerialRun:
-    def __init__(self, ledger: Ledger, interrupts: Interrupts) -> None:
-        self._ledger, self._interrupts, self._shared, self._plan = ledger, interrupts, ledger.shared, ledger.shared.plan
+    def __init__(self, logger: RunLogger, interrupts: Interrupts) -> None:
+        self._logger, self._interrupts, self._shared, self._plan = logger, interrupts, logger.shared, logger.shared.plan
         torch.set_num_threads(self._plan.learner_threads)
         torch.backends.cudnn.deterministic = True
-        machine.keep_freed_memory()
-        take_device(torch.device(self._plan.devices[0]))
+        resources.keep_freed_memory()
+        set_device(torch.device(self._plan.devices[0]))
         self._learner = Learner(self._shared)
         self._actors = [Actor(self._shared, index, shard) for index, shard in enumerate(self._shared.replay.shards)]
-        self._evaluator = Evaluator(self._shared, ledger.paths, self._check_interrupts)
+        self._evaluator = Evaluator(self._shared, logger.paths, self._check_interrupts)
 
     def run(self) -> None:
         with contextlib.ExitStack() as stack:
@@ -40,29 +40,29 @@ class SerialRun:
             try:
                 self._train()
             except BaseException:
-                self._ledger.saver.actor_states = []  # they may be half-way through a step
+                self._logger.checkpointer.actor_states = []  # they may be half-way through a step
                 with contextlib.suppress(DivergedError):  # a learner that diverged keeps its last good snapshot
                     self._learner.snapshot()
                 raise
 
     def _train(self) -> None:
-        ledger = self._ledger
-        for actor, state in itertools.zip_longest(self._actors, ledger.saver.actor_states):
-            ledger.note(actor.open(state))
+        logger = self._logger
+        for actor, state in itertools.zip_longest(self._actors, logger.checkpointer.actor_states):
+            logger.note(actor.open(state))
         # The run stops only between rounds, where a checkpoint holds everything. An evaluation that is cut short
         # stays due, and is the first thing that the resumed run does.
         with contextlib.suppress(_Interrupted):
-            while not ledger.finished:
+            while not logger.finished:
                 self._check_interrupts()
-                if ledger.evaluation_is_due:
+                if logger.evaluation_is_due:
                     self._evaluate(final=False)
-                    ledger.mark_evaluation()
+                    logger.mark_evaluation()
                     continue
                 self._play_round()
-                ledger.report()
-                if ledger.saver.is_due:
+                logger.report()
+                if logger.checkpointer.is_due:
                     self._capture()
-                    ledger.save()
+                    logger.save()
             self._learner.publish()
             self._evaluate(final=True)
         self._capture()
@@ -73,9 +73,9 @@ class SerialRun:
                 actor.step()
         while self._shared.update_is_due:
             self._learner.update(self._shared.progress)
-        for tally in (self._learner.tally, *(actor.tally for actor in self._actors)):
-            self._ledger.add_tally(tally)
-            tally.clear()
+        for metrics in (self._learner.metrics, *(actor.metrics for actor in self._actors)):
+            self._logger.add_metrics(metrics)
+            metrics.clear()
 
     def _check_interrupts(self, connecting: bool = False) -> None:
         if self._interrupts.count:
@@ -85,11 +85,13 @@ class SerialRun:
         self._learner.snapshot()  # for its critics
         if self._plan.evaluator_takes_turns:
             self._actors[-1].close()
-        self._ledger.note(self._evaluator.evaluate(final))
+        self._logger.note(self._evaluator.evaluate(final))
         if self._plan.evaluator_takes_turns and not final:
             self._evaluator.close()
             self._actors[-1].open()
 
     def _capture(self) -> None:
         self._learner.snapshot()
-        self._ledger.saver.actor_states = [state for actor in self._actors if (state := actor.save()) is not None]
+        self._logger.checkpointer.actor_states = [
+            state for actor in self._actors if (state := actor.save()) is not None
+        ]

@@ -14,14 +14,14 @@ from typing import TYPE_CHECKING, Literal
 
 from carla_rl.errors import SimulatorError
 from carla_rl.runs.folder import RunPaths
-from carla_rl.training.runtime import resources as machine
-from carla_rl.training.runtime.messages import Beat, Channel, Evaluate, Failed, Ready, Stop, Tally
+from carla_rl.training.runtime import resources
+from carla_rl.training.runtime.messages import Channel, Evaluate, Failed, HeartbeatMessage, MetricValues, Ready, Stop
 
 if TYPE_CHECKING:
     from carla_rl.sim.carla.address import Server
     from carla_rl.training.actor import Actor
-    from carla_rl.training.ray.proxy import Relay
-    from carla_rl.training.shared_state import Shared
+    from carla_rl.training.ray.proxy import ActorProxy
+    from carla_rl.training.shared_state import SharedState
 
 BEAT_SECONDS = 0.25
 SNAPSHOT_SECONDS = 1.0  # the most work that a learner's death undoes
@@ -37,9 +37,9 @@ Role = Literal["actor", "learner", "evaluator"]
 class Job:
     role: Role
     index: int
-    shared: Shared
+    shared: SharedState
     paths: RunPaths
-    meeting_file: str = ""  # where several learners find one another
+    rendezvous_file: str = ""  # where several learners find one another
 
 
 class _Stopped(BaseException):
@@ -50,7 +50,7 @@ class Worker:
     def __init__(self, channel: Channel, job: Job, inbox: list[object]) -> None:
         self._channel, self._job, self._inbox = channel, job, inbox
         self._shared, self._plan = job.shared, job.shared.plan
-        self._tally: Tally = {}
+        self._pending: MetricValues = {}
         self._last_beat = self._last_probe = self._more_patience = 0.0
         signal.signal(signal.SIGTERM, lambda *_: self._inbox.append(Stop()))
 
@@ -62,7 +62,7 @@ class Worker:
         with contextlib.suppress(_Stopped):
             {"actor": self._act, "learner": self._learn, "evaluator": self._evaluate}[self._job.role]()
 
-    def _beat(self, connecting: bool = False, wait: float = 0.0) -> None:
+    def _heartbeat(self, connecting: bool = False, wait: float = 0.0) -> None:
         """Shows the supervisor that this process lives, hears from it, and stops if told to or if it is gone."""
         if connecting or time.monotonic() > self._last_beat + BEAT_SECONDS:
             config = self._plan.config
@@ -70,15 +70,15 @@ class Worker:
             patience += self._more_patience
             if connecting:
                 patience += STARTING_SECONDS + config.timeouts.start + config.timeouts.load
-            self._channel.send(Beat(patience, dict(self._tally)))
-            self._tally.clear()
+            self._channel.send(HeartbeatMessage(patience, dict(self._pending)))
+            self._pending.clear()
             self._last_beat = 0.0 if connecting else time.monotonic()
         self._inbox += self._channel.receive(wait)
         if self._channel.closed or Stop() in self._inbox:
             raise _Stopped
 
     def _idle(self, server: Server | None, seconds: float) -> None:
-        self._beat(wait=seconds)
+        self._heartbeat(wait=seconds)
         if server is not None and time.monotonic() > self._last_probe + PROBE_SECONDS:
             if server.version(server.timeouts.tick) is None:
                 raise SimulatorError(f"the server {server} no longer answers.")
@@ -87,60 +87,64 @@ class Worker:
     def _request(self) -> Evaluate | None:
         return self._inbox.pop(0) if self._inbox and isinstance(self._inbox[0], Evaluate) else None  # type: ignore[return-value]
 
-    def _actor(self) -> tuple[Actor | Relay, Server | None]:
+    def _actor(self) -> tuple[Actor | ActorProxy, Server | None]:
         """The actor, and its server if that is this process's to watch."""
         shared, index = self._shared, self._job.index
         if self._plan.config.ray:
-            from carla_rl.training.ray.proxy import Relay
+            from carla_rl.training.ray.proxy import ActorProxy
 
-            return Relay(shared, index, self._beat), None
+            return ActorProxy(shared, index, self._heartbeat), None
         from carla_rl.training.actor import Actor
 
         return Actor(shared, index, shared.replay.shards[index]), self._plan.server_of(index)
 
     def _act(self) -> None:
         actor, server = self._actor()
-        self._tally = actor.tally
+        self._pending = actor.metrics
         with contextlib.closing(actor):
-            self._beat(connecting=True)
+            self._heartbeat(connecting=True)
             self._channel.send(actor.open())
             while True:
                 if request := self._request():  # the evaluator's turn on this server
                     from carla_rl.training.evaluator import Evaluator
 
                     actor.close()
-                    with contextlib.closing(Evaluator(self._shared, self._job.paths, self._beat)) as evaluator:
+                    with contextlib.closing(Evaluator(self._shared, self._job.paths, self._heartbeat)) as evaluator:
                         self._channel.send(evaluator.evaluate(request.final))
-                    self._beat(connecting=True)
+                    self._heartbeat(connecting=True)
                     actor.open()
                 elif self._shared.actors_may_step:
                     actor.step()
-                    self._beat()
+                    self._heartbeat()
                 else:
                     self._idle(server, 0.02)
 
     def _learn(self) -> None:
         import torch
 
-        from carla_rl.agents.distributed import Team
+        from carla_rl.agents.distributed import DistributedContext
         from carla_rl.training.learner import Learner
 
         shared, config, rank = self._shared, self._plan.config, self._job.index
         if self._plan.servers and self._plan.devices[rank] == "cpu":
             os.nice(5)  # where cores are few, no server should wait for its actor
         self._more_patience = COMPILING_SECONDS if config.agent.compile else 0.0
-        team = Team.join(rank, config.learners, self._job.meeting_file, torch.device(self._plan.devices[rank]))
-        learner = Learner(shared, team)
-        self._tally = learner.tally
+        distributed = DistributedContext.join(
+            rank, config.learners, self._job.rendezvous_file, torch.device(self._plan.devices[rank])
+        )
+        learner = Learner(shared, distributed)
+        self._pending = learner.metrics
         self._channel.send(Ready())
         saved_at, saved_updates, done = time.monotonic(), learner.algorithm.updates, 0
         while True:
             try:
-                self._beat(wait=0.005 if rank == 0 and not shared.update_is_due else 0.0)
+                self._heartbeat(wait=0.005 if rank == 0 and not shared.update_is_due else 0.0)
                 wish = shared.progress if shared.update_is_due else IDLE
             except _Stopped:
                 wish = STOP
-            if (order := team.leaders(wish)) == STOP:  # they stop together, or the others would find a peer gone
+            if (
+                order := distributed.broadcast(wish)
+            ) == STOP:  # they stop together, or the others would find a peer gone
                 break
             if order != IDLE:
                 learner.update(order)
@@ -157,7 +161,7 @@ class Worker:
         from carla_rl.training.evaluator import Evaluator
 
         os.nice(5)  # where cores are few, learning comes first
-        with contextlib.closing(Evaluator(self._shared, self._job.paths, self._beat)) as evaluator:
+        with contextlib.closing(Evaluator(self._shared, self._job.paths, self._heartbeat)) as evaluator:
             self._channel.send(evaluator.open())
             while True:
                 if request := self._request():
@@ -169,8 +173,8 @@ class Worker:
 def main() -> None:
     """The arguments are the role and its index (for `ps`), and the channel's descriptor."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    machine.end_with_parent()
-    machine.keep_freed_memory()
+    resources.end_with_parent()
+    resources.keep_freed_memory()
     channel, status = Channel(socket.socket(fileno=int(sys.argv[-1]))), 0
     try:
         inbox: list[object] = []
