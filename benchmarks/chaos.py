@@ -26,7 +26,7 @@ from carla_rl.sim.carla.address import Server
 
 STEPS = 50_000
 # Short time-outs make the run quicker, not easier. Faults also hit parts that are starting, hence the retries.
-SETTINGS = ["timeouts.tick=4", "faults.silence=10", "faults.retries=20"]
+SETTINGS = ["timeouts.tick=4", "faults.heartbeat_timeout=10", "faults.retries=20"]
 SIGNALS = {"killed": signal.SIGKILL, "aborted": signal.SIGABRT, "frozen": signal.SIGSTOP}
 FAULTS = [(part, how) for part in ("actor", "learner", "evaluator") for how in SIGNALS]
 FAULTS += [("server", how) for how in ("killed", "frozen", "restarted on its port", "slow to start")]

@@ -19,7 +19,7 @@ from carla_rl.training.config.resolve import SERVERS
 
 
 def steps_needed(out: Path, ratio: float, seed: int) -> float:
-    changes = {"collect.steps_per_update": ratio, "collect.warmup": SERVERS["warmup"], "collect.worlds": 4}
+    changes = {"collect.steps_per_update": ratio, "collect.warmup": SERVERS["warmup"], "collect.num_envs": 4}
     changes |= {"eval.every": 1000, "eval.episodes": 10, "eval.videos": 0, "eval.bias_episodes": 0}
     flags = [part for key, value in changes.items() for part in ("--set", f"{key}={value}")]
     with training(out, "--serial", "--seed", seed, "--steps", SERVERS["steps"], *flags) as run:

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from carla_rl.env.step_context import Moment, StepContext
     from carla_rl.runs.policies import load_policy
 
-__version__ = "0.1.0"
+__version__ = "0.2.0.dev0"
 __all__ = [
     "CarlaRLError",
     "Expert",

@@ -87,7 +87,7 @@ def _driver(flags: argparse.Namespace, changes: Mapping[str, Any]) -> tuple[EnvS
 
     torch.set_num_threads(1)  # more would spin on the cores that the servers need
     policy = load_policy(flags.driver)
-    learnt = env_spec_from(policy._notes, flags.driver).notes()
+    learnt = env_spec_from(policy._notes, flags.driver).as_config()
     senses = policy_io_settings(learnt.get("task", {}))
     if not named:
         check_trust(learnt, flags.driver, flags.trust_code)
@@ -98,7 +98,7 @@ def _driver(flags: argparse.Namespace, changes: Mapping[str, Any]) -> tuple[EnvS
     env_spec = changed(
         learnt if same_env or not named else merge(named, {"task": senses}) if "task" in named else named
     )
-    shown = policy_io_settings(env_spec.notes().get("task", {}))
+    shown = policy_io_settings(env_spec.as_config().get("task", {}))
     if env_spec.space_spec() != policy._policy_spec.space_spec or shown != senses:
         raise CarlaRLError(
             f"the policy does not fit the task's observation or actions. It takes {policy._policy_spec.space_spec}"
@@ -117,13 +117,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
     from carla_rl.settings import merge, parse_assignment
     from carla_rl.training.config.schema import Config
 
-    changes = merge({} if flags.town is None else {"task": {"towns": flags.town}}, *map(parse_assignment, flags.set))
+    assignments = [Config.with_current_names(parse_assignment(text)) for text in flags.set]
+    changes = merge({} if flags.town is None else {"task": {"towns": flags.town}}, *assignments)
     for key, value in changes.items():
         if key not in ("task", "env", "timeouts") or not isinstance(value, dict):
             raise CarlaRLError(f"--set takes only task.*, env.* and timeouts.* settings here; got '{key}'.")
     placement = {"timeouts": changes.pop("timeouts", {}), "sim": flags.sim or "auto", "servers": flags.servers or ()}
     env_spec, make_driver, caption = _driver(flags, {key: with_own_towns(value) for key, value in changes.items()})
-    config = Config.parse({**placement, **env_spec.notes()})
+    config = Config.parse({**placement, **env_spec.as_config()})
     run = Path(flags.driver).expanduser()
     home = flags.out or (run if (run / "run.json").is_file() else None)
     outputs = Outputs(home, flags.out or (home or Path()) / "videos", flags)

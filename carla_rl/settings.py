@@ -6,9 +6,9 @@ import contextlib
 import re
 import sys
 import typing
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import pydantic
 import tomli_w
@@ -22,8 +22,10 @@ if sys.version_info >= (3, 11):
 else:
     import tomli as tomllib
 
-FORMAT = 1
-"""The version of task and config files. A file without a `format` key is version 1."""
+FORMAT = 2
+"""The newest version of task and config files. A file without a `format` key is version 1.
+
+Version 2 has the keys that replaced `FORMER_NAMES`. A file of either version may use either name."""
 
 S = TypeVar("S", bound="Settings")
 
@@ -37,6 +39,38 @@ class Settings(pydantic.BaseModel):
     """A group of settings that refuses unknown keys and values out of range."""
 
     model_config = pydantic.ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, ser_json_inf_nan="constants")
+
+    FILE_FORMAT: ClassVar[int] = 1
+    """The version that `as_toml` writes: the oldest that has all of the group's keys."""
+
+    FORMER_NAMES: ClassVar[Mapping[str, str]] = {}
+    """For each of this class's own fields that had another name in 0.1.0, that name. It keeps working."""
+
+    @classmethod
+    def variants(cls) -> Sequence[type[Settings]]:
+        """The classes that may stand where this one is declared, for a group whose keys depend on a choice."""
+        return [cls]
+
+    @classmethod
+    def all_fields(cls) -> dict[str, FieldInfo]:
+        """The fields of every variant."""
+        return {name: field for variant in cls.variants() for name, field in variant.model_fields.items()}
+
+    @classmethod
+    def former_names(cls) -> dict[str, str]:
+        """The `FORMER_NAMES` of every variant and its bases."""
+        bases = [base for variant in cls.variants() for base in variant.__mro__]
+        return {name: former for base in bases for name, former in vars(base).get("FORMER_NAMES", {}).items()}
+
+    @classmethod
+    def with_current_names(cls, values: Mapping[str, Any], source: str = "") -> dict[str, Any]:
+        """The values with every former key replaced, at any depth. Layers go through this before they are merged."""
+        return _rename(cls, values, to_former=False, prefix=f"{source}: " if source else "")
+
+    @classmethod
+    def with_former_names(cls, values: Mapping[str, Any]) -> dict[str, Any]:
+        """The reverse. Policies, checkpoints and episodes keep the names of their format's first version."""
+        return _rename(cls, values, to_former=True)
 
     @pydantic.field_validator("*", mode="before")
     @classmethod
@@ -60,7 +94,7 @@ class Settings(pydantic.BaseModel):
         `partial` tells validators that more layers will follow.
         """
         try:
-            return cls.model_validate(values, context=partial)
+            return cls.model_validate(cls.with_current_names(values, source), context=partial)
         except pydantic.ValidationError as error:
             # An entry that fails also makes its list count as too short.
             found = [e for e in error.errors() if e["type"] != "too_short"] or error.errors()
@@ -69,11 +103,15 @@ class Settings(pydantic.BaseModel):
 
     def as_dict(self) -> dict[str, Any]:
         """The settings as plain values that JSON and TOML can hold."""
-        return self.model_dump(mode="json", exclude_none=True)
+        return self.model_dump(mode="json", exclude_none=True, serialize_as_any=True)
+
+    def as_stored(self) -> dict[str, Any]:
+        """The same, under the names that policies, checkpoints and episodes hold."""
+        return self.with_former_names(self.as_dict())
 
     def as_toml(self) -> str:
         """The settings as a file, each under its help line."""
-        return "\n".join([f"format = {FORMAT}", *self._toml_lines("")]) + "\n"
+        return "\n".join([f"format = {self.FILE_FORMAT}", *self._toml_lines("")]) + "\n"
 
     def _toml_lines(self, table: str) -> Iterator[str]:
         values, groups = self.as_dict(), []
@@ -90,7 +128,7 @@ class Settings(pydantic.BaseModel):
     @classmethod
     def describe(cls, prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
         """Every setting by its dotted key."""
-        for name, field in cls.model_fields.items():
+        for name, field in cls.all_fields().items():
             group = _group(field)
             if group is not None and tuple not in _kinds(field):
                 yield from group.describe(f"{prefix}{name}.")
@@ -140,6 +178,22 @@ def merge(*layers: Mapping[str, Any]) -> dict[str, Any]:
     return merged
 
 
+def _rename(group: type[Settings], values: Mapping[str, Any], to_former: bool, prefix: str = "") -> dict[str, Any]:
+    former_names = group.former_names()
+    current_names = {former: name for name, former in former_names.items()}
+    fields = group.all_fields()
+    renamed: dict[str, Any] = {}
+    for key, value in values.items():
+        name = current_names.get(key, key)
+        if name != key and name in values:
+            raise CarlaRLError(f"{prefix}{key} is the former name of {name}, and both are given. Leave out {key}.")
+        inner = _group(fields[name]) if name in fields else None
+        if inner is not None and isinstance(value, Mapping):
+            value = _rename(inner, value, to_former, f"{prefix}{name}.")
+        renamed[former_names.get(name, name) if to_former else name] = value
+    return renamed
+
+
 def _toml_key(key: str) -> str:
     return tomli_w.dumps({key: 0}).removesuffix(" = 0\n")
 
@@ -175,13 +229,13 @@ def _explain(root: type[Settings], problem: Any) -> str:
     for name in names:
         if field is not None:
             group = _group(field) or group
-        field = group.model_fields.get(name)
+        field = group.all_fields().get(name)
 
     if problem["type"] == "extra_forbidden":
         elsewhere = [known for known, _ in root.describe() if known.rpartition(".")[2] == names[-1]]
         if elsewhere:
             return f"unknown setting '{key}'. Did you mean '{elsewhere[0]}'?"
-        return unknown("setting", key, (".".join([*names[:-1], name]) for name in group.model_fields))
+        return unknown("setting", key, (".".join([*names[:-1], name]) for name in group.all_fields()))
     if problem["type"] == "missing":
         return f"the setting '{key}' is missing. Add it."
     if problem["type"] == "literal_error":

@@ -10,11 +10,11 @@ from pathlib import Path
 from carla_rl import __version__
 
 FOLDER = Path(__file__).resolve().parent.parent / "tests" / "stored" / __version__
-SMALL = "agent.network.width=8 agent.batch_size=16 collect.worlds=2 eval.episodes=2 eval.videos=0 eval.final_videos=0"
+SMALL = "agent.network.width=8 agent.batch_size=16 collect.num_envs=2 eval.episodes=2 eval.videos=0 eval.final_videos=0"
 VIEW = "task.view.size=16 agent.network.filters=2 agent.network.features=4 task.max_steps=30"
 RUNS = {
     "dsac": ("--task follow.toml", f"{VIEW} agent.priority.enabled=true collect.replay_size=1000"),
-    "ppo": ("--task Park --algo ppo", "agent.ppo.rollout=64 task.max_steps=30"),
+    "ppo": ("--task Park --algo ppo", "agent.ppo.rollout_steps=64 task.max_steps=30"),
     "maddpg": ("--task Crossing --algo maddpg", "task.max_steps=30"),
 }
 FILES = {

@@ -98,7 +98,8 @@ def tuned(seed: int) -> SAC:
         "MultiInputPolicy",
         Adapter(worlds, seed),
         lambda left: (
-            ours.learning_rate * (ours.final_rate + (1 - ours.final_rate) * (1 - math.cos(math.pi * left)) / 2)
+            ours.learning_rate
+            * (ours.final_lr_fraction + (1 - ours.final_lr_fraction) * (1 - math.cos(math.pi * left)) / 2)
         ),
         buffer_size=BUILTIN["steps"],
         learning_starts=BUILTIN["warmup"],

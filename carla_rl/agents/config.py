@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from typing import Literal
+from typing import ClassVar, Literal
 
 from carla_rl.agents.names import DETERMINISTIC, OFF_POLICY, SOFT
 from carla_rl.settings import Settings, setting
 
 USED_ONLY_BY = {
-    **dict.fromkeys(("temperature", "temperature_rate", "target_entropy", "auto_temperature"), SOFT),
+    **dict.fromkeys(("temperature", "temperature_learning_rate", "target_entropy", "auto_temperature"), SOFT),
     **dict.fromkeys(("td_bound", "adaptive_bound"), ("dsac-v1", "td4")),
-    **dict.fromkeys(("smoothing", "smoothing_clip"), ("td3", "td4")),
-    **dict.fromkeys(("tau", "delay", "n_step", "priority"), OFF_POLICY),
+    **dict.fromkeys(("target_policy_noise", "target_noise_clip"), ("td3", "td4")),
+    **dict.fromkeys(("tau", "policy_delay", "n_step", "priority"), OFF_POLICY),
     "hindsight": tuple(name for name in OFF_POLICY if name != "maddpg"),
     "exploration": DETERMINISTIC,
     "ppo": ("ppo",),
@@ -19,11 +19,13 @@ USED_ONLY_BY = {
 
 
 class NetworkConfig(Settings):
+    FORMER_NAMES: ClassVar = {"masked_channels": "blind_to"}
+
     filters: int = setting(16, "Filters of the first convolution; the next two have twice as many", ge=1, le=256)
     features: int = setting(64, "Numbers that an image is reduced to", ge=1, le=2048)
     width: int = setting(128, "Units in each hidden layer of the actor and critics", ge=1, le=2048)
     depth: int = setting(2, "Hidden layers of the actor and critics", ge=1, le=8)
-    blind_to: tuple[int, ...] = setting((), "Channels of an image that the networks ignore, numbered from 0")
+    masked_channels: tuple[int, ...] = setting((), "Channels of an image that the networks ignore, numbered from 0")
     separate: bool = setting(False, "maddpg: an actor and a critic for each agent, rather than one for all")
 
 
@@ -41,52 +43,75 @@ class ObservationConfig(Settings):
 class ExplorationConfig(Settings):
     """Noise on the actions of deterministic methods, in half-ranges of the action."""
 
+    FORMER_NAMES: ClassVar = {"std": "scale", "final_fraction": "final_share"}
+
     kind: Literal["gaussian", "ou"] = setting("gaussian", "Independent noise, or Ornstein-Uhlenbeck")
-    scale: float = setting(0.1, "The noise's deviation, at the start", ge=0, le=2)
-    final_share: float = setting(1.0, "Share of that left at the end, after a linear decay", ge=0, le=1)
+    std: float = setting(0.1, "The noise's deviation, at the start", ge=0, le=2)
+    final_fraction: float = setting(1.0, "Share of that left at the end, after a linear decay", ge=0, le=1)
     theta: float = setting(0.15, "How far Ornstein-Uhlenbeck noise returns to zero in a step", gt=0, le=1)
 
 
 class PriorityConfig(Settings):
+    FORMER_NAMES: ClassVar = {"alpha": "exponent", "beta": "correction"}
+
     enabled: bool = setting(False, "Draw transitions by their TD error rather than uniformly")
-    exponent: float = setting(0.6, "How strongly the error counts", ge=0, le=1)
-    correction: float = setting(0.4, "Exponent of the importance weights at the start; it rises to 1", ge=0, le=1)
+    alpha: float = setting(0.6, "How strongly the error counts", ge=0, le=1)
+    beta: float = setting(0.4, "Exponent of the importance weights at the start; it rises to 1", ge=0, le=1)
 
 
 class HindsightConfig(Settings):
+    FORMER_NAMES: ClassVar = {"relabel_fraction": "share", "horizon": "reach"}
+
     enabled: bool = setting(False, "Learn also from goals that were reached in place of those that were set")
-    share: float = setting(0.8, "Share of each batch that is given such a goal", gt=0, le=1)
-    reach: int = setting(100, "The goal is one reached within this many later steps of the episode", ge=1, le=1000)
+    relabel_fraction: float = setting(0.8, "Share of each batch that is given such a goal", gt=0, le=1)
+    horizon: int = setting(100, "The goal is one reached within this many later steps of the episode", ge=1, le=1000)
 
 
 class PPOConfig(Settings):
-    rollout: int = setting(2048, "Steps that all actors together gather under one version of the weights", ge=2)
+    FORMER_NAMES: ClassVar = {
+        "rollout_steps": "rollout",
+        "clip_range": "clip",
+        "entropy_coef": "entropy_weight",
+        "value_coef": "value_weight",
+        "max_grad_norm": "max_gradient",
+    }
+
+    rollout_steps: int = setting(2048, "Steps that all actors together gather under one version of the weights", ge=2)
     epochs: int = setting(3, "Passes over each rollout", ge=1, le=100)
-    clip: float = setting(0.2, "How far the ratio of probabilities may stray from 1", gt=0, le=1)
+    clip_range: float = setting(0.2, "How far the ratio of probabilities may stray from 1", gt=0, le=1)
     gae_lambda: float = setting(0.9, "Advantages go from one step's TD error at 0 to the whole return at 1", ge=0, le=1)
-    entropy_weight: float = setting(0.005, "Weight of the policy's entropy in the loss", ge=0, le=10)
-    value_weight: float = setting(0.5, "Weight of the value's squared error, in deviations of the return", gt=0, le=100)
-    max_gradient: float = setting(1.0, "The gradient is scaled down to this norm", gt=0)
+    entropy_coef: float = setting(0.005, "Weight of the policy's entropy in the loss", ge=0, le=10)
+    value_coef: float = setting(0.5, "Weight of the value's squared error, in deviations of the return", gt=0, le=100)
+    max_grad_norm: float = setting(1.0, "The gradient is scaled down to this norm", gt=0)
 
 
 class AgentConfig(Settings):
+    FORMER_NAMES: ClassVar = {
+        "critic_warmup_updates": "held_updates",
+        "policy_delay": "delay",
+        "final_lr_fraction": "final_rate",
+        "temperature_learning_rate": "temperature_rate",
+        "target_policy_noise": "smoothing",
+        "target_noise_clip": "smoothing_clip",
+    }
+
     batch_size: int = setting(128, "Transitions in each update, over all learners", ge=1, le=65_536)
     learning_rate: float = setting(1e-3, "Adam's rate for the networks, at the start", gt=0, le=1)
-    final_rate: float = setting(0.02, "Share of each rate left after cosine annealing; 1 for none", ge=0, le=1)
+    final_lr_fraction: float = setting(0.02, "Share of each rate left after cosine annealing; 1 for none", ge=0, le=1)
     gamma: float = setting(0.95, "Discount for each decision", ge=0, lt=1)
     tau: float = setting(0.04, "How far target networks move at each of their updates", gt=0, le=1)
-    delay: int = setting(2, "Critic updates for each update of the actor, temperature and targets", ge=1, le=100)
-    held_updates: int = setting(0, "Updates at the start in which only the critics learn", ge=0)
+    policy_delay: int = setting(2, "Critic updates for each update of the actor, temperature and targets", ge=1, le=100)
+    critic_warmup_updates: int = setting(0, "Updates at the start in which only the critics learn", ge=0)
     reward_scale: float = setting(1.0, "Multiplies rewards for learning; returns are reported unscaled", gt=0)
     n_step: int = setting(1, "Rewards summed before bootstrapping", ge=1, le=50)
     temperature: float = setting(0.1, "The entropy weight alpha, at the start", gt=0, le=100)
     auto_temperature: bool = setting(True, "Steer alpha towards the target entropy, rather than keep it fixed")
-    temperature_rate: float = setting(3e-3, "Adam's rate for log alpha, at the start", gt=0, le=1)
+    temperature_learning_rate: float = setting(3e-3, "Adam's rate for log alpha, at the start", gt=0, le=1)
     target_entropy: float = setting(-1.0, "Entropy to steer towards, for each action dimension", ge=-10, le=0.69)
     td_bound: float = setting(20.0, "dsac-v1, td4: clips the error that sigma learns from", gt=0)
     adaptive_bound: bool = setting(False, "dsac-v1, td4: first clip the target to three sigmas around Q")
-    smoothing: float = setting(0.2, "td3, td4: deviation of the noise on the target's action", ge=0, le=2)
-    smoothing_clip: float = setting(0.5, "td3, td4: the bound on that noise", ge=0, le=2)
+    target_policy_noise: float = setting(0.2, "td3, td4: deviation of the noise on the target's action", ge=0, le=2)
+    target_noise_clip: float = setting(0.5, "td3, td4: the bound on that noise", ge=0, le=2)
     precision: Literal["auto", "fp32", "bf16"] = setting("auto", "Of the convolutions; auto is bf16 on GPUs with it")
     compile: bool = setting(False, "Run the networks through torch.compile; it needs a C++ compiler")
     network: NetworkConfig = NetworkConfig()

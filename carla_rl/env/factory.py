@@ -23,7 +23,7 @@ MODES = ("train", "eval")
 
 
 def kind_of(task: TaskConfig) -> type[EnvCore]:
-    return Gathering if task.meeting else Parking if task.lot else EnvCore
+    return Gathering if task.intersection else Parking if task.lot else EnvCore
 
 
 def make_core(
@@ -46,7 +46,7 @@ def make_core(
     simulator = make_simulator(worlds // task.num_agents, task, town, server, evaluating=mode == "eval")
     try:
         return kind_of(task)(
-            task, MultiEgoSimulator(simulator, task.num_agents) if task.meeting else simulator, mode == "eval"
+            task, MultiEgoSimulator(simulator, task.num_agents) if task.intersection else simulator, mode == "eval"
         )
     except BaseException:
         simulator.close()
@@ -61,7 +61,9 @@ def make_simulator(
     evaluating: bool,
 ) -> Simulator:
     name = task.towns[0] if town is None else town.name if isinstance(town, Town) else os.fspath(town)
-    actor_counts = ActorCounts(task.num_agents, learners=task.num_agents) if task.meeting else task.traffic.actor_counts
+    actor_counts = (
+        ActorCounts(task.num_agents, learners=task.num_agents) if task.intersection else task.traffic.actor_counts
+    )
     if server is None:
         if task.obs == "camera" and task.weather != WeatherConfig():
             raise CarlaRLError(

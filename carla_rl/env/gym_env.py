@@ -199,7 +199,7 @@ class DrivingVectorEnv(VectorEnv[Any, np.ndarray, np.ndarray]):
         terms = masked({name: value.copy() for name, value in self.core.terms.items()}, everywhere)
         info = masked({**self.core.info(), "reward_terms": terms}, everywhere)
         ended = state.ending > 0
-        if self.core.task.meeting:
+        if self.core.task.intersection:
             info.update(masked({"resting": state.agent_id == 0}, everywhere))
             ended &= state.agent_id > 0
         if ended.any():

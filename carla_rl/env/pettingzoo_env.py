@@ -11,7 +11,7 @@ import numpy as np
 from gymnasium import spaces
 
 from carla_rl.env.config.files import load_task
-from carla_rl.env.config.task import MAX_AGENTS
+from carla_rl.env.config.task import MAX_AGENTS, TaskConfig
 from carla_rl.env.gym_env import METADATA, DrivingVectorEnv
 from carla_rl.env.obs import action_space
 from carla_rl.errors import CarlaRLError
@@ -23,10 +23,11 @@ except ImportError:
 
 
 def parallel_env(task: str | os.PathLike[str] = "Crossing", **options: Any) -> ParallelEnv:
-    """Makes a task with a [meeting] as a PettingZoo `ParallelEnv`. The options are those of `gymnasium.make`."""
+    """Makes a task with a [intersection] as a PettingZoo `ParallelEnv`. The options are those of `gymnasium.make`."""
     if ParallelEnv is object:
         raise CarlaRLError("parallel_env needs the `pettingzoo` extra. Run: pip install pettingzoo")
-    if not (posed := load_task(task, {"meeting": options["meeting"]} if "meeting" in options else {})).meeting:
+    changes = TaskConfig.with_current_names(options)
+    if not (posed := load_task(task, {key: changes[key] for key in changes.keys() & {"intersection"}})).intersection:
         raise CarlaRLError(f"{posed.name} has one learning car. Use gymnasium.make, or a task such as Crossing.")
     return DrivingParallelEnv(DrivingVectorEnv(MAX_AGENTS, task=task, **options))
 

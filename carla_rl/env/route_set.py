@@ -92,7 +92,7 @@ class RouteSet:
 
 @functools.lru_cache(maxsize=8)
 def route_set_for(task: TaskConfig, town: Town) -> RouteSet:
-    listed = [route for route in task.listed if route.town.lower() == town.name.lower().removesuffix("_opt")]
+    listed = [route for route in task.listed_routes if route.town.lower() == town.name.lower().removesuffix("_opt")]
     found = [routes.between(town, route.start, route.goal) for route in listed] or routes.by_rule(town, task.routes)
     if not found:
         raise CarlaRLError(

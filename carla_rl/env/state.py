@@ -70,7 +70,7 @@ class EnvState:
 
     def columns(self) -> dict[str, np.ndarray]:
         """The arrays that are about the ego and its route."""
-        return {name: value for name, value in vars(self).items() if name not in ("course", "scene", "past")}
+        return {name: value for name, value in vars(self).items() if name not in ("route_set", "scene", "past")}
 
     @property
     def held(self) -> np.ndarray:

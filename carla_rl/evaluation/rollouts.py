@@ -84,7 +84,7 @@ class _Log:
 
     def __init__(self, core: EnvCore) -> None:
         self._core, self._reach = core, max(core.task.view.range, SIGHT) + _MOTION
-        if core.task.meeting:
+        if core.task.intersection:
             self._reach = np.inf
         self._groups: dict[str, list[dict[str, np.ndarray]]] = {"now": [], "scene": [], "terms": [], "critic": []}
         self._others: list[np.ndarray] = []

@@ -61,7 +61,7 @@ class TaskEvalSuite:
             )
         episodes = self.envs.drive(make_driver, first_seed, leaderboard)
         rules = self.task.model_dump(
-            mode="json", exclude={"towns", "carla_town", "name", "plugins", "effort"}, exclude_defaults=True
+            mode="json", exclude={"towns", "carla_town", "name", "plugins", "budget_multiplier"}, exclude_defaults=True
         )
 
         def film(count: int, stem: Path, caption: str) -> list[Path]:
@@ -69,7 +69,9 @@ class TaskEvalSuite:
 
             return videos.record(episodes, count, stem, caption, self.heartbeat)
 
-        config_hash = _digest(rules, episodes[0].simulator, [episode.town.digest for episode in episodes])
+        config_hash = _digest(
+            TaskConfig.with_former_names(rules), episodes[0].simulator, [episode.town.digest for episode in episodes]
+        )
         steps = sum(len(episode.rewards) - 1 for episode in episodes)
         return EvalResult(
             metrics.summarise(episodes), lambda: list(map(metrics.row, episodes)), steps, config_hash, film, episodes

@@ -62,7 +62,7 @@ class MoonParams(Params):
     def task(self, rules: Rules) -> TaskConfig:
         mode = self.task_mode.capitalize()
         name = "Curve" if mode == "One_curve" else mode
-        listed = {"Straight": read_task(name)["listed"][:1], "One_curve": [ONE_CURVE]}
+        listed = {"Straight": read_task(name)["listed_routes"][:1], "One_curve": [ONE_CURVE]}
         own = {
             "obs": self.obs,
             "ticks": round(STEP / self.dt),
@@ -70,7 +70,9 @@ class MoonParams(Params):
             "reward": {"preset": "manutdmoon"},
             "endings": {"max_offset": 1 if rules.is_late else 20},
         }
-        return load_task(name, merge(self.task_changes(), own, {"listed": listed[mode]} if mode in listed else {}))
+        return load_task(
+            name, merge(self.task_changes(), own, {"listed_routes": listed[mode]} if mode in listed else {})
+        )
 
 
 class Env(AncestorEnv):

@@ -35,8 +35,12 @@ class TaskEnvSpec:
         """How many different environments it has; each needs an actor."""
         return len(self.task.towns)
 
-    def notes(self) -> dict[str, Any]:
+    def as_config(self) -> dict[str, Any]:
         return {"task": self.task.as_dict()}
+
+    def notes(self) -> dict[str, Any]:
+        """As policies, checkpoints and episodes store it."""
+        return {"task": self.task.as_stored()}
 
     def space_spec(self) -> SpaceSpec:
         space_spec = SpaceSpec.of(observation_space(self.task), action_space(), image_bits(self.task))
@@ -62,8 +66,11 @@ class GymEnvSpec:
     def name(self) -> str:
         return self.env.id
 
-    def notes(self) -> dict[str, Any]:
+    def as_config(self) -> dict[str, Any]:
         return {"env": self.env.as_dict()}
+
+    def notes(self) -> dict[str, Any]:
+        return {"env": self.env.as_stored()}
 
     def space_spec(self) -> SpaceSpec:
         return SpaceSpec.of(*self.env.spaces(), {})

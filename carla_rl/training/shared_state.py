@@ -81,7 +81,7 @@ class SharedState:
         wanted = self.updates_for(steps)
         if not self._all_collected(steps):
             wanted = max(
-                wanted, first_update + int((steps - first_step) * (self.plan.config.collect.spare_updates or 0))
+                wanted, first_update + int((steps - first_step) * (self.plan.config.collect.max_updates_per_step or 0))
             )
         return self.updates < wanted and self._can_learn()
 
@@ -110,7 +110,7 @@ class InRounds(SharedState):
     def _missing(self) -> int:
         version = self.updates
         gathered = sum(np.count_nonzero(shard.made_by(version)[1]) for shard in self.replay.shards)
-        return self.plan.config.agent.ppo.rollout - int(gathered)
+        return self.plan.config.agent.ppo.rollout_steps - int(gathered)
 
     @property
     def actors_may_step(self) -> bool:

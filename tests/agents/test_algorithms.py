@@ -147,7 +147,7 @@ def test_dsac_clips_its_weight_and_errors():
 
 @pytest.mark.parametrize("algo", ONE_CAR)
 def test_the_actor_and_all_targets_move_only_at_every_delayed_update(algo):
-    made, rng = prepared(algo, delay=3, tau=0.25), np.random.default_rng(0)
+    made, rng = prepared(algo, policy_delay=3, tau=0.25), np.random.default_rng(0)
     for update in range(4):
         before = {name: value.clone() for name, value in made.state_dict().items()}
         learn(made, random_transitions(FLAT, rng, COUNT))
@@ -160,7 +160,7 @@ def test_the_actor_and_all_targets_move_only_at_every_delayed_update(algo):
 
 @pytest.mark.parametrize(("algo", "deviation"), [("dsac", 0.5), ("dsac", 5.0), ("dsac-v1", 5.0), ("td4", 2.0)])
 def test_a_distributional_critic_recovers_a_known_mean_and_deviation(algo, deviation):
-    made, rng = agent(algo, learning_rate=1e-2, delay=100), np.random.default_rng(0)
+    made, rng = agent(algo, learning_rate=1e-2, policy_delay=100), np.random.default_rng(0)
     for update in range(600):
         learn(made, one_step_episodes(rng, lambda o, a: rng.normal(3, deviation, len(o))), update / 600)
     q, sigma = made.predict(made.critics, torch.linspace(-1, 1, 50)[:, None], torch.zeros(50, 1))
@@ -172,7 +172,7 @@ def test_a_distributional_critic_recovers_a_known_mean_and_deviation(algo, devia
 @pytest.mark.parametrize("algo", ONE_CAR)
 def test_every_method_learns_a_task_whose_reward_comes_a_step_late(algo, device):
     """The first action is remembered by the state, and the second step pays for it; the best one is half the cue."""
-    changes = {"temperature_rate": 0.05} if algo in SOFT else {}
+    changes = {"temperature_learning_rate": 0.05} if algo in SOFT else {}
     made = agent(
         algo, space_spec_of(Field("observation", (2,))), device, learning_rate=3e-3, tau=0.1, gamma=0.9, **changes
     )
@@ -188,13 +188,16 @@ def test_every_method_learns_a_task_whose_reward_comes_a_step_late(algo, device)
 
 
 def test_the_temperature_brings_the_entropy_to_its_target():
-    made, rng = agent(learning_rate=1e-2, temperature_rate=0.05, delay=1), np.random.default_rng(0)
+    made, rng = agent(learning_rate=1e-2, temperature_learning_rate=0.05, policy_delay=1), np.random.default_rng(0)
     logs = [learn(made, one_step_episodes(rng, lambda o, a: -((a - o / 2) ** 2)), i / 800) for i in range(800)]
     assert np.mean([each["entropy"].item() for each in logs[-50:]]) == pytest.approx(-1, abs=0.1)
 
 
 def test_a_fixed_temperature_stays_and_rates_are_annealed_by_a_cosine():
-    made, rng = agent(learning_rate=0.01, final_rate=0.1, auto_temperature=False, delay=1), np.random.default_rng(0)
+    made, rng = (
+        agent(learning_rate=0.01, final_lr_fraction=0.1, auto_temperature=False, policy_delay=1),
+        np.random.default_rng(0),
+    )
     for progress in (0, 0.25, 1):
         assert learn(made, one_step_episodes(rng, lambda o, a: o), progress)["alpha"].item() == pytest.approx(0.1)
         expected = 0.001 + 0.009 * (1 + math.cos(math.pi * progress)) / 2

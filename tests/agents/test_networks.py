@@ -76,7 +76,7 @@ def test_normalisation_learns_the_moments_and_travels_with_the_policy():
 def test_exploration_noise_has_its_deviation_and_memory_and_decays(kind, correlation):
     made = agent("ddpg")
     explorer = Explorer(
-        made.policy_spec, ExplorationConfig(kind=kind, scale=0.1, final_share=0.2, theta=0.2), 5000, seed=0
+        made.policy_spec, ExplorationConfig(kind=kind, scale=0.1, final_fraction=0.2, theta=0.2), 5000, seed=0
     )
     seen = {"observation": np.zeros((5000, 1), "f4")}
     plain = made.policy(Inputs((), torch.zeros(1, 1))).item()

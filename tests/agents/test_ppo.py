@@ -52,7 +52,7 @@ def test_advantages_are_the_weighted_n_step_returns_of_each_episode(episodes, sm
 
 
 def test_gradients_are_those_derived_by_hand():
-    old, new = (agent("ppo", ppo={"entropy_weight": 0.3, "max_gradient": 1e9}) for _ in range(2))
+    old, new = (agent("ppo", ppo={"entropy_coef": 0.3, "max_grad_norm": 1e9}) for _ in range(2))
     generator = torch.Generator().manual_seed(0)
     state, u, shift, advantage, target, z = torch.randn(6, 64, generator=generator)
     for each in (old, new):
@@ -82,7 +82,7 @@ def test_rescaling_keeps_the_values():
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_a_round_takes_only_its_own_version_and_bootstraps_truncation_alone(device):
-    made = agent("ppo", device=device, gamma=0.5, batch_size=4, ppo={"rollout": 4, "epochs": 1, "gae_lambda": 0})
+    made = agent("ppo", device=device, gamma=0.5, batch_size=4, ppo={"rollout_steps": 4, "epochs": 1, "gae_lambda": 0})
     made.updates, made.value = 7, lambda features: features[:, 0]
     replay = ReplayBuffer(made.policy_spec.space_spec, 100, 2, 1)
     for shard, first, terminates in zip(replay.shards, (10, 20), (True, False), strict=True):
@@ -101,9 +101,9 @@ def test_a_round_takes_only_its_own_version_and_bootstraps_truncation_alone(devi
 
 def test_actors_wait_for_each_round_and_a_learner_lost_in_one_is_not_missed():
     def run(lose):
-        ppo = {"batch_size": 16, "ppo": {"rollout": 64}, "observation": {"normalise": True}}
+        ppo = {"batch_size": 16, "ppo": {"rollout_steps": 64}, "observation": {"normalise": True}}
         task = {**read_task("Straight"), "obs": "vector"}
-        values = {"algo": "ppo", "task": task, "actors": 2, "device": "cpu", "collect": {"worlds": 8}, "agent": ppo}
+        values = {"algo": "ppo", "task": task, "actors": 2, "device": "cpu", "collect": {"num_envs": 8}, "agent": ppo}
         shared = share(make_plan(Config.parse(values), pytest.fail))
         assert not shared.actors_may_step  # there is no policy yet
         learner, actors = Learner(shared), [Actor(shared, i, shard) for i, shard in enumerate(shared.replay.shards)]

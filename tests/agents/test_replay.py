@@ -96,7 +96,7 @@ def test_a_reader_never_sees_half_of_a_publication():
 
 
 def counting_run(actors):
-    collect = {"worlds": 4 * actors, "replay_size": 1000, "warmup": 10**12}
+    collect = {"num_envs": 4 * actors, "replay_size": 1000, "warmup": 10**12}
     return SharedState(
         Plan(
             Config.parse({"actors": actors, "collect": collect}),

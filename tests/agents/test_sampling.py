@@ -63,14 +63,14 @@ def test_transitions_are_drawn_by_priority_and_weighted_back():
     replay, rng = ReplayBuffer(FLAT, 32, 2, 1), np.random.default_rng(0)
     for number, shard in enumerate(replay.shards):
         write(shard, number, 2)
-    priorities = PrioritizedReplay(replay, PriorityConfig(enabled=True, exponent=0.5, correction=0.4))
+    priorities = PrioritizedReplay(replay, PriorityConfig(enabled=True, alpha=0.5, beta=0.4))
     drawn, weights, cells = priorities.sample(100, rng, ONE_STEP, 0.0)
     assert set(weights) == {1}
     errors = {1: 1.0, 2: -4.0, 101: 9.0, 102: 16.0}
     priorities.update(cells, np.array([errors[reward] for reward in drawn.reward]))
     write(replay.shards[0], 2, 1)  # a new one gets the highest priority so far
 
-    restored = PrioritizedReplay(replay, PriorityConfig(enabled=True, exponent=0.5, correction=0.4))
+    restored = PrioritizedReplay(replay, PriorityConfig(enabled=True, alpha=0.5, beta=0.4))
     restored.restore(priorities.state())
     drawn, weights, _ = restored.sample(30_000, rng, ONE_STEP, 0.5)
     for reward, priority in {1: 1, 2: 2, 101: 3, 102: 4, 201: 4}.items():
@@ -101,7 +101,7 @@ def test_prefetching_gives_the_same_batches_and_takes_errors_in(device):
         assert all(a.equal(b) for a, b in zip(direct.next(0).tensors(), ahead.next(0).tensors(), strict=True))
 
     feed = BatchLoader(
-        replay, ONE_STEP, FLAT, AgentConfig(priority=PriorityConfig(enabled=True, exponent=1)), 64, device, ahead=True
+        replay, ONE_STEP, FLAT, AgentConfig(priority=PriorityConfig(enabled=True, alpha=1)), 64, device, ahead=True
     )
     feed.rng = np.random.default_rng(0)
     for _ in range(30):

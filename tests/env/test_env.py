@@ -159,7 +159,7 @@ def with_obstacle(half_size, **changes):
     obstacle["kind"], obstacle["half_length"], obstacle["half_width"] = Kind.VEHICLE, half_size, half_size
     obstacle["x"], obstacle["y"] = 200, 1.75
     route = {"town": "Ring", "start": (100, 1.75, 0), "goal": (300, 1.75, 0)}
-    return EnvCore(load_task("Straight", {"listed": [route], **changes}), simulator, evaluating=True)
+    return EnvCore(load_task("Straight", {"listed_routes": [route], **changes}), simulator, evaluating=True)
 
 
 def test_a_collision_fails_the_episode():

@@ -41,7 +41,7 @@ def play(env, driver, seed):
 def test_it_passes_pettingzoos_tests(obs):
     with warnings.catch_warnings():
         warnings.simplefilter("error")
-        parallel_api_test(carla_rl.parallel_env(obs=obs, meeting={"fewest": 4}), 300)
+        parallel_api_test(carla_rl.parallel_env(obs=obs, intersection={"min_cars": 4}), 300)
         warnings.filterwarnings("ignore", "No agents present but not all")  # an episode has two to four of them
         parallel_api_test(env := carla_rl.parallel_env(obs=obs), 300)
         parallel_seed_test(lambda: carla_rl.parallel_env(obs=obs))
@@ -93,7 +93,7 @@ def test_misuse_is_explained():
 
 
 def test_replay_holds_only_cars_in_play_and_keeps_each_junctions_cars_together(tmp_path):
-    values = {"task": read_task("Crossing"), "algo": "maddpg", "actors": 1, "device": "cpu", "collect": {"worlds": 3}}
+    values = {"task": read_task("Crossing"), "algo": "maddpg", "actors": 1, "device": "cpu", "collect": {"num_envs": 3}}
     shared = share(make_plan(Config.parse(values), pytest.fail))
     actor = Actor(shared, 0, shared.replay.shards[0])
     actor.open()

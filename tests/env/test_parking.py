@@ -82,7 +82,7 @@ def test_a_new_goal_comes_from_the_same_episodes_future_with_its_reward_and_endi
     def judge(achieved, desired):
         return 1.0 * (achieved == desired)[:, 0], (achieved == desired)[:, 0] if terminates else None
 
-    sampler = HERSampler(NStepSampler((0, 1), n, 0.5), HindsightConfig(share=0.7, reach=6), judge)
+    sampler = HERSampler(NStepSampler((0, 1), n, 0.5), HindsightConfig(relabel_fraction=0.7, horizon=6), judge)
     drawn = replay.sample(400, np.random.default_rng(0), sampler)
     goals = drawn.observation["desired_goal"]
     assert (goals == goals[:, :1]).all()

@@ -25,7 +25,9 @@ QUICK = ("Straight", "Curve", "Junction")
 def test_it_is_small_and_learnt_the_shipped_task(name):
     assert shipped_policies()[name].stat().st_size < 2e6
     learnt = load_policy(name.lower()).task
-    assert load_task(name, learnt) == load_task(name, {"obs": learnt["obs"], "effort": learnt["effort"]})
+    assert load_task(name, learnt) == load_task(
+        name, {"obs": learnt["obs"], "budget_multiplier": learnt["budget_multiplier"]}
+    )
     assert any(row[0] == name for row in ROWS)
 
 

@@ -79,7 +79,7 @@ def test_the_ancestors_routes_run_from_their_starts_to_their_goals(task, town, r
     task = load_task(task)
     route_set, listed = (
         route_set_for(task, catalog.load(real_map(town))),
-        [each for each in task.listed if each.town == town],
+        [each for each in task.listed_routes if each.town == town],
     )
     assert len(route_set.lengths) == len(listed) > 1
     for first, length, route in zip(route_set.bounds, route_set.lengths, listed, strict=False):

@@ -112,7 +112,7 @@ def test_closing_restores_the_settings_and_destroys_only_our_actors(lite):
 def test_another_clients_car_is_seen_and_hit_and_the_hit_does_not_leak_into_the_next_episode(lite):
     server = lite("--town", "Ring")
     park(server.client().get_world(), 180)
-    with make(server, town="Ring", listed=ROUTE) as env:
+    with make(server, town="Ring", listed_routes=ROUTE) as env:
         for seed in range(12):
             seen, rewards, infos = support.drive(env, Expert(env), seed)
             assert infos[-1]["ending"] == "collision"
@@ -127,7 +127,7 @@ def test_taken_spots_end_in_a_clear_error_and_a_wrong_filter_lists_the_cars(lite
     for x in range(98, 156, 6):
         park(world, x)
     with (
-        make(server, town="Ring", listed=ROUTE, spawn={"max_tries": 5}) as env,
+        make(server, town="Ring", listed_routes=ROUTE, spawn={"max_tries": 5}) as env,
         pytest.raises(CarlaRLError, match="all 5 starts"),
     ):
         env.reset(seed=0)

@@ -113,7 +113,7 @@ def test_a_stop_sign_is_drawn_obeyed_and_scored(tmp_path):
     pytest.importorskip("carla")
     path = xodr.write(tmp_path, xodr.road(length=400, signals=xodr.stop_sign(200)))
     route = [{"town": "map", "start": (100, 1.75, 0), "goal": (300, 1.75, 0)}]
-    env = gym.make("CarlaRL/Navigate-v0", town=path, listed=route, mode="eval")
+    env = gym.make("CarlaRL/Navigate-v0", town=path, listed_routes=route, mode="eval")
     seen, _, infos = support.drive(env, Expert(env), 0)
     halt = next(step for step, info in enumerate(infos) if info["x"] > 150 and info["speed"] < 0.1)
     assert 192 < infos[halt]["x"] < 197.6
@@ -124,7 +124,7 @@ def test_a_stop_sign_is_drawn_obeyed_and_scored(tmp_path):
     others = census(path, TrafficConfig(vehicles=6, signals=True), 200)
     assert [others[fault] for fault in FAULTS] == [0] * 4
     assert others["km"] > 5  # so they came back from the dead ends
-    listed = 'task.listed=[{town="map", start=[100,1.75,0], goal=[300,1.75,0]}]'
+    listed = 'task.listed_routes=[{town="map", start=[100,1.75,0], goal=[300,1.75,0]}]'
     result = support.scores("heedless", "--task", "Navigate", "--town", path, "--set", listed, "--episodes", 2)
     assert (result["infractions"]["stop_sign"], result["driving_score"]) == (2, pytest.approx(100 / 1.25))
 

@@ -19,7 +19,7 @@ from carla_rl.training.shared_state import share
 # Each setting of the task and the agent, with another value. The rest are changed by the tests of what they control.
 CHANGES = {
     "task.towns": "Ring", "task.obs": "vector", "task.target_speed": 9, "task.bend_acceleration": 2,
-    "task.max_steps": 5, "task.listed": '[{town="Grid", start=[30,2,0], goal=[300,2,0]}]', "task.routes.shape": "any",
+    "task.max_steps": 5, "task.listed_routes": '[{town="Grid", start=[30,2,0], goal=[300,2,0]}]', "task.routes.shape": "any",
     "task.routes.min_length": 80, "task.routes.max_length": 90, "task.routes.junctions": "ahead",
     "task.spawn.max_offset": 0.1, "task.spawn.max_heading": 1, "task.view.size": 32, "task.view.range": 40,
     "task.view.behind": 2, "task.view.channels": "route", "task.reward.speed": 2, "task.reward.lane": 2,
@@ -27,19 +27,19 @@ CHANGES = {
     "task.endings.blocked_seconds": 0.2, "task.endings.min_coverage": 0,
     "task.ticks": 4, "task.raw_steer": "true", "task.vehicle.throttle": 0.8, "task.vehicle.brake": 0.8,
     "task.vehicle.drag": 0.8, "task.vehicle.steering": 0.8, "task.vehicle.steering_lag": 0.3, "task.randomise.lag": 0.5,
-    "task.randomise.gains": 0.2, "task.randomise.drag": 0.2, "agent.held_updates": 9,
-    "task.randomise.shift_gap": 0.5, "agent.network.blind_to": 2,
-    "agent.batch_size": 9, "agent.learning_rate": 0.1, "agent.final_rate": 1, "agent.gamma": 0.5, "agent.tau": 0.5,
-    "agent.delay": 1, "agent.temperature": 1, "agent.temperature_rate": 0.5, "agent.target_entropy": 0.69,
+    "task.randomise.gains": 0.2, "task.randomise.drag": 0.2, "agent.critic_warmup_updates": 9,
+    "task.randomise.shift_gap": 0.5, "agent.network.masked_channels": 2,
+    "agent.batch_size": 9, "agent.learning_rate": 0.1, "agent.final_lr_fraction": 1, "agent.gamma": 0.5, "agent.tau": 0.5,
+    "agent.policy_delay": 1, "agent.temperature": 1, "agent.temperature_learning_rate": 0.5, "agent.target_entropy": 0.69,
     "agent.network.filters": 3, "agent.network.features": 3, "agent.network.width": 3, "agent.network.depth": 1,
     "agent.reward_scale": 3, "agent.n_step": 3, "agent.auto_temperature": "false", "agent.td_bound": 0.01,
-    "agent.adaptive_bound": "true", "agent.smoothing": 1, "agent.smoothing_clip": 0.01, "agent.precision": "bf16",
+    "agent.adaptive_bound": "true", "agent.target_policy_noise": 1, "agent.target_noise_clip": 0.01, "agent.precision": "bf16",
     "agent.observation.history": 2, "agent.observation.spacing": "doubling", "agent.observation.normalise": "true",
-    "agent.exploration.kind": "gaussian", "agent.exploration.scale": 1, "agent.exploration.final_share": 0,
-    "agent.exploration.theta": 1, "agent.priority.enabled": "false", "agent.priority.exponent": 1,
-    "agent.priority.correction": 1,
-    "seed": 1, "steps": 190, "actors": 2, "collect.worlds": 3, "collect.warmup": 60, "collect.steps_per_update": 9,
-    "collect.spare_updates": 0.2,
+    "agent.exploration.kind": "gaussian", "agent.exploration.std": 1, "agent.exploration.final_fraction": 0,
+    "agent.exploration.theta": 1, "agent.priority.enabled": "false", "agent.priority.alpha": 1,
+    "agent.priority.beta": 1,
+    "seed": 1, "steps": 190, "actors": 2, "collect.num_envs": 3, "collect.warmup": 60, "collect.steps_per_update": 9,
+    "collect.max_updates_per_step": 0.2,
 }  # fmt: skip
 IN_TOWN = {
     "spawn.within": 0, "reward.preset": "completion", "traffic.density": "regular", "traffic.vehicles": 40,
@@ -50,23 +50,29 @@ IN_TOWN = {
 CHANGES |= {f"task.{key}": value for key, value in IN_TOWN.items()}
 ON_THEIR_OWN_BASE = {
     "ppo": {f"agent.ppo.{key}": value for key, value in {
-        "rollout": 64, "epochs": 1, "clip": 0.001, "gae_lambda": 0, "entropy_weight": 1, "value_weight": 9,
-        "max_gradient": 0.01,
+        "rollout_steps": 64, "epochs": 1, "clip_range": 0.001, "gae_lambda": 0, "entropy_coef": 1, "value_coef": 9,
+        "max_grad_norm": 0.01,
     }.items()},
     "maddpg": {"agent.network.separate": "true"},
     "hindsight": {
-        "agent.hindsight.enabled": "false", "agent.hindsight.share": 0.1, "agent.hindsight.reach": 2,
+        "agent.hindsight.enabled": "false", "agent.hindsight.relabel_fraction": 0.1, "agent.hindsight.horizon": 2,
         "agent.observation.goal_frame": "true",
     },
     "lot": {f"task.lot.{key}": value for key, value in {
         "bays": 4, "bay_width": 2.5, "bay_depth": 5.5, "aisle": 9, "backwards": 0,
         "max_distance": 1, "max_heading": 5, "max_speed": 0.01,
     }.items()},
-    "meeting": {f"task.meeting.{key}": 3 for key in ("fewest", "most", "spread")} | {"task.meeting.distance": 25},
+    "intersection": {f"task.intersection.{key}": 3 for key in ("min_cars", "max_cars", "spread")} | {"task.intersection.distance": 25},
 }  # fmt: skip
 CHANGES |= {key: value for changes in ON_THEIR_OWN_BASE.values() for key, value in changes.items()}
 TESTED_ELSEWHERE = {
-    *("task.effort", "task.plugins", "task.extra_observations", "task.reward.extra", "task.reward.infraction"),
+    *(
+        "task.budget_multiplier",
+        "task.plugins",
+        "task.extra_observations",
+        "task.reward.extra",
+        "task.reward.infraction",
+    ),
     *("task.endings.collision", "task.endings.red_light", "task.traffic.driver"),
     *(f"task.camera.{key}" for key in ("width", "height", "fov", "x", "z", "pitch")),
     *("task.chase", "task.weather.presets", "task.weather.jitter", "task.vehicle.gearing", "task.vehicle.shift_gap"),
@@ -83,7 +89,7 @@ TESTED_ELSEWHERE = {
 def fingerprint(change):
     """Of some driving for a task setting, or else of some learning."""
     task = {} if "name" in change.get("task", {}) else load_task("Curve", {"max_steps": 25}).as_dict()
-    small = {"steps": 200, "actors": 1, "device": "cpu", "collect": {"worlds": 4}, "agent": {"batch_size": 8}}
+    small = {"steps": 200, "actors": 1, "device": "cpu", "collect": {"num_envs": 4}, "agent": {"batch_size": 8}}
     small["agent"].update(
         priority={"enabled": change.get("algo") != "ppo"}, observation={"history": 3}, reward_scale=10
     )
@@ -123,9 +129,9 @@ def test_every_setting_of_the_task_and_the_agent_has_an_effect():
         "endings": {"seconds_per_metre": 0.01, "spare_seconds": 1},
     }
     bases["town"] = {"task": load_task("Junction", town).as_dict()}
-    bases["ppo"] = {"algo": "ppo", "agent": {"ppo": {"rollout": 32}}}
-    bases["meeting"] = {"task": load_task("Crossing").as_dict()}
-    bases["maddpg"] = {"algo": "maddpg", **bases["meeting"]}
+    bases["ppo"] = {"algo": "ppo", "agent": {"ppo": {"rollout_steps": 32}}}
+    bases["intersection"] = {"task": load_task("Crossing").as_dict()}
+    bases["maddpg"] = {"algo": "maddpg", **bases["intersection"]}
     lenient = {"aisle": 6, "max_distance": 5, "max_heading": 90, "max_speed": 5, "bays": 2}  # so that chance parks
     bases["lot"] = {"task": load_task("Park", {"lot": lenient}).as_dict()}
     exact = load_task("Park", {"lot": {"max_distance": 0.001}}).as_dict()  # so that chance moves far enough

@@ -15,7 +15,7 @@ from carla_rl.fleet import record
 
 pytestmark = pytest.mark.slow
 
-ENDLESS = [*TINY, "--steps", "1e8", *settings(timeouts__tick=3, faults__silence=8, eval__every=1500)]
+ENDLESS = [*TINY, "--steps", "1e8", *settings(timeouts__tick=3, faults__heartbeat_timeout=8, eval__every=1500)]
 
 
 @pytest.fixture

@@ -60,7 +60,7 @@ def test_two_learners_with_half_a_batch_each_stay_identical_and_match_one(device
 @pytest.mark.slow
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=two_gpus)])
 def test_two_learners_learn_survive_the_loss_of_either_and_resume_as_one(device, trainer):
-    changes = settings(agent__batch_size=64, agent__network__width=64, faults__silence=8, eval__episodes=50)
+    changes = settings(agent__batch_size=64, agent__network__width=64, faults__heartbeat_timeout=8, eval__episodes=50)
     changes += settings(eval__every=4000, agent__priority__enabled="true")
     run = trainer(*TINY, "--device", device, "--learners", 2, "--steps", "1e6", *changes)
     for count, (index, fault) in enumerate([(1, signal.SIGKILL), (0, signal.SIGSTOP)], 1):

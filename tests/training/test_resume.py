@@ -46,7 +46,7 @@ def damage(path):
 def test_every_kind_of_learning_resumes_exactly_and_is_reviewed(kind, trainer, tmp_path):
     algo, _, task = kind.split()
     arguments = ["--task", task, "--algo", algo, "--serial", "--device", "cpu", "--steps", 12_000, *OFTEN]
-    arguments += settings(collect__worlds=4, eval__episodes=3, eval__every=5000, eval__videos=0, eval__final_videos=1)
+    arguments += settings(collect__num_envs=4, eval__episodes=3, eval__every=5000, eval__videos=0, eval__final_videos=1)
     unbroken, run = trainer(*arguments, out=tmp_path / "unbroken"), trainer(*arguments)
     run.until(lambda: checkpoints(run.out) and steps(checkpoints(run.out)[-1]) > 4000)
     run.kill()
@@ -184,7 +184,7 @@ def test_a_run_is_never_overwritten_or_changed_under_its_networks(run_copy, tmp_
 
 def test_a_run_resumed_on_other_routes_starts_new_episodes_and_a_new_contest_for_best(run_copy):
     old = (run_copy / "policies" / "best.safetensors").read_bytes()
-    changes = settings(task__listed='[{town="Grid", start=[30,2,0], goal=[300,2,0]}]', task__reward__lane=1000)
+    changes = settings(task__listed_routes='[{town="Grid", start=[30,2,0], goal=[300,2,0]}]', task__reward__lane=1000)
     output = support.command("train", "--resume", run_copy, "--steps", 3400, *changes).stdout
     assert "replay keeps what the old ones paid" in output
     assert [path.read_bytes() for path in run_copy.glob("policies/best-at-30??.safetensors")] == [old]

@@ -78,7 +78,9 @@ def test_files_are_layered_under_flags_however_they_were_saved(encoding, resolve
 
 
 def test_a_task_file_brings_its_own_training_defaults(resolved, tmp_path):
-    (task := tmp_path / "hard.toml").write_text("effort = 2.5\n[agent]\ngamma = 0.9\ntau = 0.3\ntemperature = 2\n")
+    (task := tmp_path / "hard.toml").write_text(
+        "budget_multiplier = 2.5\n[agent]\ngamma = 0.9\ntau = 0.3\ntemperature = 2\n"
+    )
     (tmp_path / "config.toml").write_text('task = "hard.toml"\n[agent]\ntau = 0.5\n')
     config = resolved("--config", tmp_path / "config.toml")
     assert (config["steps"], config["eval"]["every"]) == (300_000, 25_000)
@@ -99,7 +101,7 @@ def test_a_change_of_method_drops_only_what_the_new_one_lacks(resolved, tmp_path
     assert resolved(*stored("--task", "Junction", "--seed", 3), "--algo", "ppo")["seed"] == 3
     assert resolved(*stored("--task", "Straight", "--algo", "ppo"), "--actors", 5)["actors"] == 5
     assert resolved(*stored("--task", "Straight", "--algo", "ppo"), "--algo", "dsac")["collect"]["replay_size"] > 1e5
-    assert resolved("--init-from", "Straight", "--algo", "ppo")["agent"]["held_updates"] == 48
+    assert resolved("--init-from", "Straight", "--algo", "ppo")["agent"]["critic_warmup_updates"] == 48
     (tmp_path / "lot.toml").write_text("[task.lot]\nbays = 6\n")
     assert resolved("--task", "Park", "--config", tmp_path / "lot.toml")["task"]["lot"]["bays"] == 6
 
@@ -151,7 +153,7 @@ def test_a_task_table_without_a_name_changes_the_task_given(resolved, tmp_path):
         (["--servers", "localhost:2000", "--sim", "builtin"], "cannot go with"),
         (["--sim", "carla"], "needs servers"),
         (["--town", "Grid,Ring", "--actors", "1"], "2 towns need as many actors"),
-        (settings(collect__worlds=60_000), "8 steps of each of the 60,000 worlds"),
+        (settings(collect__num_envs=60_000), "8 steps of each of the 60,000 worlds"),
         (["--town", ","], "towns"),
         (["--device", "cuda:1", "--gpus", "0"], "cannot go with"),
         (["--learners", "3"], "must be a multiple of --learners"),
@@ -163,7 +165,7 @@ def test_a_task_table_without_a_name_changes_the_task_given(resolved, tmp_path):
         (["--algo", "ppo", *settings(agent__n_step=2)], "agent.n_step has no effect on ppo"),
         (["--algo", "ppo", *settings(collect__warmup=9)], "collect.warmup has no effect on ppo"),
         (["--algo", "ppo", "--steps", "1000"], "at most --steps"),
-        (["--algo", "ppo", *settings(agent__ppo__rollout="1e9"), "--steps", "1e10"], "Lower agent.ppo.rollout"),
+        (["--algo", "ppo", *settings(agent__ppo__rollout="1e9"), "--steps", "1e10"], "Lower agent.ppo.rollout_steps"),
         (["--obs", "goal"], "go only together"),
         (["--task", "Park", "--obs", "bev"], "go only together"),
         (["--task", "Park", "--town", "Ring"], "no paved ground"),
@@ -188,7 +190,7 @@ def test_bad_input_is_refused_before_anything_starts(arguments, message, tmp_pat
     [
         ("", "sets nothing"),
         ("target_speed: 5", r"not valid TOML.*line 1.*\n +target_speed: 5"),
-        ("format = 2\nmax_steps = 5", "format version 2"),
+        ("format = 3\nmax_steps = 5", "format version 3"),
         ('town = "Ring"', "Did you mean 'towns'"),
         ('[[listed]]\ntown = "Ring"\nstart = [1, 2, 3]', "'listed.goal' is missing"),
     ],

@@ -92,7 +92,7 @@ def test_calibrate_recovers_another_car_and_the_built_in_simulator_then_drives_l
 @pytest.mark.slow
 def test_a_run_starts_from_a_policy_keeps_it_while_the_critics_learn_and_resumes_without_it(run_copy, tmp_path):
     out, small = tmp_path / "next", support.settings(eval__episodes=2, eval__final_videos=0, eval__videos=0)
-    small += support.settings(collect__steps_per_update=8, agent__batch_size=32, agent__held_updates=150)
+    small += support.settings(collect__steps_per_update=8, agent__batch_size=32, agent__critic_warmup_updates=150)
     support.command("train", "--init-from", run_copy, "--task", "Lane", "--steps", 1200, *small, "--out", out)
     start, held = load_file(run_copy / "policies/best.safetensors"), load_file(out / "policies/last.safetensors")
     assert all(np.array_equal(start[name], held[name]) for name in start)

@@ -78,7 +78,7 @@ class ActorCritic(Algorithm[Batch]):
 
     def update(self, batch: Batch) -> UpdateInfo:
         self.policy.encoder.observe(batch.observation, self.distributed)
-        held = self.updates < self.settings.held_updates
+        held = self.updates < self.settings.critic_warmup_updates
         with torch.set_grad_enabled(not held):
             features, next_features = self.encode(batch)
         critic_loss = self.critic_loss(batch, features, next_features)
@@ -87,7 +87,7 @@ class ActorCritic(Algorithm[Batch]):
         scalars = {"q": critic_loss.q.detach().mean(), "td_error": errors.mean()}
         if critic_loss.sigma is not None:
             scalars["sigma"] = critic_loss.sigma.detach().mean()
-        if self.updates % self.settings.delay == 0:
+        if self.updates % self.settings.policy_delay == 0:
             scalars.update({} if held else self.update_actor(features.detach()))
             polyak_update(self.target_policy, self.policy, self.settings.tau)
             polyak_update(self.target_critics, self.critics, self.settings.tau)
@@ -99,8 +99,10 @@ class DeterministicActorCritic(ActorCritic):
 
     def smoothed_action(self, next_features: Tensor) -> Tensor:
         """π′ + clip(0.2z, ±0.5), kept within the action's bounds."""
-        action, bound = self.target_policy.actor(next_features), self.settings.smoothing_clip
-        return (action + (self.settings.smoothing * self.randn(*action.shape)).clamp(-bound, bound)).clamp(-1, 1)
+        action, bound = self.target_policy.actor(next_features), self.settings.target_noise_clip
+        return (action + (self.settings.target_policy_noise * self.randn(*action.shape)).clamp(-bound, bound)).clamp(
+            -1, 1
+        )
 
     def update_actor(self, features: Tensor) -> dict[str, Tensor]:
         loss = -self.estimate(features, self.policy.actor(features))[0].mean()
@@ -119,7 +121,7 @@ class SoftActorCritic(ActorCritic):
 
     def make_optimizers(self) -> None:
         super().make_optimizers()
-        self.alpha_optimizer = self.adam([self.log_alpha], self.settings.temperature_rate)
+        self.alpha_optimizer = self.adam([self.log_alpha], self.settings.temperature_learning_rate)
 
     @property
     def alpha(self) -> Tensor:

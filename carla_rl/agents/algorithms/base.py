@@ -120,7 +120,7 @@ class Algorithm(nn.Module, abc.ABC, Generic[BatchType]):
 
     def learn(self, batch: BatchType, progress: float) -> UpdateInfo:
         """One update, with the rates annealed for a run that is `progress` (0 to 1) of the way through."""
-        final = self.settings.final_rate
+        final = self.settings.final_lr_fraction
         share = final + (1 - final) * (1 + math.cos(math.pi * progress)) / 2
         for optimizer, rate in self._optimizers:
             optimizer.param_groups[0]["lr"] = rate * share

@@ -24,7 +24,7 @@ class ImageEncoder(nn.Module):
 
     def __init__(self, shape: tuple[int, ...], sizes: NetworkConfig, history: int = 1) -> None:
         super().__init__()
-        heeded = [float(channel not in sizes.blind_to) for channel in range(shape[0] // history)] * history
+        heeded = [float(channel not in sizes.masked_channels) for channel in range(shape[0] // history)] * history
         self.register_buffer("heeded", torch.tensor(heeded)[:, None, None], persistent=False)
         filters, self.bf16 = sizes.filters, False
         self.patches = nn.Conv2d(shape[0], filters, 4, stride=4)

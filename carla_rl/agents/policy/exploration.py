@@ -30,7 +30,9 @@ class Explorer:
         if isinstance(network.actor, GaussianActor):
             return network.actor.sample(features, noise)[0].numpy()
         kept = 1 - settings.theta if settings.kind == "ou" else 0.0
-        self.drift[:] = kept * self.drift + settings.scale * (1 - progress * (1 - settings.final_share)) * noise.numpy()
+        self.drift[:] = (
+            kept * self.drift + settings.std * (1 - progress * (1 - settings.final_fraction)) * noise.numpy()
+        )
         return np.clip(network.actor(features).numpy() + self.drift, -1, 1)
 
     def restart(self, worlds: np.ndarray) -> None:

@@ -36,8 +36,8 @@ class PolicySpec:
     def as_notes(self) -> dict[str, Any]:
         space_spec, network, observation = (
             dataclasses.asdict(self.space_spec),
-            self.network.as_dict(),
-            self.observation.as_dict(),
+            self.network.as_stored(),
+            self.observation.as_stored(),
         )
         return {"algo": self.algo, "layout": space_spec, "network": network, "observation": observation}
 

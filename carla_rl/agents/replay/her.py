@@ -32,7 +32,7 @@ class HERSampler:
         if not len(row):
             return self.window.transitions_at(shard, row, world, rng)
         achieved, rows, each = shard.data[f"obs.{ACHIEVED}"], shard.rows, np.arange(len(row))
-        ahead, steps = row[:, None] + np.arange(self.settings.reach), np.arange(self.window.n_step)
+        ahead, steps = row[:, None] + np.arange(self.settings.horizon), np.arange(self.window.n_step)
         future = np.logical_and.accumulate((ahead < shard.head) & shard.linked[ahead % rows, world[:, None]], 1).sum(1)
         goal = achieved[(row + (rng.random(len(row)) * future).astype(int)) % rows, world]
         start, real = achieved[(row - 1) % rows, world], shard.data[f"obs.{DESIRED}"][row % rows, world]
@@ -42,7 +42,7 @@ class HERSampler:
             shard, row, world, rng
         )  # last, since it checks that nothing was overwritten
 
-        changed, over = rng.random(len(row)) < self.settings.share, self.goal_reward_fn(start, goal)[1]
+        changed, over = rng.random(len(row)) < self.settings.relabel_fraction, self.goal_reward_fn(start, goal)[1]
         if over is not None:
             changed &= ~over  # an episode with that goal would not have come this far
         goal = np.where(changed[:, None], goal, real)

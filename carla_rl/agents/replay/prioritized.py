@@ -41,13 +41,13 @@ class PrioritizedReplay:
                 cells.append(np.stack([leaves, shards, rows], 1)[own[whole]])
                 priorities.append(self._tree[self._leaves + leaves[own[whole]]])
                 _assign(self._tree, leaves[own[~whole]], np.zeros((~whole).sum()))
-        beta = self._settings.correction + progress * (1 - self._settings.correction)
+        beta = self._settings.beta + progress * (1 - self._settings.beta)
         weights = np.concatenate(priorities) ** -beta
         return combine(parts), (weights / weights.max()).astype(np.float32), np.concatenate(cells)
 
     def update(self, cells: np.ndarray, errors: np.ndarray) -> None:
         leaves, shards, rows = cells.T
-        priorities = (np.abs(errors).astype(float) + EPSILON) ** self._settings.exponent
+        priorities = (np.abs(errors).astype(float) + EPSILON) ** self._settings.alpha
         valid = (rows >= self._heads[shards] - self._shape[1]) & np.isfinite(priorities)  # not yet overwritten
         _assign(self._tree, leaves[valid], priorities[valid])
         self._highest[0] = priorities[valid].max(initial=self._highest[0])

@@ -38,7 +38,7 @@ class RolloutLoader:
     def next(self, progress: float) -> Minibatch:
         if self.settled:
             self._coming, rules = self._round(), self._settings.ppo
-            self._left = rules.epochs * (rules.rollout // self._settings.batch_size)
+            self._left = rules.epochs * (rules.rollout_steps // self._settings.batch_size)
         return next(self._coming)
 
     def report(self, errors: torch.Tensor) -> None:
@@ -56,7 +56,7 @@ class RolloutLoader:
         rng, distributed = np.random.default_rng([self._seed, algorithm.updates]), algorithm.distributed
         for _ in range(rules.epochs):
             order = np.resize(
-                rng.permutation(len(target)), (rules.rollout // size, distributed.size, size // distributed.size)
+                rng.permutation(len(target)), (rules.rollout_steps // size, distributed.size, size // distributed.size)
             )
             for own in order[:, distributed.rank]:
                 columns = (upload(column[own], algorithm.device) for column in (action, density, advantage, target))

@@ -29,7 +29,7 @@ def task_file(task: str | os.PathLike[str]) -> Path:
 def read_task(task: str | os.PathLike[str]) -> dict[str, Any]:
     """The checked values of a task. Its file's [agent] table is left out: that is for training."""
     path = task_file(task)
-    values = {"name": path.stem, **read_toml(path, "task file")}
+    values = {"name": path.stem, **TaskConfig.with_current_names(read_toml(path, "task file"), str(path))}
     if not values.keys() - {"name"}:
         raise CarlaRLError(f"the task file {path} sets nothing. Start from a copy of {shipped_tasks()['Straight']}.")
     values.pop("agent", None)
@@ -54,7 +54,7 @@ def beside(file: Path, name: str) -> str:
 def load_task(task: TaskConfig | str | os.PathLike[str], changes: Mapping[str, Any] | None = None) -> TaskConfig:
     """A task by name or path, with some of its settings changed."""
     values = task.as_dict() if isinstance(task, TaskConfig) else read_task(task)
-    return TaskConfig.parse(merge(values, with_own_towns(changes or {})))
+    return TaskConfig.parse(merge(values, with_own_towns(TaskConfig.with_current_names(changes or {}))))
 
 
 def with_own_towns(changes: Mapping[str, Any]) -> Mapping[str, Any]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import pydantic
 
@@ -56,15 +56,17 @@ class LotConfig(Settings):
 class IntersectionConfig(Settings):
     """Several learning cars come to one junction, each from an arm of its own."""
 
-    fewest: int = setting(2, "The least number of cars in an episode", ge=2, le=MAX_AGENTS)
-    most: int = setting(4, "The greatest; a junction of three arms takes three", ge=2, le=MAX_AGENTS)
+    FORMER_NAMES: ClassVar = {"min_cars": "fewest", "max_cars": "most"}
+
+    min_cars: int = setting(2, "The least number of cars in an episode", ge=2, le=MAX_AGENTS)
+    max_cars: int = setting(4, "The greatest; a junction of three arms takes three", ge=2, le=MAX_AGENTS)
     distance: float = setting(30.0, "How far from the junction's middle they start, m", ge=20, le=200)
     spread: float = setting(2.0, "How much that varies either way, m", ge=0, le=100)
 
     @pydantic.model_validator(mode="after")
     def _ordered(self) -> IntersectionConfig:
-        if self.fewest > self.most:
-            raise ValueError(f"fewest ({self.fewest}) is above most ({self.most}); raise that")
+        if self.min_cars > self.max_cars:
+            raise ValueError(f"min_cars ({self.min_cars}) is above max_cars ({self.max_cars}); raise that")
         return self
 
 
@@ -118,6 +120,8 @@ class TerminationConfig(Settings):
 
 
 class TaskConfig(Settings):
+    FORMER_NAMES: ClassVar = {"budget_multiplier": "effort", "listed_routes": "listed", "intersection": "meeting"}
+
     name: str = setting("", "The task's name in results; by default its file's name")
     towns: tuple[str, ...] = setting(("Grid",), "Towns to drive in, unless others are asked for", min_length=1)
     carla_town: str = setting("", "The town to load instead on a server that lists it")
@@ -130,9 +134,11 @@ class TaskConfig(Settings):
     ticks: int = setting(TICKS, "Ticks of physics in each decision", ge=1, le=20)
     raw_steer: bool = setting(False, "Whether the action is CARLA's own steer, rather than scaled by speed")
     chase: bool = setting(False, "Whether videos add a camera behind the car")
-    effort: float = setting(1.0, "Multiplies training's default step budget and evaluation interval", gt=0, le=1000)
+    budget_multiplier: float = setting(
+        1.0, "Multiplies training's default step budget and evaluation interval", gt=0, le=1000
+    )
     routes: RouteRule = RouteRule()
-    listed: tuple[ListedRoute, ...] = setting((), "Routes for named towns, used there instead of the rule")
+    listed_routes: tuple[ListedRoute, ...] = setting((), "Routes for named towns, used there instead of the rule")
     spawn: SpawnConfig = SpawnConfig()
     traffic: TrafficConfig = TrafficConfig()
     view: BevConfig = BevConfig()
@@ -143,16 +149,16 @@ class TaskConfig(Settings):
     reward: RewardConfig = RewardConfig()
     endings: TerminationConfig = TerminationConfig()
     lot: LotConfig | None = None
-    meeting: IntersectionConfig | None = None
+    intersection: IntersectionConfig | None = None
 
     @property
     def num_agents(self) -> int:
         """How many rows of a batch share a world."""
-        return MAX_AGENTS if self.meeting else 1
+        return MAX_AGENTS if self.intersection else 1
 
     @property
     def has_driving_score(self) -> bool:
-        return not (self.lot or self.meeting)
+        return not (self.lot or self.intersection)
 
     def cameras(self, evaluating: bool) -> dict[str, CameraConfig]:
         """Those that a server has to carry. Only evaluations are filmed."""
@@ -171,18 +177,18 @@ class TaskConfig(Settings):
             return self
         if len({self.lot is not None, self.obs == "goal", self.reward.preset == "sparse"}) > 1:
             raise ValueError("a [lot], obs 'goal' and reward.preset 'sparse' go only together, as in Park")
-        kind = "lot" if self.lot else "meeting" if self.meeting else ""
+        kind = "lot" if self.lot else "intersection" if self.intersection else ""
         for name in _NOT_WITH.get(kind, ()):
             if getattr(self, name) != TaskConfig.model_fields[name].default:
                 raise ValueError(f"a task with a [{kind}] cannot have its own '{name}'; leave that out")
-        if self.meeting and self.obs == "camera":
-            raise ValueError("the cars of a [meeting] have no cameras; use obs 'vector' or 'bev'")
+        if self.intersection and self.obs == "camera":
+            raise ValueError("the cars of a [intersection] have no cameras; use obs 'vector' or 'bev'")
         return self
 
 
 _NOT_WITH = {
-    "lot": ("meeting", "traffic", "routes", "listed"),
-    "meeting": ("traffic", "routes", "listed", "chase", "vehicle", "randomise"),
+    "lot": ("intersection", "traffic", "routes", "listed_routes"),
+    "intersection": ("traffic", "routes", "listed_routes", "chase", "vehicle", "randomise"),
 }
 
 

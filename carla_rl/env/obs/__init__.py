@@ -36,7 +36,7 @@ Column = Callable[[EnvState], np.ndarray]
 
 
 def observation_space(task: TaskConfig) -> spaces.Space[Any]:
-    extra = sum(each.size for each in plugins.observations(task)) + MAX_AGENTS * bool(task.meeting)
+    extra = sum(each.size for each in plugins.observations(task)) + MAX_AGENTS * bool(task.intersection)
     if task.obs == "goal":
         goal = _box(goals.SIZE)
         return spaces.Dict(achieved_goal=goal, desired_goal=goal, observation=_box(STATE_SIZE + extra))
@@ -47,7 +47,7 @@ def observation_space(task: TaskConfig) -> spaces.Space[Any]:
             + 3 * len(AHEAD)
             + NEIGHBOURS * NEIGHBOUR_SIZE
             + 4
-            + MAX_AGENTS * ARM_SIZE * bool(task.meeting)
+            + MAX_AGENTS * ARM_SIZE * bool(task.intersection)
             + extra
         )
     camera, view = task.camera, task.view
@@ -65,11 +65,11 @@ def image_bits(task: TaskConfig) -> dict[str, tuple[int, ...]]:
 
 
 def observer_for(task: TaskConfig, town: Town) -> Observer:
-    extra: list[Column] = [*plugins.observations(task), *[_seat] * bool(task.meeting)]
+    extra: list[Column] = [*plugins.observations(task), *[_seat] * bool(task.intersection)]
     if task.obs == "goal":
         return functools.partial(_goal, extra)
     if task.obs == "vector":
-        return functools.partial(_vector, [*[_arms] * bool(task.meeting), *extra])
+        return functools.partial(_vector, [*[_arms] * bool(task.intersection), *extra])
     if task.obs == "camera":
         return functools.partial(_camera, town, extra)
     return functools.partial(_bev, BevRenderer(town, task.view), extra)

@@ -1,4 +1,4 @@
-"""A task with a [meeting]: several learning cars at a junction without lights. Each is a row of the batch.
+"""A task with a [intersection]: several learning cars at a junction without lights. Each is a row of the batch.
 
 A car that has arrived is driven on by a script until the others have. A failure ends the episode for all.
 """
@@ -56,13 +56,13 @@ class Junctions(RouteSet):
                         self.clears[a, b] = (found[b].inside.start + near[-1] + 1) * SPACING - CAR_EXTENTS[0]
         self._junctions = {
             count: fitting
-            for count in range(rules.fewest, rules.most + 1)
+            for count in range(rules.min_cars, rules.max_cars + 1)
             if (fitting := [arms for arms in by_junction.values() if len(self._busy(arms)) >= count])
         }
         if not self._junctions:
             raise CarlaRLError(
-                f"{town.name} has no junction for the task {task.name}, which needs {rules.fewest} arms of "
-                f"{rules.distance + rules.spread:g} m. Choose another town, or change the task's `meeting` settings."
+                f"{town.name} has no junction for the task {task.name}, which needs {rules.min_cars} arms of "
+                f"{rules.distance + rules.spread:g} m. Choose another town, or change the task's `intersection` settings."
             )
         super().__init__(task, [each.route for each in found])
         self.entries = np.array([each.inside.start for each in found]) * SPACING
@@ -92,13 +92,13 @@ class Gathering(EnvCore):
     @staticmethod
     @functools.lru_cache(maxsize=8)
     def route_set_in(task: TaskConfig, town: Town) -> RouteSet:
-        assert task.meeting is not None
-        return Junctions(task, task.meeting, town)
+        assert task.intersection is not None
+        return Junctions(task, task.intersection, town)
 
     def _draw(self, worlds: np.ndarray, generators: Sequence[np.random.Generator]) -> np.ndarray:
         route_set, rules, leading = (
             self.route_set,
-            self.task.meeting,
+            self.task.intersection,
             [generators[world] for world in worlds[::MAX_AGENTS]],
         )
         assert rules is not None

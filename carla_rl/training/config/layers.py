@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from carla_rl.agents.config import USED_ONLY_BY
+from carla_rl.agents.config import USED_ONLY_BY, AgentConfig
 from carla_rl.agents.names import ON_POLICY
 from carla_rl.agents.policy.spec import PolicySpec
 from carla_rl.env.config.files import beside, read_task, task_file, with_own_towns, with_paths_from
@@ -41,7 +41,7 @@ HELD_ON_POLICY = 48  # one round, by default: a value needs no look at other act
 # Other environments look further ahead than a car in its lane, have numbers of any size, and step one by one.
 FOREIGN_DEFAULTS: dict[str, Any] = {
     "agent": {"gamma": 0.99, "tau": 0.02, "observation": {"normalise": True}},
-    "collect": {"worlds": 4},
+    "collect": {"num_envs": 4},
 }
 
 
@@ -61,7 +61,7 @@ def fresh_config(flags: Mapping[str, Any], assignments: Sequence[str]) -> Config
     elif "name" in stored.get("task", {}) or "id" in stored.get("env", {}):
         check_trust(stored, flags["config"], flags["trust_code"])
     elif start:
-        stored = merge(env_spec_from(learnt, str(start)).notes(), stored)
+        stored = merge(env_spec_from(learnt, str(start)).as_config(), stored)
         check_trust(stored, start, flags["trust_code"])
         source = name if (name := stored.get("task", {}).get("name")) in shipped_tasks() else None
     else:
@@ -74,7 +74,9 @@ def fresh_config(flags: Mapping[str, Any], assignments: Sequence[str]) -> Config
         stored["collect"] = {key: value for key, value in stored.get("collect", {}).items() if key not in PACING}
     defaults = FOREIGN_DEFAULTS if "env" in stored else {} if source is None else _training_table(task_file(source))
     if start:
-        defaults = merge(defaults, {"agent": {"held_updates": HELD_ON_POLICY if method in ON_POLICY else HELD_UPDATES}})
+        defaults = merge(
+            defaults, {"agent": {"critic_warmup_updates": HELD_ON_POLICY if method in ON_POLICY else HELD_UPDATES}}
+        )
     if stored.get("algo", method) != method:
         stored = _fit_for(method, stored)
     config = _apply(merge(_fit_for(method, defaults), stored), flags, assignments)
@@ -83,7 +85,7 @@ def fresh_config(flags: Mapping[str, Any], assignments: Sequence[str]) -> Config
 
 def _inherited(learnt: Mapping[str, Any], drives: bool) -> dict[str, Any]:
     """The settings that a run takes from the policy that it starts from."""
-    agent = {"network": learnt["network"], "observation": learnt["observation"]}
+    agent = AgentConfig.with_current_names({"network": learnt["network"], "observation": learnt["observation"]})
     return {
         "algo": learnt["algo"],
         "agent": agent,
@@ -112,7 +114,7 @@ def _fitted_to(config: Config, learnt: Mapping[str, Any]) -> Config:
 
 
 def _training_table(task: Path) -> dict[str, Any]:
-    values = {"agent": read_toml(task, "task file").get("agent", {})}
+    values = Config.with_current_names({"agent": read_toml(task, "task file").get("agent", {})}, str(task))
     Config.parse(values, str(task), partial=True)
     return values
 
@@ -141,7 +143,7 @@ def _as_changes(task: Mapping[str, Any]) -> Mapping[str, Any]:
 
 def _read_config(path: Path) -> tuple[dict[str, Any], str | None]:
     """Its values, and the task that it names, if it does not spell one out."""
-    values, source = read_toml(path, "config file"), None
+    values, source = Config.with_current_names(read_toml(path, "config file"), str(path)), None
     if isinstance(name := values.get("task"), str):
         values["task"] = read_task(source := beside(path, name))
     if isinstance(name := values.get("env"), str):
@@ -159,7 +161,7 @@ def _given(flags: Mapping[str, Any], assignments: Sequence[str]) -> dict[str, An
         given["task"] = {"obs": flags["obs"]}
     if flags.get("town") is not None:
         given = merge(given, {"task": {"towns": flags["town"]}})
-    given = merge(given, *map(parse_assignment, assignments))
+    given = merge(given, *(Config.with_current_names(parse_assignment(text)) for text in assignments))
     if isinstance(given.get("task"), dict):
         given["task"] = with_own_towns(given["task"])
     return given

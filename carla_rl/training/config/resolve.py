@@ -49,14 +49,14 @@ class Plan:
     @property
     def worlds(self) -> int:
         """For each actor. Each agent of a shared world counts as one."""
-        return self.space_spec.agents * (1 if self.servers else math.ceil(self.config.collect.worlds / self.actors))
+        return self.space_spec.agents * (1 if self.servers else math.ceil(self.config.collect.num_envs / self.actors))
 
     @property
     def replay_size(self) -> int:
         """For PPO, one actor may gather a whole rollout, with a reset after each step and one agent in each world."""
         agent = self.config.agent
         rows = 2 * (LEAST_ROWS + 2 * agent.observation.steps_back[-1])
-        rollouts = self.actors * (2 * self.space_spec.agents * agent.ppo.rollout + rows * self.worlds)
+        rollouts = self.actors * (2 * self.space_spec.agents * agent.ppo.rollout_steps + rows * self.worlds)
         return self.config.collect.replay_size or rollouts
 
     def server_of(self, actor: int) -> Server | None:
@@ -111,18 +111,18 @@ def make_plan(config: Config, warn: Callable[[str], None]) -> Plan:
     _check_method(config, env_spec, space_spec)
 
     on_policy = config.algo in ON_POLICY
-    effort = (config.task.effort if config.task else 1) * (ON_POLICY_STEPS if on_policy else 1)
-    steps = config.steps or (None if config.minutes else max(round(defaults["steps"] * effort), 100))
+    budget_multiplier = (config.task.budget_multiplier if config.task else 1) * (ON_POLICY_STEPS if on_policy else 1)
+    steps = config.steps or (None if config.minutes else max(round(defaults["steps"] * budget_multiplier), 100))
     resolved: dict[str, Any] = {
         "steps": steps,
         "actors": actors,
         "collect": {
             "warmup": min(defaults["warmup"], (steps or math.inf) // 4),
             "steps_per_update": defaults["steps_per_update"],
-            "spare_updates": SPARE_UPDATES if servers and not config.serial else 0.0,
+            "max_updates_per_step": SPARE_UPDATES if servers and not config.serial else 0.0,
             "replay_size": default_replay_size(transition_bytes(space_spec)),
         },
-        "eval": {"every": math.ceil(defaults["every"] * effort), "episodes": defaults["episodes"]},
+        "eval": {"every": math.ceil(defaults["every"] * budget_multiplier), "episodes": defaults["episodes"]},
     }
     if on_policy:
         del resolved["collect"]
@@ -185,7 +185,7 @@ def _check_sizes(plan: Plan) -> None:
         )
     if size > 0.8 * fitting:
         remedy = (
-            "Lower agent.ppo.rollout"
+            "Lower agent.ppo.rollout_steps"
             if plan.policy_spec.on_policy
             else f"Set collect.replay_size to {fitting // 2:,} or less"
         )

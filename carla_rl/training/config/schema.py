@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Literal
+from typing import ClassVar, Literal
 
 import pydantic
 
@@ -13,14 +13,20 @@ from carla_rl.env.config.task import TaskConfig
 from carla_rl.settings import Settings, setting
 from carla_rl.sim.carla.address import Timeouts
 
-PACING = ("warmup", "steps_per_update", "spare_updates", "replay_size")  # of off-policy methods
+PACING = ("warmup", "steps_per_update", "max_updates_per_step", "replay_size")  # of off-policy methods
 
 
 class CollectConfig(Settings):
-    worlds: int = setting(32, "Worlds or environments, shared out among the actors; a server has one", ge=1, le=65_536)
+    FORMER_NAMES: ClassVar = {"num_envs": "worlds", "max_updates_per_step": "spare_updates"}
+
+    num_envs: int = setting(
+        32, "Worlds or environments, shared out among the actors; a server has one", ge=1, le=65_536
+    )
     warmup: int | None = setting(None, "Steps of random driving before learning begins", ge=1)
     steps_per_update: float | None = setting(None, "Steps for each update; the faster side waits", ge=0.01, le=10_000)
-    spare_updates: float | None = setting(None, "Updates for each step that an idle learner goes up to", ge=0, le=100)
+    max_updates_per_step: float | None = setting(
+        None, "Updates for each step that an idle learner goes up to", ge=0, le=100
+    )
     replay_size: int | None = setting(None, "Transitions that replay holds", ge=1000)
 
 
@@ -42,7 +48,9 @@ class CheckpointConfig(Settings):
 
 
 class FaultConfig(Settings):
-    silence: float = setting(60.0, "A process that reports nothing for this long is replaced, s", ge=1)
+    FORMER_NAMES: ClassVar = {"heartbeat_timeout": "silence"}
+
+    heartbeat_timeout: float = setting(60.0, "A process that reports nothing for this long is replaced, s", ge=1)
     retries: int = setting(5, "Failures of one part in a row, with no progress between, that are put up with", ge=0)
     wait: float = setting(300.0, "How long a lost server may take to come back, s", gt=0)
     recycle_steps: int = setting(0, "Restart a server of ours after this many steps; 0 for never", ge=0)
@@ -50,6 +58,8 @@ class FaultConfig(Settings):
 
 
 class Config(Settings):
+    FILE_FORMAT = 2
+
     algo: Method = setting("dsac", "The learning algorithm")
     seed: int = setting(0, "Seeds the networks, exploration and training episodes", ge=0, le=2**63 - 1)
     steps: int | None = setting(None, "Stop after this many environment steps in all", ge=100)
@@ -94,12 +104,12 @@ class Config(Settings):
         return self
 
     def _check_rollouts(self) -> None:
-        rollout = self.agent.ppo.rollout
+        rollout = self.agent.ppo.rollout_steps
         for name in PACING:
             if getattr(self.collect, name) is not None:
-                raise ValueError(f"collect.{name} has no effect on ppo, which is paced by agent.ppo.rollout.")
+                raise ValueError(f"collect.{name} has no effect on ppo, which is paced by agent.ppo.rollout_steps.")
         if not self.agent.batch_size <= rollout <= (self.steps or rollout):
             raise ValueError(
-                f"agent.ppo.rollout ({rollout:,}) must be at least agent.batch_size ({self.agent.batch_size:,}), and "
+                f"agent.ppo.rollout_steps ({rollout:,}) must be at least agent.batch_size ({self.agent.batch_size:,}), and "
                 "at most --steps. Change one of them."
             )

@@ -71,7 +71,7 @@ class ActorProxy:
             self._version, policy = shared.policy.read()
         rows = max(int(shared.steps_wanted / plan.actors / plan.worlds), 1)
         call = self._remote.collect.remote(rows, policy, shared.warming_up, shared.progress)
-        delivery, metrics = self._result(call, config.faults.silence + config.timeouts.tick)
+        delivery, metrics = self._result(call, config.faults.heartbeat_timeout + config.timeouts.tick)
         self._shard.extend(delivery)
         for name, values in metrics.items():
             self.metrics[name] += values

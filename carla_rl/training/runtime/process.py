@@ -37,7 +37,10 @@ class Process:
         self.pid, self.channel = self._child.pid, Channel(ours)
         self.ready = False
         self.last_words: Failed | None = None
-        self._patience, self.heard = STARTING_SECONDS + job.shared.plan.config.faults.silence, time.monotonic()
+        self._patience, self.heard = (
+            STARTING_SECONDS + job.shared.plan.config.faults.heartbeat_timeout,
+            time.monotonic(),
+        )
         self.channel.send(job)
 
     def receive(self) -> list[Any]:

@@ -66,7 +66,7 @@ class Worker:
         """Shows the supervisor that this process lives, hears from it, and stops if told to or if it is gone."""
         if connecting or time.monotonic() > self._last_beat + BEAT_SECONDS:
             config = self._plan.config
-            patience = config.faults.silence + (config.timeouts.tick if self._plan.servers else 0)
+            patience = config.faults.heartbeat_timeout + (config.timeouts.tick if self._plan.servers else 0)
             patience += self._more_patience
             if connecting:
                 patience += STARTING_SECONDS + config.timeouts.start + config.timeouts.load
@@ -148,7 +148,7 @@ class Worker:
                 break
             if order != IDLE:
                 learner.update(order)
-                if (done := done + 1) > 2 * config.agent.delay:
+                if (done := done + 1) > 2 * config.agent.policy_delay:
                     self._more_patience = 0.0
             if rank == 0 and shared.updates > saved_updates and time.monotonic() > saved_at + SNAPSHOT_SECONDS:
                 learner.snapshot()
