@@ -34,7 +34,8 @@ FAULTS += [("server", how) for how in ("killed", "frozen", "restarted on its por
 
 class OwnServer:
     def __init__(self, port: int) -> None:
-        self.address, self._process = Server("127.0.0.1", port), None
+        self.address = Server("127.0.0.1", port)
+        self._process = None
         self.restart(delay=0)
 
     def restart(self, delay: float) -> None:
@@ -68,7 +69,9 @@ def inject(part: str, how: str, trainer: psutil.Process, own: OwnServer, rng: ra
 
 
 def main(flags: argparse.Namespace) -> bool:
-    rng, run, injected = random.Random(flags.seed), flags.out / "run", collections.Counter[tuple[str, str]]()
+    rng = random.Random(flags.seed)
+    run = flags.out / "run"
+    injected = collections.Counter[tuple[str, str]]()
     with lite_servers(3, flags.port + 3), contextlib.closing(OwnServer(flags.port)) as own:
         servers = ",".join(f"127.0.0.1:{flags.port + 3 * i}" for i in range(4))
         arguments = ["--task", "Straight", "--servers", servers, "--steps", STEPS, "--out", run]
@@ -97,7 +100,8 @@ def main(flags: argparse.Namespace) -> bool:
     print(f"Injected {injected.total()} faults: {kinds}.")
     print(f"The run {summary['status']}, and counted these restarts: {summary['restarts']}.\n\n{HEADER}")
     with lite_servers(1, flags.port):
-        result, expert = scores(run), scores("expert")
+        result = scores(run)
+        expert = scores("expert")
     complete = injected.total() == flags.faults and len(injected) == len(FAULTS)
     passed = complete and summary["status"] == "finished" and meets_straight(result)
     return row(f"Straight, {injected.total()} faults", result, expert, seconds, passed)

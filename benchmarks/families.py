@@ -67,7 +67,8 @@ def train(run: Path, row: Row) -> str:
 
 
 def measure(name: str, folder: Path, port: int) -> bool:
-    row, run = ROWS[name], folder / name
+    row = ROWS[name]
+    run = folder / name
     with lite_servers(3, port) if row.served else contextlib.nullcontext():
         cost, driver = (train(run, row), [run]) if row.flags.startswith("--") else ("- | -", row.flags.split())
         result = scores(*driver, "--leaderboard", "off")
@@ -94,7 +95,8 @@ if __name__ == "__main__":
     given = parser.parse_args()
     print("| Run | Steps | Minutes | Success | Return | Speed error | Lateral error | Verdict |\n" + "|---" * 8 + "|")
     with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(given.jobs) as pool:
-        os.environ["CARLA_RL_HOME"], out = scratch, given.out or Path(scratch)
+        os.environ["CARLA_RL_HOME"] = scratch
+        out = given.out or Path(scratch)
         alone = [name for name in given.only if ROWS[name].served]  # they need every core
         results = list(pool.map(lambda name: measure(name, out, given.port), [n for n in given.only if n not in alone]))
         results += [measure(name, out, given.port) for name in alone]

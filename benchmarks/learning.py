@@ -36,7 +36,8 @@ def straight(flags: argparse.Namespace) -> Iterator[bool]:
     for seed in flags.seeds:
         run = flags.out / f"seed-{seed}"
         yield judge(f"Straight, seed {seed}", run, train(run, "--task", "Straight", "--seed", seed))
-    first, run = flags.out / f"seed-{flags.seeds[0]}", flags.out / "town01"
+    first = flags.out / f"seed-{flags.seeds[0]}"
+    run = flags.out / "town01"
     yield judge(
         "Straight, in Town01", run, train(run, "--task", "Straight", "--town", flags.town01), "--town", flags.town01
     )
@@ -48,7 +49,8 @@ def straight(flags: argparse.Namespace) -> Iterator[bool]:
         for town in ((), ("--town", "Grid")):
             yield judge(f"Straight, seed {flags.seeds[0]}", first, None, *town)
 
-    policy, expert = carla_rl.load_policy(first), scores("expert")
+    policy = carla_rl.load_policy(first)
+    expert = scores("expert")
     controls = {
         "Random actions": scores("random"),
         "Throttle 0.5, no steering": control(lambda seen: np.tile([0.5, 0.0], (len(seen["bev"]), 1))),

@@ -46,14 +46,16 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--problems", nargs="+", choices=list(PROBLEMS), default=list(PROBLEMS))
     parser.add_argument("--out", type=Path, default=Path("runs", time.strftime("methods-%Y%m%d-%H%M%S")))
-    flags, passed = parser.parse_args(), True
+    flags = parser.parse_args()
+    passed = True
     isolate(flags.out)
     print(f"| Problem | Method | Worst seed | {' | '.join(COLUMNS)} |\n{'|---' * (3 + len(COLUMNS))}|")
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         rows = [(env_spec, algo) for env_spec in flags.problems for algo in PROBLEMS[env_spec][1]]
         pending = {row: [pool.submit(run, flags.out, *row, seed) for seed in range(3)] for row in rows}
         for (env_spec, algo), futures in pending.items():
-            results, (*_, key, least) = [future.result() for future in futures], PROBLEMS[env_spec]
+            results = [future.result() for future in futures]
+            (*_, key, least) = PROBLEMS[env_spec]
             worst = min(result[key] for result in results)
             passed &= worst >= least
             cells = [env_spec, f"`{algo}`", f"{worst:.0%} success" if key == "success_rate" else f"return {worst:.0f}"]

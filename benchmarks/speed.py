@@ -24,7 +24,8 @@ GROUPS = {
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=GROUPS, default=list(GROUPS))
-    flags, met = parser.parse_args(), True
+    flags = parser.parse_args()
+    met = True
     print("| Measure | Ours | Beside | Ratio | Target | Met |\n" + "|---" * 6 + "|")
     with tempfile.TemporaryDirectory() as scratch:
         isolate(folder := Path(scratch, "speed"))

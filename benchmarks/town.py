@@ -32,14 +32,16 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tasks", nargs="+", default=ROWS, choices=ROWS)
     parser.add_argument("--port", type=int, default=2000)
-    flags, worst = parser.parse_args(), 100
+    flags = parser.parse_args()
+    worst = 100
     print(f"| Task | {' | '.join(TOWNS)} | Lite server |\n" + "|---" * (len(TOWNS) + 2) + "|")
     with contextlib.ExitStack() as stack:
         isolate(Path(stack.enter_context(tempfile.TemporaryDirectory()), "town"))
         routes = {town: json.loads(command("maps", "show", town, "--json"))["routes"] for town in TOWNS}
         stack.enter_context(lite_servers(1, flags.port))
         for label in flags.tasks:
-            cells, drivers = [], ["expert"] if label in LONELY else ["expert", "heedless"]
+            cells = []
+            drivers = ["expert"] if label in LONELY else ["expert", "heedless"]
             for town in TOWNS:
                 fits = routes[town][label.split()[0]]
                 cells.append([success(each, label, "--town", town, "--sim", "builtin") for each in drivers if fits])

@@ -26,9 +26,11 @@ class Unattended:
     """One world, whose ego is parked far from any road."""
 
     def __init__(self, town: str, settings: TrafficConfig, seed: int) -> None:
-        loaded, world = catalog.load(town), np.zeros(1, int)
+        loaded = catalog.load(town)
+        world = np.zeros(1, int)
         self.simulator = BuiltinSimulator(loaded, 1, actor_counts=settings.actor_counts)
-        self.model, self.scene = TrafficModel(settings, loaded, 1, 8.0, np.array([0, -1])), self.simulator.scene
+        self.model = TrafficModel(settings, loaded, 1, 8.0, np.array([0, -1]))
+        self.scene = self.simulator.scene
         ego = np.zeros((1, 1), START)
         ego["x"] = loaded.points["x"].max() + 1000
         starts = self.model.populate(world, [np.random.default_rng(seed)], ego, np.zeros((1, 1), int))
@@ -45,21 +47,25 @@ class Unattended:
 
 def census(town: str, settings: TrafficConfig, seconds: float, seed: int = 0) -> dict[str, Any]:
     world = Unattended(town, settings, seed)
-    bodies, cars = world.scene.bodies[0], world.model.cars[0]
+    bodies = world.scene.bodies[0]
+    cars = world.model.cars[0]
     figures = {
         "cars": int((bodies["kind"] == Kind.VEHICLE).sum()),
         "walkers": int((bodies["kind"] == Kind.WALKER).sum()),
     }
     totals = dict.fromkeys(("km", "car_collisions", "walker_collisions", "signals_run", "jams", "longest_wait"), 0.0)
-    standing, touching = np.zeros(len(cars)), set[tuple[int, int]]()
+    standing = np.zeros(len(cars))
+    touching = set[tuple[int, int]]()
     for _ in range(round(seconds / STEP)):
         world.step()
-        present, speed = bodies["kind"][: len(cars)] != Kind.NONE, np.hypot(bodies["vx"], bodies["vy"])[: len(cars)]
+        present = bodies["kind"][: len(cars)] != Kind.NONE
+        speed = np.hypot(bodies["vx"], bodies["vy"])[: len(cars)]
         hit = contact.first_overlaps(bodies, int(Kind.VEHICLE))
         pairs = {(min(pair), max(pair)) for pair in zip(np.flatnonzero(hit >= 0), hit[hit >= 0], strict=True)}
         for _, other in pairs - touching:
             totals["walker_collisions" if bodies["kind"][other] == Kind.WALKER else "car_collisions"] += 1
-        touching, standing = pairs, (standing + 1) * (present & (speed < 0.1))
+        touching = pairs
+        standing = (standing + 1) * (present & (speed < 0.1))
         totals["km"] += speed[present].sum() * STEP / 1000
         totals["signals_run"] += np.count_nonzero(cars["ran"][present])
         totals["jams"] += np.count_nonzero(standing == round(JAM_SECONDS / STEP))
@@ -73,7 +79,8 @@ if __name__ == "__main__":
     parser.add_argument("--densities", nargs="+", default=["regular", "dense"])
     parser.add_argument("--minutes", type=float, default=60)
     parser.add_argument("--seed", type=int, default=0)
-    flags, stuck = parser.parse_args(), 0
+    flags = parser.parse_args()
+    stuck = 0
     print(
         "| Town | Cars | Walkers | Driven, km | Car collisions | Walkers hit | Signals run | Jams | Longest wait, s |"
     )

@@ -25,7 +25,8 @@ def train(out: Path, *arguments: object) -> float:
 def camera(folder: Path, port: int) -> bool:
     with lite_servers(2, port):
         seconds = train(folder / "camera", "--task", "Straight", "--obs", "camera", "--set", "eval.stop_at_success=1")
-        result, expert = scores(folder / "camera"), scores("expert", *OWN_TOWN)
+        result = scores(folder / "camera")
+        expert = scores("expert", *OWN_TOWN)
     return row("Straight from the camera", result, expert, seconds, result["success_rate"] >= 0.9)
 
 
@@ -33,11 +34,13 @@ def other_car(folder: Path, port: int) -> bool:
     """Only the randomised policy has to pass."""
     spread = [part for key, value in VARIED.items() for part in ("--set", f"task.randomise.{key}={value}")]
     seconds = train(varied := folder / "randomised", "--task", "Curve", "--serial", *spread)
-    passed, where = True, ("--task", "Curve", "--town", "Grid")
+    passed = True
+    where = ("--task", "Curve", "--town", "Grid")
     for car, text in CARS.items():
         (folder / "car.toml").write_text(text)
         with lite_servers(1, port, "--vehicle", folder / "car.toml"):
-            expert, plain = scores("expert", *where, "--set", "task.obs=vector"), scores("Curve", *where)
+            expert = scores("expert", *where, "--set", "task.obs=vector")
+            plain = scores("Curve", *where)
             for name, peer in (("expert", expert), ("shipped", plain)):
                 row(f"Curve, {name}, on a {car} car", peer, expert, None, peer["success_rate"] >= 0.9)
             result = scores(varied, *where)

@@ -52,7 +52,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     from carla_rl.sim.scene import ActorCounts
     from carla_rl.sim.settings import VehicleConfig
 
-    server, out = Server.parse(flags.server), flags.out.expanduser()
+    server = Server.parse(flags.server)
+    out = flags.out.expanduser()
     _check_out(out)
     check_servers([server], print)
     with tempfile.TemporaryDirectory() as folder:

@@ -14,7 +14,9 @@ from typing import NoReturn
 
 from carla_rl.errors import CarlaRLError, RunError, SimulatorError
 
-BAD_INPUT, FAILED, INTERRUPTED = 2, 1, 130
+BAD_INPUT = 2
+FAILED = 1
+INTERRUPTED = 130
 
 Command = Callable[[Sequence[str] | None], int]
 

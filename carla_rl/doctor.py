@@ -32,7 +32,8 @@ def _torch(flags: argparse.Namespace) -> Iterator[Finding]:
     from carla_rl.fleet.gpus import installed_gpus
     from carla_rl.training.runtime import resources
 
-    usable, installed = resources.usable_gpus(), installed_gpus()
+    usable = resources.usable_gpus()
+    installed = installed_gpus()
     summary = f"{importlib.metadata.version('torch')} with {resources.cores()} cores"
     if usable:
         yield "ok", f"{summary} and {usable} GPU(s): {', '.join(sorted({gpu.name for gpu in installed}))}"

@@ -31,7 +31,8 @@ LEADERBOARDS = ("1.0", "2.0", LATEST_LEADERBOARD, "off")
 
 def _parser() -> cli.Parser:
     parser = cli.Parser("carla-rl evaluate", __doc__)
-    add, one_of = parser.add_argument, parser.add_mutually_exclusive_group().add_argument
+    add = parser.add_argument
+    one_of = parser.add_mutually_exclusive_group().add_argument
     add(
         "driver",
         metavar="RUN|POLICY|expert|heedless|random",

@@ -35,7 +35,8 @@ def _show(flags: argparse.Namespace) -> None:
     if flags.json:
         print(json.dumps(facts))
         return
-    (x0, y0, z0), (x1, y1, z1) = facts["low"], facts["high"]
+    (x0, y0, z0) = facts["low"]
+    (x1, y1, z1) = facts["high"]
     print(f"{facts['name']} ({facts['hash']})")
     print(f"  {facts['lanes']:,} driving lanes, {facts['lane_km']:.1f} km in all, with {facts['dead_ends']} dead ends")
     print(f"  {facts['junctions']} junctions, {facts['lights']} traffic lights, {facts['stop_signs']} stop signs")

@@ -114,7 +114,8 @@ class Settings(pydantic.BaseModel):
         return "\n".join([f"format = {self.FILE_FORMAT}", *self._toml_lines("")]) + "\n"
 
     def _toml_lines(self, table: str) -> Iterator[str]:
-        values, groups = self.as_dict(), []
+        values = self.as_dict()
+        groups = []
         for name, field in type(self).model_fields.items():
             if isinstance(group := getattr(self, name), Settings):
                 groups += ["", f"[{table}{name}]", *group._toml_lines(f"{table}{name}.")]
@@ -210,7 +211,8 @@ def _toml_value(value: Any) -> str:
 
 def _kinds(field: FieldInfo) -> set[Any]:
     """Every type named in a field's annotation, containers included."""
-    found, pending = set(), [field.annotation]
+    found = set()
+    pending = [field.annotation]
     while pending:
         kind = pending.pop()
         found.add(typing.get_origin(kind) or kind)
@@ -224,8 +226,10 @@ def _group(field: FieldInfo) -> type[Settings] | None:
 
 def _explain(root: type[Settings], problem: Any) -> str:
     names = [part for part in problem["loc"] if isinstance(part, str)]
-    key, got = ".".join(names), problem["input"]
-    group, field = root, None
+    key = ".".join(names)
+    got = problem["input"]
+    group = root
+    field = None
     for name in names:
         if field is not None:
             group = _group(field) or group

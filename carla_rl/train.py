@@ -22,7 +22,8 @@ from carla_rl.errors import CarlaRLError
 
 def _parser() -> cli.Parser:
     parser = cli.Parser("carla-rl train", __doc__)
-    add, one_of = parser.add_argument, parser.add_mutually_exclusive_group().add_argument
+    add = parser.add_argument
+    one_of = parser.add_mutually_exclusive_group().add_argument
     one_of("--task", metavar="NAME|FILE", help=f"{', '.join(shipped_tasks())}, or a task file")
     one_of("--env", metavar="GYM_ID", help="any Gymnasium environment with continuous actions, such as Pendulum-v1")
     add("--town", metavar="NAME|FILE,...", help="towns to drive in instead of the task's, spread over the actors")
@@ -60,7 +61,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     from carla_rl.training.config import layers
 
     with contextlib.ExitStack() as stack:
-        out, resumed = flags.out and Path(flags.out).expanduser(), None
+        out = flags.out and Path(flags.out).expanduser()
+        resumed = None
         if flags.resume is None:
             config = layers.fresh_config(vars(flags), flags.set)
         else:
@@ -69,7 +71,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
                 raise CarlaRLError(
                     "--resume uses the run's own folder and settings. Leave out --out, --config and --init-from."
                 )
-            out, resumed = None, stack.enter_context(contextlib.closing(RunFolder.reopen(path)))
+            out = None
+            resumed = stack.enter_context(contextlib.closing(RunFolder.reopen(path)))
             config = layers.resumed_config(resumed, vars(flags), flags.set)
 
         from carla_rl.training.config.resolve import make_plan

@@ -10,13 +10,19 @@ TICK = 0.05
 
 class Car:
     def __init__(self, speed, slope=0.0):
-        self.bodies, self.motions = np.zeros(1, BODY), np.zeros(1, vehicle.MOTION)
-        self.body, self.motion = self.bodies[0], self.motions[0]
-        self.motion["speed"], self.motion["gear_sign"], self.body["slope"] = speed, 1, slope
+        self.bodies = np.zeros(1, BODY)
+        self.motions = np.zeros(1, vehicle.MOTION)
+        self.body = self.bodies[0]
+        self.motion = self.motions[0]
+        self.motion["speed"] = speed
+        self.motion["gear_sign"] = 1
+        self.body["slope"] = slope
 
     def drive(self, seconds, pedal=0.0, steer=0.0, hold=False):
         speed = self.motion["speed"]
-        self.motion["throttle"], self.motion["brake"], self.motion["steer"] = max(pedal, 0), max(-pedal, 0), steer
+        self.motion["throttle"] = max(pedal, 0)
+        self.motion["brake"] = max(-pedal, 0)
+        self.motion["steer"] = steer
         for _ in range(round(seconds / TICK)):
             if hold:
                 self.motion["throttle"] = vehicle.pedal_for(np.zeros(1), np.array([speed]))[0]

@@ -26,8 +26,11 @@ class CountingEnv:
     """Each observation repeats (life, world, episode, step, last action). Resets follow Gymnasium's NEXT_STEP."""
 
     def __init__(self, life, worlds, fails_after=1_000_000):
-        self.counts, self.left = np.zeros((worlds, 5), "f4"), fails_after
-        self.counts[:, LIFE], self.counts[:, WORLD], self.counts[:, EPISODE] = life, range(worlds), range(worlds)
+        self.counts = np.zeros((worlds, 5), "f4")
+        self.left = fails_after
+        self.counts[:, LIFE] = life
+        self.counts[:, WORLD] = range(worlds)
+        self.counts[:, EPISODE] = range(worlds)
 
     def reset(self, seed):
         return np.tile(self.counts, 4000), {}
@@ -39,7 +42,8 @@ class CountingEnv:
         counts = self.counts
         over = counts[:, STEP] == length(counts[:, EPISODE])
         counts[:, EPISODE] += over
-        counts[:, STEP], counts[:, ACTION] = (counts[:, STEP] + 1) * ~over, actions[:, 0]
+        counts[:, STEP] = (counts[:, STEP] + 1) * ~over
+        counts[:, ACTION] = actions[:, 0]
         ended = counts[:, STEP] == length(counts[:, EPISODE])
         true_end = terminates(counts[:, EPISODE])
         return np.tile(counts, 4000), counts[:, STEP].copy(), ended & true_end, ended & ~true_end, {}
@@ -52,7 +56,8 @@ def check(transitions):
     )
     assert (before == before[:, :1]).all()
     assert (after == after[:, :1]).all()
-    before, after = before[:, 0], after[:, 0]
+    before = before[:, 0]
+    after = after[:, 0]
     assert np.array_equal(before[:, :STEP], after[:, :STEP])
     assert np.array_equal(before[:, STEP] + 1, after[:, STEP])
     assert np.array_equal(transitions.reward, after[:, STEP])

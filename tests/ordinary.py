@@ -11,7 +11,8 @@ import weakref
 
 import carla
 
-command, Vector = carla.command, carla.Vector3D
+command = carla.command
+Vector = carla.Vector3D
 
 
 def at(x, y=1.75, z=0.3, **rotation):
@@ -43,8 +44,10 @@ def reading(readings, frame):
 
 
 def asynchronous_mode(client):
-    world, ticks = client.get_world(), []
-    library, point = world.get_blueprint_library(), world.get_map().get_spawn_points()[0]
+    world = client.get_world()
+    ticks = []
+    library = world.get_blueprint_library()
+    point = world.get_map().get_spawn_points()[0]
     blueprint = library.filter("model3")[0]
     blueprint.set_attribute("color", blueprint.get_attribute("color").recommended_values[1])
     car = world.spawn_actor(blueprint, point)
@@ -65,7 +68,8 @@ def asynchronous_mode(client):
 
 def several_clients(client):
     world = synchronous(client)
-    car, frame = spawn(world, "vehicle.audi.tt", at(50), role_name="hero"), run(world, 2.5)
+    car = spawn(world, "vehicle.audi.tt", at(50), role_name="hero")
+    frame = run(world, 2.5)
     other = carla.Client("127.0.0.1", int(sys.argv[1]), 1)
     other.set_timeout(60)
     theirs = other.get_world()
@@ -92,7 +96,8 @@ def sensors(client):
         sensor.listen(readings[name].put)
     time.sleep(0.3)
     frame = run(world, 2.5)
-    image, imu = reading(readings["camera"], frame), reading(readings["imu"], frame)
+    image = reading(readings["camera"], frame)
+    imu = reading(readings["imu"], frame)
     assert (image.width, image.height, image.fov, len(image.raw_data)) == (64, 48, 90, 64 * 48 * 4)
     assert image.transform.location.distance(carla.Location(44, 1.75, 3)) < 0.01
     assert image[0].b > image[0].r
@@ -102,13 +107,15 @@ def sensors(client):
 
     car.apply_control(carla.VehicleControl(throttle=0.8, steer=0.1))
     frame = run(world, 1.8)
-    imu, gnss = reading(readings["imu"], frame), reading(readings["gnss"], frame)
+    imu = reading(readings["imu"], frame)
+    gnss = reading(readings["gnss"], frame)
     assert abs(math.degrees(imu.gyroscope.z) - car.get_angular_velocity().z) < 0.01
     assert min(imu.accelerometer.x, imu.accelerometer.y) > 1
     error = 1e-9 if "0.9.16" in client.get_client_version() else 2e-4  # the server projects as its own client does
     expected = world.get_map().transform_to_geolocation(made["gnss"].get_location())
     assert abs(gnss.latitude - expected.latitude) + abs(gnss.longitude - expected.longitude) < error
-    first, second = readings["slow"].get(timeout=60), readings["slow"].get(timeout=60)
+    first = readings["slow"].get(timeout=60)
+    second = readings["slow"].get(timeout=60)
     assert (second.frame - first.frame, round(second.altitude)) == (10, 100)
     assert readings["lanes"].get(timeout=60).crossed_lane_markings
     for sensor in made.values():
@@ -171,7 +178,8 @@ def towns_and_lights(client):
     assert world.get_map().name.endswith("OpenDriveMap")
     states = carla.TrafficLightState
     light = next(each for each in world.get_actors().filter("traffic.traffic_light") if each.state == states.Green)
-    line, group = light.get_transform(), light.get_group_traffic_lights()
+    line = light.get_transform()
+    group = light.get_group_traffic_lights()
     place = line.transform(light.trigger_volume.location)
     car = spawn(world, "vehicle.nissan.micra", carla.Transform(place, line.rotation))
     light.set_green_time(1)

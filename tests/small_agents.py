@@ -58,7 +58,8 @@ def learn(algorithm, transitions, progress=0.0):
 
 def one_step_episodes(rng, reward, count=256):
     observation, action = (rng.uniform(-1, 1, (count, 1)).astype("f4") for _ in range(2))
-    packed, ones = {"observation": observation}, np.ones(count, int)
+    packed = {"observation": observation}
+    ones = np.ones(count, int)
     return Transitions(packed, action, reward(observation[:, 0], action[:, 0]), ones > 0, packed, ones)
 
 
@@ -71,7 +72,8 @@ def random_transitions(space_spec, rng, count):
             for field in space_spec.fields
         }
 
-    action, reward = rng.uniform(-1, 1, (count, space_spec.actions)), rng.normal(0, 15, count)
+    action = rng.uniform(-1, 1, (count, space_spec.actions))
+    reward = rng.normal(0, 15, count)
     return Transitions(
         observations(), action, reward, rng.random(count) < 0.3, observations(), rng.integers(1, 4, count)
     )

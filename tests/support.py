@@ -93,7 +93,9 @@ def closed_by_peer(port, data):
 def drive(env, driver, seed):
     """One episode: its observations, rewards and infos."""
     observation, info = env.reset(seed=seed)
-    observations, rewards, infos = [observation], [], [info]
+    observations = [observation]
+    rewards = []
+    infos = [info]
     while "ending" not in info:
         observation, reward, terminated, truncated, info = env.step(np.asarray(driver(observation), np.float32))
         observations.append(observation)
@@ -123,7 +125,8 @@ def assert_left_clean(port):
 class LiteServer:
     def __init__(self, folder, arguments, port, environment):
         self.port = port or free_port()
-        self.address, self._log = f"127.0.0.1:{self.port}", folder / f"lite-{self.port}.log"
+        self.address = f"127.0.0.1:{self.port}"
+        self._log = folder / f"lite-{self.port}.log"
         with self._log.open("a") as log:
             self.process = subprocess.Popen(
                 [sys.executable, "-m", "carla_rl.server", "--port", str(self.port), *map(str, arguments)],
@@ -152,7 +155,8 @@ class LiteServer:
 
 class Trainer:
     def __init__(self, out, arguments):
-        self.out, self._output = out, out.with_suffix(".output")
+        self.out = out
+        self._output = out.with_suffix(".output")
         placed = [] if "--resume" in arguments else ["--out", out]
         with self._output.open("w") as output:
             self.process = subprocess.Popen(

@@ -38,7 +38,8 @@ def examples(tmp_path):
 
 @pytest.mark.slow
 def test_the_example_plugin_reaches_the_actors_and_needs_trust_afterwards(examples):
-    run, task = examples / "run", examples / "careful.toml"
+    run = examples / "run"
+    task = examples / "careful.toml"
     support.command("train", *support.TINY, "--task", task, "--steps", 1000, "--out", run)
     assert "--trust-code" in support.command("evaluate", run, status=2).stderr
     assert support.scores(run, "--episodes", 2, "--trust-code") == support.scores(run, "--episodes", 2, "--task", task)

@@ -15,7 +15,8 @@ class Aim(gym.Env):
     metadata: ClassVar = {"render_modes": ["rgb_array"], "render_fps": 5}
 
     def __init__(self, kind="flat", actions=None, render_mode=None):
-        self.kind, self.render_mode = kind, render_mode
+        self.kind = kind
+        self.render_mode = render_mode
         self.action_space = actions or spaces.Box(np.float32([[10, -0.5]]), np.float32([[20, 0]]))
         image = spaces.Box(0, 255, (17, 21, 3), np.uint8)
         self.observation_space = {

@@ -44,11 +44,14 @@ if __name__ == "__main__":
     parser.add_argument("command", help="the one that trained it")
     flags = parser.parse_args()
     arrays, notes = serialization.decode("policy", read_policy(flags.run)[1], str(flags.run))
-    record, task = json.loads((flags.run / "run.json").read_text()), notes["task"]
-    name, notes["task"] = task["name"], TaskConfig.parse(task).as_dict()
+    record = json.loads((flags.run / "run.json").read_text())
+    task = notes["task"]
+    name = task["name"]
+    notes["task"] = TaskConfig.parse(task).as_dict()
     (path := MODELS / f"{name}.safetensors").write_bytes(serialization.encode("policy", arrays, notes))
     seed = read_toml(flags.run / "config.toml", "config file")["seed"]
-    rows, minutes = [], math.ceil(record["seconds"] / 60)
+    rows = []
+    minutes = math.ceil(record["seconds"] / 60)
     for town in ([], *(["--town", each] for each in UNSEEN.get(name, ()))):
         expert = tested("expert", "--task", name, *["--set", "task.obs=vector"] * (task["obs"] == "bev"), *town)
         rows += [line("Policy", tested(str(path), *town)), line("Expert", expert)]

@@ -18,7 +18,8 @@ from carla_rl.roads import catalog
 Pose = tuple[float, float, float]
 Piece = tuple[float, float]  # length, curvature
 SIDEWALK = 2.5
-START, END = xodr.ContactPoint.start, xodr.ContactPoint.end
+START = xodr.ContactPoint.start
+END = xodr.ContactPoint.end
 
 
 def advance(pose: Pose, pieces: list[Piece]) -> Pose:
@@ -26,7 +27,9 @@ def advance(pose: Pose, pieces: list[Piece]) -> Pose:
     for length, curvature in pieces:
         chord = 2 * math.sin(length * curvature / 2) / curvature if curvature else length
         middle = heading + length * curvature / 2
-        x, y, heading = x + chord * math.cos(middle), y + chord * math.sin(middle), heading + length * curvature
+        x = x + chord * math.cos(middle)
+        y = y + chord * math.sin(middle)
+        heading = heading + length * curvature
     return x, y, heading
 
 
@@ -36,7 +39,9 @@ def turn_between(start: Pose, end: Pose) -> float:
 
 def fillet(start: Pose, end: Pose) -> list[Piece]:
     """The widest arc that joins two poses, with the straight that is left over."""
-    dx, dy, turn = end[0] - start[0], end[1] - start[1], turn_between(start, end)
+    dx = end[0] - start[0]
+    dy = end[1] - start[1]
+    turn = turn_between(start, end)
     if abs(turn) < 1e-6:
         return [(math.hypot(dx, dy), 0.0)]
     before = (dx * math.sin(end[2]) - dy * math.cos(end[2])) / math.sin(turn)
@@ -93,7 +98,8 @@ class Network:
     def street(
         self, start: Pose, pieces: list[Piece], width: float, lanes: int = 1, one_way: bool = False
     ) -> tuple[End, End]:
-        solid, broken = xodr.RoadMarkType.solid, xodr.RoadMarkType.broken
+        solid = xodr.RoadMarkType.solid
+        broken = xodr.RoadMarkType.broken
         centre = xodr.Lane(xodr.LaneType.none)
         if one_way:
             centre.add_roadmark(xodr.RoadMark(solid, 0.15))
@@ -105,7 +111,8 @@ class Network:
             for i in range(lanes):
                 add(xodr.Lane(a=width).add_roadmark(xodr.RoadMark(solid if i == lanes - 1 else broken, 0.15)))
             add(xodr.Lane(xodr.LaneType.sidewalk if lanes == 1 else xodr.LaneType.shoulder, a=SIDEWALK))
-        road, length = self.road(start, pieces, section), sum(piece[0] for piece in pieces)
+        road = self.road(start, pieces, section)
+        length = sum(piece[0] for piece in pieces)
         backwards = (start[0], start[1], start[2] + math.pi)
         return (
             End(road, START, backwards, length, width, arrives=not one_way, departs=True),
@@ -139,7 +146,8 @@ class Network:
 
     def _connect(self, junction: xodr.Junction, source: End, target: End, at_kerb: bool) -> None:
         pieces = fillet(source.inwards, target.outwards)
-        length, change = sum(piece[0] for piece in pieces), target.width - source.width
+        length = sum(piece[0] for piece in pieces)
+        change = target.width - source.width
         lane = xodr.Lane(a=source.width, c=3 * change / length**2, d=-2 * change / length**3)
         lane.add_link("predecessor", source.arriving_lane).add_link("successor", -target.arriving_lane)
         section = xodr.LaneSection(0, xodr.Lane(xodr.LaneType.none)).add_right_lane(lane)
@@ -153,7 +161,8 @@ class Network:
 
     def _signal(self, junction: xodr.Junction, end: End, lit: bool) -> None:
         """For one approach: a light of its own phase, as in CARLA's towns, or a stop sign."""
-        signal, at_end = next(self.ids), end.contact == END
+        signal = next(self.ids)
+        at_end = end.contact == END
         light = xodr.Signal(
             s=end.length - 1 if at_end else 1,
             t=end.arriving_lane * (end.width + 1),
@@ -186,7 +195,8 @@ class Network:
 
 def grid() -> Network:
     """Four streets by three, with lights at every junction and a bend at each corner."""
-    town, setback = Network("Grid"), 11.0
+    town = Network("Grid")
+    setback = 11.0
     columns, rows = {0: 3.5, 120: 3.0, 230: 4.0, 360: 3.75}, {0: 4.0, 130: 3.5, 250: 3.25}  # position: lane width
     nodes: dict[tuple[int, int], list[End]] = {node: [] for node in itertools.product(columns, rows)}
     corners = set(itertools.product((0, 360), (0, 250)))
@@ -208,18 +218,22 @@ def grid() -> Network:
 
 def village() -> Network:
     """Five crooked streets by four. Junctions are tight or wide, with lights, stop signs or neither."""
-    town, chance = Network("Village", 1001), random.Random(3)
+    town = Network("Village", 1001)
+    chance = random.Random(3)
     cells = list(itertools.product(range(5), range(4)))
     places = {(i, j): (95 * i + chance.uniform(-13, 13), 85 * j + chance.uniform(-13, 13)) for i, j in cells}
     setbacks = {cell: chance.choice((8.0, 8.0, 9.0, 10.0, 12.0, 16.0)) for cell in cells}
     setbacks |= dict.fromkeys(itertools.product((0, 4), (0, 3)), 16.0)  # two cars could not pass in a tighter corner
     nodes: dict[tuple[int, int], list[End]] = {cell: [] for cell in cells}
     for first, last in (pair for pair in itertools.combinations(cells, 2) if math.dist(*pair) == 1):
-        (x0, y0), (x1, y1) = places[first], places[last]
+        (x0, y0) = places[first]
+        (x1, y1) = places[last]
         start = advance((x0, y0, math.atan2(y1 - y0, x1 - x0)), [(setbacks[first], 0.0)])
-        length, wiggle = math.dist(places[first], places[last]) - setbacks[first] - setbacks[last], []
+        length = math.dist(places[first], places[last]) - setbacks[first] - setbacks[last]
+        wiggle = []
         if chance.random() < 0.3:
-            radius, side = chance.uniform(20, 35), chance.choice((-1, 1))
+            radius = chance.uniform(20, 35)
+            side = chance.choice((-1, 1))
             wiggle = [(0.3 * radius, side / radius), (0.6 * radius, -side / radius), (0.3 * radius, side / radius)]
         straight = ((length - advance((0, 0, 0), wiggle)[0]) / 2, 0.0)
         ends = town.street(start, [straight, *wiggle, straight], chance.choice((3.25, 3.5, 4.0)))
@@ -238,16 +252,19 @@ def _corner(town: Network, a: End, b: End) -> None:
     """An ordinary two-way road that bends from one street into another, easing between their widths."""
     pieces = fillet(a.inwards, b.outwards)
     first, last = town.street(a.inwards, pieces, a.width)
-    section, change = first.road.lanes.lanesections[0], b.width - a.width
+    section = first.road.lanes.lanesections[0]
+    change = b.width - a.width
     for lane in (section.leftlanes[0], section.rightlanes[0]):
-        lane.widths[0].c, lane.widths[0].d = 3 * change / first.length**2, -2 * change / first.length**3
+        lane.widths[0].c = 3 * change / first.length**2
+        lane.widths[0].d = -2 * change / first.length**3
     town.join(a, first)
     town.join(last, b)
 
 
 def ring() -> Network:
     """A ring road of two lanes a side: two long straights, four curves and an S-bend."""
-    town, quarter = Network("Ring"), math.pi / 2
+    town = Network("Ring")
+    quarter = math.pi / 2
 
     def arc(radius: float, angle: float) -> Piece:
         return radius * abs(angle), math.copysign(1 / radius, angle)
@@ -260,7 +277,8 @@ def ring() -> Network:
         [(300.0, 0.0), *dip, (500 + 120 - 45 + 60 - 80 - 300 - dip_length, 0.0), arc(80, quarter)],
         [(120 + 100 + 45 - 80 - 60.0, 0.0), arc(60, quarter)],
     ]
-    pose, roads = (0.0, 0.0, 0.0), []
+    pose = (0.0, 0.0, 0.0)
+    roads = []
     for pieces in sides:
         roads.append(town.street(pose, pieces, 3.5, lanes=2))
         pose = advance(pose, pieces)
@@ -271,15 +289,21 @@ def ring() -> Network:
 
 def roundabout() -> Network:
     """A one-lane roundabout whose four arms join in two loops, so that no road is a dead end."""
-    town, radius, mouth = Network("Roundabout"), 18.0, math.radians(36)
-    arm_start, arm_length, loop_radius = 33.0, 97.0, 40.0
-    arcs, arms = [], []
+    town = Network("Roundabout")
+    radius = 18.0
+    mouth = math.radians(36)
+    arm_start = 33.0
+    arm_length = 97.0
+    loop_radius = 40.0
+    arcs = []
+    arms = []
     for i in range(4):
         angle = i * math.pi / 2 + mouth
         start = (radius * math.cos(angle), radius * math.sin(angle), angle + math.pi / 2)
         arcs.append(town.street(start, [(radius * (math.pi / 2 - 2 * mouth), 1 / radius)], 4.0, one_way=True))
     for i, width in ((0, 3.5), (2, 3.0)):
-        bend, side = (loop_radius * math.pi / 2, 1 / loop_radius), (arm_start + arm_length - loop_radius, 0.0)
+        bend = (loop_radius * math.pi / 2, 1 / loop_radius)
+        side = (arm_start + arm_length - loop_radius, 0.0)
         reach = (arm_length, 0.0)
         start = advance((0.0, 0.0, i * math.pi / 2), [(arm_start, 0.0)])
         arms += town.street(start, [reach, bend, side, bend, side, bend, reach], width)

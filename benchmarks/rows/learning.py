@@ -29,7 +29,8 @@ def ours(out: Path, seed: int) -> float:
 
 
 def theirs(kind: str, seed: int) -> float:
-    began, command = time.monotonic(), [sys.executable, "-m", "rows.sb3", kind, str(seed)]
+    began = time.monotonic()
+    command = [sys.executable, "-m", "rows.sb3", kind, str(seed)]
     with contextlib.suppress(subprocess.TimeoutExpired):
         subprocess.run(command, cwd=Path(__file__).parent.parent, timeout=PATIENCE, stdout=sys.stderr)
     return time.monotonic() - began
@@ -61,7 +62,8 @@ def alone(seconds: float) -> float:
         made := plan.make_plan(Config.parse({"task": read_task("Straight"), "device": "cpu"}), print)
     )
     torch.set_num_threads(made.learner_threads)
-    algorithm, driver = learner.Learner(run).algorithm, actor.Actor(run, 0, run.replay.shards[0])
+    algorithm = learner.Learner(run).algorithm
+    driver = actor.Actor(run, 0, run.replay.shards[0])
     driver.open()
     while run.warming_up:
         driver.step()
@@ -69,14 +71,16 @@ def alone(seconds: float) -> float:
     batch = to_batch(drawn, made.space_spec, made.config.agent, algorithm.device)
     for _ in range(10):
         algorithm.learn(batch, 0.5)
-    began, first = time.monotonic(), algorithm.updates
+    began = time.monotonic()
+    first = algorithm.updates
     while time.monotonic() < began + seconds:
         algorithm.learn(batch, 0.5)
     return (algorithm.updates - first) / (time.monotonic() - began)
 
 
 def updating(folder: Path) -> Iterator[Row]:
-    inside, outside = [], []
+    inside = []
+    outside = []
     for turn in range(3):
         outside.append(alone(4))
         with training(out := folder / f"update-{turn}", "--device", "cpu") as run:

@@ -30,7 +30,8 @@ class Adapter(VecEnv):
     """Stable-Baselines3 has a vector interface of its own, which resets within the step."""
 
     def __init__(self, worlds: int, seed: int) -> None:
-        self._envs, self._seed = gym.make_vec("CarlaRL/Straight-v0", worlds, **LIVE), SeedSet.TRAINING.first(seed)
+        self._envs = gym.make_vec("CarlaRL/Straight-v0", worlds, **LIVE)
+        self._seed = SeedSet.TRAINING.first(seed)
         super().__init__(worlds, self._envs.single_observation_space, self._envs.single_action_space)
 
     def reset(self) -> Any:
@@ -41,7 +42,8 @@ class Adapter(VecEnv):
 
     def step_wait(self) -> Any:
         seen, rewards, terminated, truncated, _ = self._envs.step(self._actions)
-        ended, infos = terminated | truncated, [{"TimeLimit.truncated": each} for each in truncated]
+        ended = terminated | truncated
+        infos = [{"TimeLimit.truncated": each} for each in truncated]
         for world in np.flatnonzero(ended):
             infos[world]["terminal_observation"] = {key: value[world] for key, value in seen.items()}
         return self._envs.reset(options={"reset_mask": ended})[0] if ended.any() else seen, rewards, ended, infos
@@ -72,11 +74,9 @@ class UntilSolved(BaseCallback):
 
     def __init__(self, every: int) -> None:
         super().__init__()
-        self._track, self._every, self.solved = (
-            EvalEnvs(load_task("Straight", LIVE), None, BUILTIN["episodes"]),
-            every,
-            False,
-        )
+        self._track = EvalEnvs(load_task("Straight", LIVE), None, BUILTIN["episodes"])
+        self._every = every
+        self.solved = False
 
     def _on_step(self) -> bool:
         if self.num_timesteps % self._every < self.training_env.num_envs:
@@ -93,7 +93,8 @@ class UntilSolved(BaseCallback):
 
 
 def tuned(seed: int) -> SAC:
-    ours, worlds = AgentConfig(), 2 * round(BUILTIN["steps_per_update"])
+    ours = AgentConfig()
+    worlds = 2 * round(BUILTIN["steps_per_update"])
     return SAC(
         "MultiInputPolicy",
         Adapter(worlds, seed),
@@ -115,7 +116,8 @@ def tuned(seed: int) -> SAC:
 
 if __name__ == "__main__":
     keep_freed_memory()
-    kind, seed = sys.argv[1], int(sys.argv[2])
+    kind = sys.argv[1]
+    seed = int(sys.argv[2])
     model = (
         tuned(seed) if kind == "tuned" else SAC("MultiInputPolicy", Adapter(1, seed), buffer_size=100_000, seed=seed)
     )

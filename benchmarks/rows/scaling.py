@@ -38,7 +38,8 @@ def replay(factor: int, folder: Path) -> float:
     store = ReplayBuffer(TaskEnvSpec(load_task("Straight", {"obs": "vector"})).space_spec(), 300_000 * factor, 1, 1000)
     for _ in range(300 * factor):
         store.shards[0].append({"observation": 1.0}, linked=True)
-    rng, began = np.random.default_rng(0), time.perf_counter()
+    rng = np.random.default_rng(0)
+    began = time.perf_counter()
     for _ in range(2000):
         store.sample(128, rng)
     return (time.perf_counter() - began) * 500

@@ -14,16 +14,20 @@ import carla_rl
 from carla_rl.runs.metrics import read_rows
 from rows import Row, training
 
-PORT, SECONDS = 2600, 2.0
+PORT = 2600
+SECONDS = 2.0
 
 
 def through_the_back_end() -> float:
     """With the view and with resets. The expert's own time is left out."""
     with gym.make("CarlaRL/Straight-v0", server=f"127.0.0.1:{PORT}", mode="eval") as env:
         env.reset(seed=0)
-        expert, steps, spent = carla_rl.Expert(env), -100, 0.0
+        expert = carla_rl.Expert(env)
+        steps = -100
+        spent = 0.0
         while spent < SECONDS:
-            action, began = expert(), time.perf_counter()
+            action = expert()
+            began = time.perf_counter()
             if any(env.step(action)[2:4]):
                 env.reset()
             steps, spent = steps + 1, spent + (time.perf_counter() - began) * (steps >= 0)
@@ -37,7 +41,8 @@ def bare() -> float:
     world = client.get_world()
     world.apply_settings(carla.WorldSettings(synchronous_mode=True, fixed_delta_seconds=0.05))
     blueprint = world.get_blueprint_library().find("vehicle.lincoln.mkz_2020")
-    car, steps = world.spawn_actor(blueprint, world.get_map().get_spawn_points()[0]), 0
+    car = world.spawn_actor(blueprint, world.get_map().get_spawn_points()[0])
+    steps = 0
     began = time.perf_counter()
     while (spent := time.perf_counter() - began) < SECONDS:
         car.apply_control(carla.VehicleControl(throttle=0.3 * (steps % 2), brake=1 - steps % 2))

@@ -15,7 +15,9 @@ import numpy as np
 import carla_rl  # noqa: F401
 from rows import Row
 
-WORLDS, ROUNDS, SECONDS = 256, 7, 1.0
+WORLDS = 256
+ROUNDS = 7
+SECONDS = 1.0
 
 
 def highway(cars: int) -> gym.Env[Any, Any]:
@@ -38,7 +40,9 @@ def highway(cars: int) -> gym.Env[Any, Any]:
 def rate(env: Any, seconds: float = SECONDS) -> float:
     """Under mild random actions. A world's step that only resets it is not counted."""
     actions = np.random.default_rng(0).uniform((-0.1, -0.2), (0.9, 0.2), (64, *env.action_space.shape)).astype("f4")
-    batched, steps, began = actions.ndim == 3, 0, time.process_time()
+    batched = actions.ndim == 3
+    steps = 0
+    began = time.process_time()
     for count in itertools.count():
         _, _, terminated, truncated, _ = env.step(actions[count % 64])
         if batched:

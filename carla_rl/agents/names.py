@@ -7,4 +7,5 @@ from typing import Literal
 Method = Literal["dsac", "dsac-v1", "sac", "double-q-sac", "single-q-sac", "td3", "td4", "ddpg", "maddpg", "ppo"]
 SOFT = ("dsac", "dsac-v1", "sac", "double-q-sac", "single-q-sac")
 DETERMINISTIC = ("td3", "td4", "ddpg", "maddpg")
-OFF_POLICY, ON_POLICY = (*SOFT, *DETERMINISTIC), ("ppo",)
+OFF_POLICY = (*SOFT, *DETERMINISTIC)
+ON_POLICY = ("ppo",)

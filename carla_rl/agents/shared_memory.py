@@ -62,7 +62,8 @@ class VersionedBuffer:
         return int(self._header[0])
 
     def publish(self, data: bytes) -> None:
-        version, written = self.version + 1, 0
+        version = self.version + 1
+        written = 0
         while written < len(data):
             written += os.pwrite(self._halves[version % 2].descriptor, memoryview(data)[written:], written)
         self._header[1 + version % 2] = len(data)

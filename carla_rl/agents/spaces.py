@@ -19,7 +19,8 @@ Packed = dict[str, np.ndarray]
 """A batch of observations by field: float32 (n, size) for numbers, uint8 (n, bytes) for an image."""
 
 WHOLE = "observation"  # the name of the only field of an observation that is not a dictionary
-ACHIEVED, DESIRED = "achieved_goal", "desired_goal"
+ACHIEVED = "achieved_goal"
+DESIRED = "desired_goal"
 SMALLEST_IMAGE = 8  # bytes with a shorter side are taken as plain numbers
 
 
@@ -134,7 +135,8 @@ class SpaceSpec:
 
     def to_env(self, actions: np.ndarray) -> np.ndarray:
         """A batch of flat actions from -1 to 1, in the environment's own bounds and shape."""
-        low, high = np.array(self.low), np.array(self.high)
+        low = np.array(self.low)
+        high = np.array(self.high)
         scaled = np.minimum(np.maximum((high + low) / 2 + (high - low) / 2 * actions, low), high)
         return scaled.astype(np.float32).reshape(-1, *self.action_shape)
 
@@ -183,7 +185,8 @@ def _pack(words: np.ndarray, bits: np.ndarray, offsets: np.ndarray) -> np.ndarra
     packed = np.empty((len(words), offsets[-1]), np.uint8)
     for image in range(len(words)):
         for channel in range(len(bits)):
-            source, target = words[image, channel], packed[image, offsets[channel] : offsets[channel + 1]]
+            source = words[image, channel]
+            target = packed[image, offsets[channel] : offsets[channel + 1]]
             depth = bits[channel]
             if depth == 1:  # one multiplication gathers the top bit of every byte
                 for i in range(len(source)):

@@ -41,13 +41,14 @@ _steer_scale: Any = inner(steer_scale)
 
 class EnvCore:
     def __init__(self, task: TaskConfig, simulator: Simulator, evaluating: bool) -> None:
-        self.task, self.simulator, self.evaluating = task, simulator, evaluating
-        town, scene = simulator.town, simulator.scene
-        self.route_set, self.observer, self._pay = (
-            self.route_set_in(task, town),
-            observer_for(task, town),
-            rewards.reward_for(task),
-        )
+        self.task = task
+        self.simulator = simulator
+        self.evaluating = evaluating
+        town = simulator.town
+        scene = simulator.scene
+        self.route_set = self.route_set_in(task, town)
+        self.observer = observer_for(task, town)
+        self._pay = rewards.reward_for(task)
         self.state = EnvState.empty(self.route_set, scene)
         self._conditions = EpisodeRandomizer(task, evaluating)
         self.terms: rewards.Terms = {}
@@ -72,7 +73,9 @@ class EnvCore:
 
     def reset(self, worlds: np.ndarray, generators: Sequence[np.random.Generator]) -> None:
         """Starts new episodes in these worlds, each drawn from its own generator (one for every world)."""
-        state, waiting, conditions = self.state, worlds, self._conditions
+        state = self.state
+        waiting = worlds
+        conditions = self._conditions
         for world in worlds if conditions.has_weather else ():
             self.simulator.set_weather(conditions.sky(generators[world]))
         for _ in range(self.task.spawn.max_tries):
@@ -125,9 +128,11 @@ class EnvCore:
 
     def step(self, actions: np.ndarray) -> None:
         """Advances every world by one decision. If the simulator fails, the situation has not changed."""
-        state, traffic = self.state, self.traffic
+        state = self.state
+        traffic = self.traffic
         controls = traffic.controls(state.scene) if traffic else np.empty((len(actions), 1, 3))
-        clipped, control = np.empty((len(actions), 2)), np.empty((len(actions), 2))
+        clipped = np.empty((len(actions), 2))
+        control = np.empty((len(actions), 2))
         if not _take_actions(actions, state.velocity, self.task.raw_steer, clipped, control, controls):
             raise CarlaRLError("an action is NaN or infinite. Actions are two numbers from -1 to 1: pedal and steer.")
         self._shift(controls)
@@ -135,7 +140,9 @@ class EnvCore:
             self.simulator.replace(*change)
         self.simulator.step(controls, traffic.lights(STEP) if traffic else None)
 
-        state.earlier_action, state.action, state.control = state.action, clipped, control
+        state.earlier_action = state.action
+        state.action = clipped
+        state.control = control
         if state.past.shape[1] > 1:
             self._turns += 1
             self._recent[self._turns[0] % len(self._recent)] = state.scene.bodies
@@ -156,11 +163,13 @@ class EnvCore:
         self.route_set.locate(state.frenet, state.scene.bodies)
         if self.traffic:
             self.traffic.look(state.scene, reset)
-            state.limit[:], state.clearance[:] = self.traffic.cars["limit"][:, 0], self.traffic.cars["clearance"][:, 0]
+            state.limit[:] = self.traffic.cars["limit"][:, 0]
+            state.clearance[:] = self.traffic.cars["clearance"][:, 0]
             np.minimum(state.frenet["target"], state.limit, out=state.frenet["target"])
 
     def _note_infractions(self) -> None:
-        state, kinds = self.state, self.state.scene.collided
+        state = self.state
+        kinds = self.state.scene.collided
         state.hit[:] = 0
         for world in kinds.nonzero()[0].tolist():
             state.hit[world] = kinds[world] * (state.steps[world] > self._touched[world, kinds[world]])
@@ -193,10 +202,14 @@ def _take_actions(
     for world in range(len(actions)):
         if not (math.isfinite(actions[world, 0]) and math.isfinite(actions[world, 1])):
             return False
-        pedal, steer = min(max(actions[world, 0], -1.0), 1.0), min(max(actions[world, 1], -1.0), 1.0)
-        clipped[world, 0], clipped[world, 1], control[world, 0] = pedal, steer, pedal
+        pedal = min(max(actions[world, 0], -1.0), 1.0)
+        steer = min(max(actions[world, 1], -1.0), 1.0)
+        clipped[world, 0] = pedal
+        clipped[world, 1] = steer
+        control[world, 0] = pedal
         control[world, 1] = controls[world, 0, 1] = steer * _steer_scale(velocity[world, 0], raw)
-        controls[world, 0, 0], controls[world, 0, 2] = max(pedal, 0.0), max(-pedal, 0.0)
+        controls[world, 0, 0] = max(pedal, 0.0)
+        controls[world, 0, 2] = max(-pedal, 0.0)
     return True
 
 
@@ -204,8 +217,10 @@ def _take_actions(
 def _own_velocities(bodies: np.ndarray, velocity: np.ndarray) -> None:
     for world in range(len(bodies)):
         ego = bodies[world, 0]
-        cos, sin = math.cos(ego.yaw), math.sin(ego.yaw)
-        velocity[world, 0], velocity[world, 1] = ego.vx * cos + ego.vy * sin, ego.vy * cos - ego.vx * sin
+        cos = math.cos(ego.yaw)
+        sin = math.sin(ego.yaw)
+        velocity[world, 0] = ego.vx * cos + ego.vy * sin
+        velocity[world, 1] = ego.vy * cos - ego.vx * sin
 
 
 @inner
@@ -223,12 +238,14 @@ def _keep_accounts(
 ) -> None:
     """Brings a EnvState's arrays from `velocity` on up to date. `before` is each one's `s` before the step."""
     for world in range(len(frenet)):
-        place, was = frenet[world], velocity[world, 0]
+        place = frenet[world]
+        was = velocity[world, 0]
         _own_velocities(bodies[world : world + 1], velocity[world : world + 1])
         # Taken from velocities, not from the simulator, whose own figure spikes after a reset.
         acceleration[world, 0] = (velocity[world, 0] - was) / seconds
         acceleration[world, 1] = velocity[world, 0] * bodies[world, 0].yaw_rate
-        gained[world], due = place.s - before[world], place.target * seconds
+        gained[world] = place.s - before[world]
+        due = place.target * seconds
         # How far back a driver stays from a hazard is its own choice.
         allowed[world] += min(max(gained[world], 0.0), due) if limit[world] <= place.target else due
         steps[world] += 1
@@ -237,7 +254,8 @@ def _keep_accounts(
 @inner
 def _measure(frenet: np.ndarray, bodies: np.ndarray, values: np.ndarray) -> None:
     for world in range(len(frenet)):
-        place, ego = frenet[world], bodies[world, 0]
+        place = frenet[world]
+        ego = bodies[world, 0]
         progress = min(max((place.s - place.start) / (place.goal - place.start), 0.0), 1.0)
         for row, value in enumerate(
             (ego.x, ego.y, ego.yaw, place.speed, place.target, place.lateral, place.heading, progress)

@@ -16,8 +16,13 @@ from carla_rl.roads.shapes import boxes, stop_line_outlines
 from carla_rl.roads.town import LEVEL_GAP, Signal, Town
 from carla_rl.sim.scene import Kind, Light
 
-ROUTE, TRAIL, GOAL = (45, 212, 191), (251, 146, 60), (240, 244, 248)
-EGO, GLASS, BRAKE_LIGHT, HEADLIGHT = (238, 242, 247), (30, 41, 59), (255, 60, 60), (255, 238, 170)
+ROUTE = (45, 212, 191)
+TRAIL = (251, 146, 60)
+GOAL = (240, 244, 248)
+EGO = (238, 242, 247)
+GLASS = (30, 41, 59)
+BRAKE_LIGHT = (255, 60, 60)
+HEADLIGHT = (255, 238, 170)
 ROAD_USERS = {Kind.VEHICLE: (96, 165, 250), Kind.WALKER: (244, 114, 182)}
 LIGHTS = {Light.RED: (248, 82, 82), Light.YELLOW: (250, 204, 21), Light.GREEN: (74, 222, 128)}
 METRES_HIGH = 44.0  # or the view's range, if that is more
@@ -43,7 +48,8 @@ def draw_scene(
     town: Town, state: EnvState, row: int, size: tuple[int, int] = (512, 512), trail: np.ndarray | None = None
 ) -> np.ndarray:
     """uint8 (height, width, 3)."""
-    bodies, ego = state.scene.bodies[row], state.scene.bodies[row, 0]
+    bodies = state.scene.bodies[row]
+    ego = state.scene.bodies[row, 0]
     lot = state.route_set.task.lot
     image, camera = (
         _draw_lot(town, lot, goals.bay_of(state)[[row]], size) if lot else _draw_route(town, state, row, size)
@@ -71,7 +77,8 @@ def draw_scene(
 
 def _draw_route(town: Town, state: EnvState, row: int, size: tuple[int, int]) -> tuple[np.ndarray, Camera]:
     """The route points up, not the car, so that the car's weaving shows as its own."""
-    place, ego = state.frenet[row], state.scene.bodies[row, 0]
+    place = state.frenet[row]
+    ego = state.scene.bodies[row, 0]
     route = state.route_set.points[place["first"] : place["end"]]
     along = np.arange(len(route)) * SPACING
     around = place["s"] + np.linspace(-6, 10, 17)
@@ -84,7 +91,8 @@ def _draw_route(town: Town, state: EnvState, row: int, size: tuple[int, int]) ->
 
     shown = route[(along > place["s"] - 40) & (along < place["s"] + 70) & (along <= place["goal"])]
     if len(shown) > 1:
-        line, band = camera.pixels(np.stack([shown["x"], shown["y"]], 1))[None], image.copy()
+        line = camera.pixels(np.stack([shown["x"], shown["y"]], 1))[None]
+        band = image.copy()
         stroke(band, line, ROUTE, 2 * state.route_set.task.endings.max_offset * camera.scale)
         cv2.addWeighted(band, 0.2, image, 0.8, 0, image)
         stroke(image, line, ROUTE, 1)
@@ -95,7 +103,8 @@ def _draw_route(town: Town, state: EnvState, row: int, size: tuple[int, int]) ->
 
 def _draw_lot(town: Town, lot: LotConfig, bay: np.ndarray, size: tuple[int, int]) -> tuple[np.ndarray, Camera]:
     """The whole lot, with its edge, its bays, and an arrow in the one to park in."""
-    (origin, axis), (length, width) = goals.frame(lot), goals.reach(lot)
+    (origin, axis) = goals.frame(lot)
+    (length, width) = goals.reach(lot)
     scale = min(size[0] / (2 * length + 4), size[1] / (2 * width + 10))
     camera = Camera(origin.real, origin.imag, scale, *size, math.radians(lot.centre[2] - 90))
     image = draw_town(town, camera, level=bay["z"][0])
@@ -126,7 +135,8 @@ def _draw_signals(image: np.ndarray, camera: Camera, town: Town, lights: np.ndar
 
 
 def _draw_car(image: np.ndarray, camera: Camera, body: np.ndarray, colour: Colour, braking: bool) -> None:
-    cos, sin = math.cos(body["yaw"]), math.sin(body["yaw"])
+    cos = math.cos(body["yaw"])
+    sin = math.sin(body["yaw"])
     frame = np.array([[cos, sin], [-sin, cos]]) * [[body["half_length"]], [body["half_width"]]]
 
     def part(shapes: np.ndarray, colour: Colour) -> None:

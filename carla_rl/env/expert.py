@@ -17,7 +17,9 @@ PARKING_SPEED = 2.5
 
 
 def follow_route(state: EnvState, heeds: bool = True) -> np.ndarray:
-    route_set, frenet, speed = state.route_set, state.frenet, state.velocity[:, 0].copy()
+    route_set = state.route_set
+    frenet = state.frenet
+    speed = state.velocity[:, 0].copy()
 
     metres = [speed * vehicle.STEERING_PREVIEW - vehicle.REAR_AXLE, np.full_like(speed, -vehicle.REAR_AXLE)]
     soon, behind, pace = route_set.ahead(frenet, np.stack([*metres, speed * SPEED_RESPONSE], 1)).T
@@ -33,13 +35,19 @@ def follow_route(state: EnvState, heeds: bool = True) -> np.ndarray:
 def park(state: EnvState) -> np.ndarray:
     """Steers the rear axle onto the bay's axis, in the gear that goes in. While the car points too far from that line,
     it turns in whichever gear takes it back to the middle of the aisle."""
-    lot, ego, bay, speed = state.route_set.task.lot, state.scene.ego, goals.bay_of(state), state.velocity[:, 0]
+    lot = state.route_set.task.lot
+    ego = state.scene.ego
+    bay = goals.bay_of(state)
+    speed = state.velocity[:, 0]
     assert lot is not None
-    (origin, axis), centre, nose = goals.frame(lot), bay["x"] + 1j * bay["y"], np.exp(1j * ego["yaw"])
+    (origin, axis) = goals.frame(lot)
+    centre = bay["x"] + 1j * bay["y"]
+    nose = np.exp(1j * ego["yaw"])
     inward = 1j * axis * np.sign(((centre - origin) / axis).imag)
     gear = np.sign((np.exp(1j * bay["yaw"]) / inward).real)
     at = (ego["x"] + 1j * ego["y"] - centre - vehicle.REAR_AXLE * (nose - gear * inward)) / inward
-    left, staging = -at.real, (lot.aisle + lot.bay_depth) / 2
+    left = -at.real
+    staging = (lot.aisle + lot.bay_depth) / 2
     aim = -at.imag * 1j + np.clip(0.35 * left - 0.3 * np.abs(at.imag), 0.0, None) + 0.8 * (np.abs(at.imag) < 1)
     error = np.angle(aim / (gear * nose / inward))
     outwards = np.sign((nose / inward).real) * np.sign(left - staging)
@@ -66,7 +74,8 @@ class Expert:
     def __init__(self, env: Any) -> None:
         if not hasattr(env.unwrapped, "core"):
             raise CarlaRLError("the expert drives only the environments of CarlaRL/ tasks, and parallel_env.")
-        self._env, self._core = env.unwrapped, env.unwrapped.core
+        self._env = env.unwrapped
+        self._core = env.unwrapped.core
 
     def __call__(self, observation: Any = None) -> Any:
         state = self._core.state

@@ -36,7 +36,8 @@ class _Renderer:
     def __init__(self, mode: str | None) -> None:
         if mode not in (None, *METADATA["render_modes"]):
             raise CarlaRLError(unknown("render_mode", str(mode), METADATA["render_modes"]))
-        self._mode, self._window = mode, Window() if mode == "human" else None
+        self._mode = mode
+        self._window = Window() if mode == "human" else None
 
     def pictures(self, core: EnvCore) -> tuple[np.ndarray, ...] | None:
         return self._draw(core, len(core.state.frenet)) if self._mode == "rgb_array" else None
@@ -82,11 +83,13 @@ class DrivingEnv(gymnasium.Env[Any, np.ndarray]):
             raise gymnasium.error.ResetNeeded("Call reset before step.")
         self.core.step(_as_actions(action, (2,)))
         self._renderer.show(self.core)
-        state, info = self.core.state, self._info()
+        state = self.core.state
+        info = self._info()
         terminated = truncated = False
         if state.ending[0]:
             info.update(is_success=bool(termination.succeeded(state)[0]), ending=termination.NAMES[state.ending[0]])
-            terminated, truncated = bool(termination.terminated(state)[0]), bool(termination.truncated(state)[0])
+            terminated = bool(termination.terminated(state)[0])
+            truncated = bool(termination.truncated(state)[0])
         return self._observation(), sum(info["reward_terms"].values()), terminated, truncated, info
 
     def render(self) -> Any:
@@ -135,7 +138,8 @@ class DrivingVectorEnv(VectorEnv[Any, np.ndarray, np.ndarray]):
             options["max_steps"] = max_episode_steps
         self._renderer = _Renderer(render_mode)
         self.core = make_core(num_envs, **options)
-        self.num_envs, self.render_mode = num_envs, render_mode
+        self.num_envs = num_envs
+        self.render_mode = render_mode
         self.single_observation_space = observation_space(self.core.task)
         self.single_action_space = action_space()
         self.observation_space = batch_space(self.single_observation_space, num_envs)
@@ -156,7 +160,8 @@ class DrivingVectorEnv(VectorEnv[Any, np.ndarray, np.ndarray]):
                 f"got {len(seeds)} seeds for {self.num_envs} environments. Give one each, or one number."
             )
         self._generators = self._generators or [np.random.default_rng() for _ in seeds]
-        mask, num_agents = (options or {}).get("reset_mask", np.ones(self.num_envs, bool)), self.core.task.num_agents
+        mask = (options or {}).get("reset_mask", np.ones(self.num_envs, bool))
+        num_agents = self.core.task.num_agents
         worlds = np.flatnonzero(np.repeat(np.reshape(mask, (-1, num_agents)).any(1), num_agents))
         for world in worlds.tolist():
             if seeds[world] is not None:
@@ -168,7 +173,8 @@ class DrivingVectorEnv(VectorEnv[Any, np.ndarray, np.ndarray]):
     def step(self, actions: np.ndarray) -> tuple[Any, np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]:
         if not self._generators:
             raise gymnasium.error.ResetNeeded("Call reset before step.")
-        core, actions = self.core, _as_actions(actions, (self.num_envs, 2))
+        core = self.core
+        actions = _as_actions(actions, (self.num_envs, 2))
         ended = core.over()
         if len(ended) < self.num_envs:
             core.step(actions)
@@ -191,7 +197,8 @@ class DrivingVectorEnv(VectorEnv[Any, np.ndarray, np.ndarray]):
         return None if own is None else ([*self.core.live_arrays(), *own], self._generators)
 
     def _info(self) -> dict[str, Any]:
-        state, everywhere = self.core.state, np.ones(self.num_envs, bool)
+        state = self.core.state
+        everywhere = np.ones(self.num_envs, bool)
 
         def masked(values: dict[str, Any], mask: np.ndarray) -> dict[str, Any]:
             return {**values, **{f"_{key}": mask for key in values}}

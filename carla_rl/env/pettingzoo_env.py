@@ -44,7 +44,9 @@ class DrivingParallelEnv(ParallelEnv):
     metadata = METADATA | {"name": "carla_rl_meeting_v0"}
 
     def __init__(self, seats: DrivingVectorEnv) -> None:
-        self._seats, self.core, self.render_mode = seats, seats.core, seats.render_mode
+        self._seats = seats
+        self.core = seats.core
+        self.render_mode = seats.render_mode
         self.possible_agents = [f"car_{seat}" for seat in range(MAX_AGENTS)]
         self.agents: list[str] = []
         self.observation_spaces = dict.fromkeys(self.possible_agents, seats.single_observation_space)

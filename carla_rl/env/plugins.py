@@ -31,7 +31,8 @@ class Plugin:
 
     def __call__(self, state: EnvState) -> np.ndarray:
         """(worlds, size)"""
-        name, worlds = f"the {self.kind} '{self.function.__name__}'", len(state.frenet)
+        name = f"the {self.kind} '{self.function.__name__}'"
+        worlds = len(state.frenet)
         try:
             values = np.asarray(self.function(step_context_of(state)), float)
         except Exception as error:

@@ -25,7 +25,8 @@ COMFORT = (4.05, 4.9)  # m/s² along and across, beyond which `completion` pays 
 def tracking(state: EnvState) -> Terms:
     """`speed` is 1 at the target, 0 at rest or at twice the target, and never below -1. An episode's first action
     follows no other, so any is smooth."""
-    terms, weights = np.empty((len(TRACKING), len(state.frenet))), _WEIGHTS(state.route_set.task.reward)
+    terms = np.empty((len(TRACKING), len(state.frenet)))
+    weights = _WEIGHTS(state.route_set.task.reward)
     _track(
         terms,
         weights,
@@ -69,7 +70,8 @@ def _track(
 def completion(state: EnvState) -> Terms:
     """CaRL's kind (arXiv 2504.17838): per cent of the route gained, scaled down by soft faults. A hard fault ends the
     pay with the episode, and costs a little, which tells the policy where it happened."""
-    task, frenet = state.route_set.task, state.frenet
+    task = state.route_set.task
+    frenet = state.frenet
     centred = 1 - np.abs(frenet["lateral"]) / task.endings.max_offset
     lawful = 1 - (frenet["speed"] - task.target_speed) / SPEEDING
     gentle = np.where((np.abs(state.acceleration) > COMFORT).any(1), 0.5, 1.0)
@@ -82,7 +84,8 @@ def completion(state: EnvState) -> Terms:
 
 def manutdmoon(state: EnvState) -> Terms:
     """That of ManUtdMoon/Gym-Carla's last two branches, where a failure pays -500 and nothing else."""
-    frenet, failed = state.frenet, termination.failed(state)
+    frenet = state.frenet
+    failed = termination.failed(state)
     driving = {
         "alive": np.full(len(frenet), 10.0),
         "speed": -np.square(np.hypot(*state.velocity.T) - state.route_set.task.target_speed) / 5,
@@ -95,7 +98,9 @@ def manutdmoon(state: EnvState) -> Terms:
 
 def cjy1992(state: EnvState) -> Terms:
     """That of cjy1992/gym-carla."""
-    task, speed, steer = state.route_set.task, state.frenet["speed"], state.control[:, 1]
+    task = state.route_set.task
+    speed = state.frenet["speed"]
+    steer = state.control[:, 1]
     return {
         "speed": speed.copy(),
         "time": np.full(len(speed), -0.1),
@@ -115,7 +120,8 @@ PRESETS = {preset.__name__: preset for preset in (tracking, completion, manutdmo
 
 
 def reward_for(task: TaskConfig) -> Callable[[EnvState], Terms]:
-    preset, extra = PRESETS[task.reward.preset], plugins.reward_terms(task)
+    preset = PRESETS[task.reward.preset]
+    extra = plugins.reward_terms(task)
 
     def terms(state: EnvState) -> Terms:
         found = preset(state)

@@ -47,11 +47,17 @@ class RouteSet:
 
     def starts_at(self, route: np.ndarray, metres: np.ndarray, draws: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The same that far along these routes. The draws, (episodes, 3), are for the offset, heading and speed."""
-        task, s, frenet = self.task, metres / SPACING, np.zeros(len(draws), FRENET_STATE)
-        frenet["first"], frenet["end"], frenet["goal"] = self.bounds[route], self.bounds[route + 1], self.lengths[route]
-        frenet["index"], share = frenet["first"] + s.astype(int), s % 1
+        task = self.task
+        s = metres / SPACING
+        frenet = np.zeros(len(draws), FRENET_STATE)
+        frenet["first"] = self.bounds[route]
+        frenet["end"] = self.bounds[route + 1]
+        frenet["goal"] = self.lengths[route]
+        frenet["index"] = frenet["first"] + s.astype(int)
+        share = s % 1
 
-        here, following = self.points[frenet["index"]], self.points[frenet["index"] + 1]
+        here = self.points[frenet["index"]]
+        following = self.points[frenet["index"] + 1]
         starts = np.zeros(len(draws), START)
         for field in POSE:
             starts[field] = here[field] + share * (following[field] - here[field])
@@ -68,7 +74,8 @@ class RouteSet:
         """The point and the START of a car ahead of each FRENET_STATE."""
         gaps = LEADER_GAP[0] + draws * (LEADER_GAP[1] - LEADER_GAP[0])
         indices = frenet["index"] + (gaps / SPACING).astype(int)
-        starts, points = np.zeros(len(frenet), START), self.points[np.minimum(indices, frenet["end"] - 1)]
+        starts = np.zeros(len(frenet), START)
+        points = self.points[np.minimum(indices, frenet["end"] - 1)]
         for field in POSE:
             starts[field] = points[field]
         starts["kind"] = np.where(indices < frenet["end"], Kind.VEHICLE, Kind.NONE)
@@ -115,7 +122,8 @@ def _target_speeds(route: routes.Route, task: TaskConfig) -> np.ndarray:
 @inner
 def _locate(frenet: np.ndarray, bodies: np.ndarray, points: np.ndarray, targets: np.ndarray, spacing: float) -> None:
     for world in range(len(frenet)):
-        place, ego = frenet[world], bodies[world, 0]
+        place = frenet[world]
+        ego = bodies[world, 0]
         # Walking on from the last index, rather than searching, keeps the car on its own part of a route that
         # crosses itself.
         i = place.index
@@ -123,12 +131,15 @@ def _locate(frenet: np.ndarray, bodies: np.ndarray, points: np.ndarray, targets:
             i += 1
         while i > place.first and _past(points, i, ego.x, ego.y) < 0:
             i -= 1
-        a, b = points[i], points[i + 1]
-        since, until = _past(points, i, ego.x, ego.y), -_past(points, i + 1, ego.x, ego.y)
+        a = points[i]
+        b = points[i + 1]
+        since = _past(points, i, ego.x, ego.y)
+        until = -_past(points, i + 1, ego.x, ego.y)
         share = since / max(since + until, 1e-3)
         within = min(max(share, 0.0), 1.0)
         yaw = a.yaw + within * (b.yaw - a.yaw)
-        cos, sin = math.cos(yaw), math.sin(yaw)
+        cos = math.cos(yaw)
+        sin = math.sin(yaw)
         place.index, place.s = i, (i - place.first + share) * spacing
         place.lateral = (ego.y - a.y - within * (b.y - a.y)) * cos - (ego.x - a.x - within * (b.x - a.x)) * sin
         place.heading = (ego.yaw - yaw + math.pi) % (2 * math.pi) - math.pi

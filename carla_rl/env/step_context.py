@@ -41,12 +41,12 @@ Moment = StepContext
 
 
 def step_context_of(state: EnvState) -> StepContext:
-    ego, others, frenet = state.scene.bodies[:, :1], state.scene.bodies[:, 1:], state.frenet
+    ego = state.scene.bodies[:, :1]
+    others = state.scene.bodies[:, 1:]
+    frenet = state.frenet
     turn = np.exp(-1j * ego["yaw"])
-    at, velocity = (
-        (others["x"] - ego["x"] + 1j * (others["y"] - ego["y"])) * turn,
-        (others["vx"] + 1j * others["vy"]) * turn,
-    )
+    at = (others["x"] - ego["x"] + 1j * (others["y"] - ego["y"])) * turn
+    velocity = (others["vx"] + 1j * others["vy"]) * turn
     seen = (others["kind"] != Kind.NONE) & (np.abs(at) < SIGHT)
     arrays = (
         *(state.scene.ego[field] for field in ("x", "y", "yaw")),

@@ -21,7 +21,8 @@ WAITING_DISTANCE = 10.0  # a car that stands this close to something that it mus
 
 def decide(state: EnvState) -> None:
     """Updates `standing` and `ending` after a step."""
-    task, rules = state.route_set.task, state.route_set.task.endings
+    task = state.route_set.task
+    rules = state.route_set.task.endings
     seconds = (rules.seconds_per_metre, rules.spare_seconds if rules.must_arrive else np.inf, rules.blocked_seconds)
     _decide(
         state.frenet, state.velocity, state.clearance, state.ran, state.scene.collided, state.steps, state.standing, state.ending,
@@ -81,6 +82,7 @@ def truncated(state: EnvState) -> np.ndarray:
 def succeeded(state: EnvState) -> np.ndarray:
     if state.route_set.task.lot:
         return state.ending == GOAL
-    rules, covered = state.route_set.task.endings, state.frenet["s"] - state.frenet["start"]
+    rules = state.route_set.task.endings
+    covered = state.frenet["s"] - state.frenet["start"]
     finished = (state.ending == GOAL) | ((state.ending == TIME_LIMIT) & (not rules.must_arrive))
     return finished & (covered >= rules.min_coverage * state.allowed)

@@ -22,7 +22,8 @@ PENALTIES = {
 TOO_SLOW = (0.7, 0.4)  # for standing still; in proportion for less
 
 OFF_ROUTE = 30.0
-STANDING_SPEED, STANDING_SECONDS = 0.1, 180.0
+STANDING_SPEED = 0.1
+STANDING_SECONDS = 180.0
 CHECKPOINTS, NEARBY = 4, 100.0  # the ego's speed is compared with that of the cars nearby, over each part of the route
 
 
@@ -49,7 +50,8 @@ class LeaderboardScorer:
     """Follows a batch of episodes from their reset, past the task's own endings, to the Leaderboard's."""
 
     def __init__(self, version: str, worlds: int) -> None:
-        self._version, self.running = version, np.ones(worlds, bool)
+        self._version = version
+        self.running = np.ones(worlds, bool)
         self._endings = np.full(worlds, "", object)
         self._completion, self._outside, self._standing = np.zeros((3, worlds))
         self._counts = np.zeros((worlds, max(Infraction) + 1), int)
@@ -57,14 +59,17 @@ class LeaderboardScorer:
 
     def watch(self, state: EnvState) -> None:
         """Call after each step."""
-        live, frenet = np.flatnonzero(self.running), state.frenet
+        live = np.flatnonzero(self.running)
+        frenet = state.frenet
         gain = np.maximum(state.progress - self._completion, 0) * self.running
         self._completion += gain
         self._outside += gain * (np.abs(frenet["lateral"]) > state.route_set.points["width"][frenet["index"]] / 2)
         for kinds in (state.hit, state.ran):
             self._counts[live, kinds[live]] += 1
 
-        ego, others, speed = state.scene.bodies[:, :1], state.scene.bodies[:, 1:], np.hypot(*state.velocity.T)
+        ego = state.scene.bodies[:, :1]
+        others = state.scene.bodies[:, 1:]
+        speed = np.hypot(*state.velocity.T)
         near = (others["kind"] == Kind.VEHICLE) & (np.hypot(others["x"] - ego["x"], others["y"] - ego["y"]) < NEARBY)
         traffic = (np.hypot(others["vx"], others["vy"]) * near).sum(1) / np.maximum(near.sum(1), 1)
         part = np.minimum(self._completion * CHECKPOINTS, CHECKPOINTS - 1).astype(int)

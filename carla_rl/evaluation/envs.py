@@ -22,7 +22,10 @@ class EvalEnvs:
     def __init__(
         self, task: TaskConfig, server: Server | None, episodes: int, heartbeat: Heartbeat = lambda **_: None
     ) -> None:
-        self._task, self._server, self._episodes, self._heartbeat = task, server, episodes, heartbeat
+        self._task = task
+        self._server = server
+        self._episodes = episodes
+        self._heartbeat = heartbeat
         self._open: tuple[int, DrivingVectorEnv] | None = None
 
     def env(self, town: int) -> DrivingVectorEnv:
@@ -48,5 +51,6 @@ class EvalEnvs:
 
     def close(self) -> None:
         if self._open is not None:
-            (_, env), self._open = self._open, None
+            (_, env) = self._open
+            self._open = None
             env.close()

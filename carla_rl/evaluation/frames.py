@@ -19,12 +19,16 @@ from carla_rl.sim.labels import SIMULATORS
 from carla_rl.sim.scene import STEP, Kind
 from carla_rl.sim.settings import CHASE
 
-WIDTH, HEIGHT, SCENE = 1280, 720, 800
-LEFT, RIGHT = SCENE + 24, WIDTH - 24
+WIDTH = 1280
+HEIGHT = 720
+SCENE = 800
+LEFT = SCENE + 24
+RIGHT = WIDTH - 24
 VIEW = (LEFT, 112, 256, 256)
 HOLD = 10  # how many times the last frame is shown, so that the ending can be read
 
-SPEED, REWARD = (96, 165, 250), (192, 152, 252)
+SPEED = (96, 165, 250)
+REWARD = (192, 152, 252)
 CHANNELS = {  # in the order they are painted
     "road": (70, 78, 94),
     "route": ROUTE,
@@ -50,7 +54,8 @@ PARKING_ENDINGS = {"goal": "parked", "off_route": "left the lot"}
 
 def frames(episode: Episode, caption: str) -> Iterator[np.ndarray]:
     """One RGB frame for each moment; the last one is held. `caption` says who drives."""
-    dashboard, count = _Dashboard(episode, caption), len(episode.rewards)
+    dashboard = _Dashboard(episode, caption)
+    count = len(episode.rewards)
     for moment in range(count - 1):
         yield dashboard.draw(moment)
     last = dashboard.draw(count - 1)
@@ -64,19 +69,24 @@ def _signed(value: float) -> str:
 
 class _Dashboard:
     def __init__(self, episode: Episode, caption: str) -> None:
-        self.episode, self.states, self.task = episode, episode.states, episode.states.route_set.task
+        self.episode = episode
+        self.states = episode.states
+        self.task = episode.states.route_set.task
         self.observe = observer_for(self.task, episode.town)
         self.redrawn = episode.simulator != "builtin" and not episode.images
-        frenet, bound = self.states.frenet, self.task.endings.max_offset
+        frenet = self.states.frenet
+        bound = self.task.endings.max_offset
         top_speed = 5 * math.ceil(max(frenet["speed"].max(), self.task.target_speed + 1) / 5)
-        zero, best = np.zeros(2), math.ceil(max(episode.rewards.max(), 0.1) * 5) / 5
+        zero = np.zeros(2)
+        best = math.ceil(max(episode.rewards.max(), 0.1) * 5) / 5
         charts = [
             ("Speed against target, m/s", frenet["speed"], frenet["target"], (0, top_speed), SPEED),
             ("Lane offset, m (up is right)", frenet["lateral"], zero, (-bound, bound), TRAIL),
             ("Reward", episode.rewards, zero, (-best, best), REWARD),
         ]
         if self.task.lot:
-            top_speed, left = math.ceil(np.abs(frenet["speed"]).max() + 0.1), frenet["goal"] - frenet["s"]
+            top_speed = math.ceil(np.abs(frenet["speed"]).max() + 0.1)
+            left = frenet["goal"] - frenet["s"]
             charts[0] = "Speed, m/s (below 0 is reverse)", frenet["speed"], zero, (-top_speed, top_speed), SPEED
             charts[1] = "Distance to the bay, m", left, zero, (0, math.ceil(left.max())), TRAIL
         self.charts = [Chart((LEFT, 412 + 104 * row, RIGHT - LEFT, 72), *chart) for row, chart in enumerate(charts)]
@@ -89,7 +99,8 @@ class _Dashboard:
         stroke(self.map, self.map_camera.pixels(np.stack([route["x"], route["y"]], 1))[None], ROUTE, 2)
 
     def _draw_background(self, caption: str) -> None:
-        image, episode = self.background, self.episode
+        image = self.background
+        episode = self.episode
         block(image, (0, 0, WIDTH, HEIGHT), PANEL)
         text(image, LEFT, 16, f"{self.task.name} in {episode.town.name}", 28)
         text(image, LEFT, 54, f"{caption}  |  {SIMULATORS[episode.simulator]}  |  episode {episode.number}", 14, MUTED)
@@ -119,9 +130,11 @@ class _Dashboard:
             chart.draw_frame(image)
 
     def draw(self, moment: int) -> np.ndarray:
-        image, states = self.background.copy(), self.states
+        image = self.background.copy()
+        states = self.states
         state = self.episode.at(moment)
-        place, trail = states.frenet[moment], states.scene.ego[: moment + 1]
+        place = states.frenet[moment]
+        trail = states.scene.ego[: moment + 1]
         top = CHASE.height * self.task.chase
         image[top:, :SCENE] = draw_scene(self.episode.town, state, 0, (SCENE, HEIGHT - top), trail[-150:])
         if top:
@@ -157,7 +170,8 @@ class _Dashboard:
         return image
 
     def _draw_observation(self, image: np.ndarray, state: EnvState) -> None:
-        observation, (x, y, side, _) = self.observe(state), VIEW
+        observation = self.observe(state)
+        (x, y, side, _) = VIEW
         if self.task.obs == "goal":
             observation = np.concatenate(list(observation.values()), 1)
         if not isinstance(observation, dict):
@@ -172,7 +186,8 @@ class _Dashboard:
             block(image, VIEW, WELL)
             picture = observation["camera"][0].transpose(1, 2, 0)
             height, width = (max(side * each // max(picture.shape[:2]), 1) for each in picture.shape[:2])
-            x, y = x + (side - width) // 2, y + (side - height) // 2
+            x = x + (side - width) // 2
+            y = y + (side - height) // 2
             image[y : y + height, x : x + width] = cv2.resize(picture, (width, height), interpolation=cv2.INTER_NEAREST)
             return
         planes = dict(zip(self.task.view.channels, observation["bev"][0], strict=True))
@@ -187,7 +202,8 @@ class _Dashboard:
         dot(image, np.array([x + side / 2, row]), 3, TRAIL)
 
     def draw_ending(self, image: np.ndarray) -> None:
-        episode, frenet = self.episode, self.states.frenet
+        episode = self.episode
+        frenet = self.states.frenet
         reason = (ENDINGS | (PARKING_ENDINGS if self.task.lot else {}))[episode.ending]
         if not episode.success and episode.ending in ("goal", "time_limit"):
             reason = "too slow"
@@ -195,5 +211,6 @@ class _Dashboard:
         block(image, (240, 20, 540, 96), PANEL, 0.88)
         block(image, (240, 20, 6, 96), colour)
         text(image, 266, 32, f"{'Success' if episode.success else 'Failure'}: {reason}", 30, colour)
-        distance, seconds = np.hypot(*self.states.velocity[1:].T).sum() * STEP, (len(frenet) - 1) * STEP
+        distance = np.hypot(*self.states.velocity[1:].T).sum() * STEP
+        seconds = (len(frenet) - 1) * STEP
         text(image, 266, 78, f"{distance:.0f} m in {seconds:.1f} s, return {episode.rewards.sum():.1f}", 18)

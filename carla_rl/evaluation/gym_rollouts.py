@@ -29,13 +29,15 @@ def moments(env: gymnasium.Env[Any, Any], driver: Any, seed: int) -> Iterator[tu
     """Runs one episode, pausing at its reset and after each step with the return so far, the ending and the success."""
     observation, info = env.reset(seed=seed)
     getattr(driver, "reset", lambda: None)()
-    total, ending = 0.0, ""
+    total = 0.0
+    ending = ""
     while True:
         yield total, ending, bool(info["is_success"]) if "is_success" in info else None
         if ending:
             return
         observation, reward, terminated, truncated, info = env.step(driver(observation))
-        total, ending = total + float(reward), "terminated" if terminated else "truncated" if truncated else ""
+        total = total + float(reward)
+        ending = "terminated" if terminated else "truncated" if truncated else ""
 
 
 def play(

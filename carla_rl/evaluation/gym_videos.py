@@ -17,7 +17,8 @@ from carla_rl.evaluation.gym_rollouts import Outcome, moments
 from carla_rl.rendering.video import encode
 from carla_rl.rendering.widgets import MUTED, PANEL, text
 
-LEAST_WIDTH, FOOTER = 480, 56
+LEAST_WIDTH = 480
+FOOTER = 56
 
 
 def record(

@@ -32,7 +32,9 @@ def summarise(episodes: Sequence[Episode]) -> dict[str, Any]:
 
 def row(episode: Episode) -> dict[str, Any]:
     """One episode's figures, as in episodes.csv."""
-    states, frenet, leaderboard = episode.states, episode.states.frenet, episode.leaderboard
+    states = episode.states
+    frenet = episode.states.frenet
+    leaderboard = episode.leaderboard
     return {
         "episode": episode.number,
         "town": episode.town.name,
@@ -78,7 +80,8 @@ def _means(episodes: Sequence[Episode]) -> dict[str, float | None]:
 def _figures(episodes: Sequence[Episode]) -> dict[str, Any]:
     rows = [row(episode) for episode in episodes]
     columns = {key: [each[key] for each in rows] for key in rows[0]}
-    kilometres, counts = sum(columns["metres"]) / 1000, {name: sum(columns[name]) for name in INFRACTIONS}
+    kilometres = sum(columns["metres"]) / 1000
+    counts = {name: sum(columns[name]) for name in INFRACTIONS}
     scored = rows[0]["leaderboard"] is not None
     return {
         "episodes": len(episodes),

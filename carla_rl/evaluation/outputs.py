@@ -21,7 +21,9 @@ from carla_rl.runs.folder import RunPaths
 class Outputs:
     def __init__(self, home: Path | None, videos: Path, flags: argparse.Namespace) -> None:
         """`home` is where the episodes go. Paths that cannot be written fail now, rather than after the drive."""
-        self._home, self._videos, self._flags = home, videos, flags
+        self._home = home
+        self._videos = videos
+        self._flags = flags
         if flags.out or flags.videos:
             videos.mkdir(parents=True, exist_ok=True)
         if flags.csv:
@@ -29,7 +31,8 @@ class Outputs:
 
     def write(self, evaluation: EvalResult, who: str, about: dict[str, Any], say: Callable[[str], None]) -> None:
         """`who` begins the files' names."""
-        flags, result = self._flags, evaluation.scores
+        flags = self._flags
+        result = evaluation.scores
         if flags.out:
             write_json(flags.out / "scores.json", {"format": FORMAT, **result})
         for path in filter(None, [flags.out and flags.out / "episodes.csv", flags.csv]):

@@ -36,13 +36,15 @@ def drive(
     With a version of the Leaderboard, each drive goes on past its episode's end, until those rules end it too.
     """
     episodes: list[Episode] = []
-    core, worlds = env.core, env.num_envs
+    core = env.core
+    worlds = env.num_envs
     num_agents = core.task.num_agents
     for done in range(0, len(numbers), worlds // num_agents):
         batch = [number for number in numbers[done : done + worlds // num_agents] for _ in range(num_agents)]
         observation, _ = env.reset(seed=[first_seed + batch[i % len(batch)] for i in range(worlds)])
         getattr(driver, "reset", lambda: None)()  # a policy with a history must forget it
-        log, scorer = _Log(core), LeaderboardScorer(leaderboard, worlds) if leaderboard else None
+        log = _Log(core)
+        scorer = LeaderboardScorer(leaderboard, worlds) if leaderboard else None
         running = wanted = np.arange(worlds) < len(batch)
         while True:
             heartbeat()
@@ -83,7 +85,8 @@ class _Log:
     """The moments of the episodes under way, with only those road users that an observation or a picture can show."""
 
     def __init__(self, core: EnvCore) -> None:
-        self._core, self._reach = core, max(core.task.view.range, SIGHT) + _MOTION
+        self._core = core
+        self._reach = max(core.task.view.range, SIGHT) + _MOTION
         if core.task.intersection:
             self._reach = np.inf
         self._groups: dict[str, list[dict[str, np.ndarray]]] = {"now": [], "scene": [], "terms": [], "critic": []}
@@ -91,16 +94,19 @@ class _Log:
         self._images: dict[str, list[bytes]] = {}  # a server has one world
 
     def add(self, running: np.ndarray, critic: Mapping[str, np.ndarray]) -> None:
-        state, worlds = self._core.state, np.flatnonzero(running)
+        state = self._core.state
+        worlds = np.flatnonzero(running)
         bodies = state.scene.bodies[worlds]
-        ego, others = bodies[:, :1].copy(), bodies[:, 1:]
+        ego = bodies[:, :1].copy()
+        others = bodies[:, 1:]
         near = (others["kind"] != Kind.NONE) & (np.hypot(others["x"] - ego["x"], others["y"] - ego["y"]) < self._reach)
         scene = {"collided": state.scene.collided, "lights": state.scene.lights}
         for rows, group in zip(self._groups.values(), (state.columns(), scene, self._core.terms, critic), strict=True):
             rows.append({name: column[worlds] for name, column in group.items()})
         self._groups["scene"][-1].update(world=worlds, ego=ego, count=near.sum(1))
         kept = np.empty(near.sum(), OTHER)
-        kept[_FIELDS], kept["slot"] = others[near], np.nonzero(near)[1] + 1
+        kept[_FIELDS] = others[near]
+        kept["slot"] = np.nonzero(near)[1] + 1
         self._others.append(kept)
         for name, pictures in state.scene.pictures.items() if len(worlds) else ():
             self._images.setdefault(name, []).append(jpeg.compress(pictures[0]))
@@ -110,13 +116,17 @@ class _Log:
         groups = [
             {name: np.concatenate([row[name] for row in rows]) for name in rows[0]} for rows in self._groups.values()
         ]
-        simulator, worlds = self._core.simulator, groups[1]["world"]
-        others, owners = np.concatenate(self._others), np.repeat(worlds, groups[1]["count"])
+        simulator = self._core.simulator
+        worlds = groups[1]["world"]
+        others = np.concatenate(self._others)
+        owners = np.repeat(worlds, groups[1]["count"])
         for world, number in enumerate(numbers):
             rows = np.flatnonzero(worlds == world)
             state, seen, terms, critic = ({name: column[rows] for name, column in group.items()} for group in groups)
-            scene, bounds = Scene(seen["ego"], seen["collided"], seen["lights"]), np.append(0, seen["count"].cumsum())
+            scene = Scene(seen["ego"], seen["collided"], seen["lights"])
+            bounds = np.append(0, seen["count"].cumsum())
             states = EnvState(self._core.route_set, scene, scene.bodies, **state)
-            success, own = bool(termination.succeeded(states)[-1]), others[owners == world]
+            success = bool(termination.succeeded(states)[-1])
+            own = others[owners == world]
             where = number, simulator.town, simulator.name
             yield Episode(*where, success, states, own, bounds, terms, critic, images=self._images)

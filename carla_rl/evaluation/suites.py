@@ -83,7 +83,9 @@ class TaskEvalSuite:
 
 class GymEvalSuite:
     def __init__(self, settings: GymEnvConfig, episodes: int, heartbeat: Heartbeat) -> None:
-        self._settings, self._episodes, self._heartbeat = settings, episodes, heartbeat
+        self._settings = settings
+        self._episodes = episodes
+        self._heartbeat = heartbeat
         self._stack = contextlib.ExitStack()
 
     @functools.cached_property
@@ -105,10 +107,8 @@ class GymEvalSuite:
 
             return record(self._settings, driver, outcomes, count, stem, caption, self._heartbeat)
 
-        config_hash, steps = (
-            _digest(self._settings.as_dict(), self._episodes),
-            sum(outcome.steps for outcome in outcomes),
-        )
+        config_hash = _digest(self._settings.as_dict(), self._episodes)
+        steps = sum(outcome.steps for outcome in outcomes)
         summary = gym_rollouts.summarise(self._settings.id, outcomes)
         return EvalResult(summary, lambda: list(map(gym_rollouts.row, outcomes)), steps, config_hash, film)
 

@@ -40,7 +40,8 @@ def _details(result: dict[str, Any]) -> Iterator[str]:
         kinds = ", ".join(f"{count} {name}" for name, count in result["infractions"].items() if count) or "none"
         yield f"infractions: {result['infractions_per_km']:.2f} per km over {result['kilometres']:.1f} km ({kinds})"
     if result.get("jerk") is not None:
-        jerk, sideways = result["jerk"], result["lateral_acceleration"]
+        jerk = result["jerk"]
+        sideways = result["lateral_acceleration"]
         yield f"comfort: jerk {jerk:.2f} m/s^3, lateral acceleration {sideways:.2f} m/s^2"
 
 

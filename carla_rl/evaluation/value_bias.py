@@ -41,27 +41,28 @@ def measure_bias(
     heartbeat: Callable[[], None],
 ) -> dict[str, float]:
     """Runs at least `episodes` of the policy that Q describes: sampled if it is stochastic, without noise if not."""
-    policy_spec, generator, rows = algorithm.policy_spec, torch.Generator().manual_seed(0), []
+    policy_spec = algorithm.policy_spec
+    generator = torch.Generator().manual_seed(0)
+    rows = []
     for done in range(0, episodes, env.num_envs):
         observation, info = env.reset(seed=first_seed + done)
-        history, absent = (
-            History(policy_spec.observation.steps_back, policy_spec.space_spec.pack(observation)),
-            policy_spec.space_spec.inactive_mask(env.num_envs, info),
-        )
-        log, lengths, truncated = [], np.zeros(env.num_envs, int), np.zeros(env.num_envs, bool)
+        history = History(policy_spec.observation.steps_back, policy_spec.space_spec.pack(observation))
+        absent = policy_spec.space_spec.inactive_mask(env.num_envs, info)
+        log = []
+        lengths = np.zeros(env.num_envs, int)
+        truncated = np.zeros(env.num_envs, bool)
         reward = np.zeros(env.num_envs)
         while True:
             heartbeat()
-            actor, features = (
-                algorithm.policy.actor,
-                algorithm.policy.encoder(to_inputs(policy_spec.inputs, history.stacked(), CPU)),
-            )
+            actor = algorithm.policy.actor
+            features = algorithm.policy.encoder(to_inputs(policy_spec.inputs, history.stacked(), CPU))
             if isinstance(actor, GaussianActor):
                 action, log_prob = actor.sample(
                     features, torch.randn(env.num_envs, policy_spec.space_spec.actions, generator=generator)
                 )
             else:
-                action, log_prob = actor(features), torch.zeros(env.num_envs)
+                action = actor(features)
+                log_prob = torch.zeros(env.num_envs)
             q, sigma = algorithm.estimate(features, action)
             log.append(np.stack([reward, -algorithm.alpha * log_prob, q, q * np.nan if sigma is None else sigma]))
             if lengths.all():
@@ -70,7 +71,8 @@ def measure_bias(
             reward = algorithm.settings.reward_scale * reward
             history.push(policy_spec.space_spec.pack(observation), np.zeros(env.num_envs, bool))
             ending = (lengths == 0) & (terminated | cut)
-            lengths[ending], truncated[ending] = len(log), ~terminated[ending]
+            lengths[ending] = len(log)
+            truncated[ending] = ~terminated[ending]
         moments = np.stack(log, 1)
         for i in np.flatnonzero(~absent):
             rows.append(_realise(moments[:, : lengths[i] + 1, i], truncated[i], algorithm.settings))
@@ -93,9 +95,11 @@ def _realise(moments: np.ndarray, truncated: bool, settings: AgentConfig) -> np.
     `moments` includes the final one. For each it has the reward that led there, −α log π there, Q and σ.
     """
     reward, bonus, q, sigma = moments
-    steps, gamma = len(q) - 1, settings.gamma
+    steps = len(q) - 1
+    gamma = settings.gamma
     rewards, bonuses = np.zeros((2, steps + 1))
-    rewards[-1], bonus[-1] = q[-1] * truncated, bonus[-1] * truncated
+    rewards[-1] = q[-1] * truncated
+    bonus[-1] = bonus[-1] * truncated
     for step in reversed(range(steps)):
         rewards[step] = reward[step + 1] + gamma * rewards[step + 1]
         landing = min(step + settings.n_step, steps)  # an n-step target counts entropy only where it bootstraps

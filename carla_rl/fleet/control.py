@@ -40,7 +40,9 @@ def taken_port(port: int) -> int | None:
 def start(entry: Entry) -> Entry:
     """Launches the server, detached from this process, and returns its entry with the ids. Does not wait for it."""
     entry.log.parent.mkdir(parents=True, exist_ok=True)
-    command, container, token = entry.command, None, uuid.uuid4().hex
+    command = entry.command
+    container = None
+    token = uuid.uuid4().hex
     if entry.kind == "docker":
         started = subprocess.run(command, capture_output=True, text=True, stdin=subprocess.DEVNULL)
         if started.returncode or not started.stdout.split():
@@ -114,7 +116,8 @@ def stop(entry: Entry) -> None:
 
 def wait_until_up(entry: Entry, seconds: float, leaving: threading.Event | None = None) -> str:
     """Returns the server's version, or raises an error with the end of its log."""
-    deadline, leaving = time.monotonic() + seconds, leaving or threading.Event()
+    deadline = time.monotonic() + seconds
+    leaving = leaving or threading.Event()
     while (version := entry.server.version()) is None:
         died = not is_running(entry)
         if died or time.monotonic() > deadline or leaving.wait(POLL_SECONDS):

@@ -37,7 +37,8 @@ class FourValues(abc.ABC):
     observation_space: Any
 
     def __init__(self, env: AncestorEnv) -> None:
-        self._env, self._seed = env, list[int | None]()
+        self._env = env
+        self._seed = list[int | None]()
 
     @property
     def state_space(self) -> Any:

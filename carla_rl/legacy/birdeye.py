@@ -12,14 +12,20 @@ from carla_rl.roads.shapes import boxes
 from carla_rl.roads.town import LEVEL_GAP, Town
 from carla_rl.sim.scene import Kind
 
-EGO, ROUTE, ROUTE_AT_RED = (255, 0, 0), (0, 0, 255), (128, 0, 128)
+EGO = (255, 0, 0)
+ROUTE = (0, 0, 255)
+ROUTE_AT_RED = (128, 0, 128)
 OTHERS = {Kind.VEHICLE: (0, 255, 0), Kind.WALKER: (255, 255, 0)}
-ROUTE_WIDTH, PALEST = 2.5, 0.8
+ROUTE_WIDTH = 2.5
+PALEST = 0.8
 
 
 class Birdeye:
     def __init__(self, town: Town, side: int, metres: float, behind: float) -> None:
-        self._town, self._side, self._metres, self._lead = town, side, metres, metres / 2 - behind
+        self._town = town
+        self._side = side
+        self._metres = metres
+        self._lead = metres / 2 - behind
 
     def draw(self, past: Sequence[np.ndarray], route: np.ndarray, at_red: bool) -> np.ndarray:
         """`past` has the bodies of the last steps, the present last. Earlier boxes are paler."""
@@ -35,14 +41,16 @@ class Birdeye:
 
     def outlines(self, bodies: np.ndarray, route: np.ndarray) -> np.ndarray:
         """In place of the lidar's picture: the other road users' edges in green, and the route."""
-        image, camera = np.zeros((self._side, self._side, 3), np.uint8), self._camera(bodies[0])
+        image = np.zeros((self._side, self._side, 3), np.uint8)
+        camera = self._camera(bodies[0])
         self._route(image, camera, route, ROUTE)
         corners = self._boxes(camera, bodies[1:][bodies["kind"][1:] != Kind.NONE], bodies[0])
         stroke(image, corners[:, [0, 1, 2, 3, 0]], OTHERS[Kind.VEHICLE], 1)
         return image
 
     def _camera(self, ego: np.void) -> Camera:
-        x, y = ego["x"] + self._lead * math.cos(ego["yaw"]), ego["y"] + self._lead * math.sin(ego["yaw"])
+        x = ego["x"] + self._lead * math.cos(ego["yaw"])
+        y = ego["y"] + self._lead * math.sin(ego["yaw"])
         return Camera(x, y, self._side / self._metres, self._side, self._side, ego["yaw"])
 
     def _route(self, image: np.ndarray, camera: Camera, route: np.ndarray, colour: tuple[int, int, int]) -> None:

@@ -25,7 +25,8 @@ from carla_rl.roads.graph import SPACING
 from carla_rl.settings import merge, setting
 from carla_rl.sim.scene import STEP, Kind, Light, Simulator
 
-WAYPOINT_SPACING, PROXIMITY = 5.0, 15.0
+WAYPOINT_SPACING = 5.0
+PROXIMITY = 15.0
 THROTTLE, BRAKE = 3.0, 8.0  # the accelerations that stand for a full pedal
 STATE = spaces.Box(np.array([-25, -math.pi, 0, 0], np.float32), np.array([25, math.pi, 100, 1], np.float32))
 
@@ -114,7 +115,8 @@ class Env(AncestorEnv):
         return super().reset(seed=seed)
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
-        given, values = self._params, np.ravel(action)
+        given = self._params
+        values = np.ravel(action)
         if given.discrete and len(values) == 1 and values[0] in range(count := int(self.action_space.n)):  # type: ignore[attr-defined]
             row, column = np.unravel_index(int(values[0]), (len(given.discrete_acc), count // len(given.discrete_acc)))
             values = np.array([given.discrete_acc[row], given.discrete_steer[column]])
@@ -129,8 +131,10 @@ class Env(AncestorEnv):
         ]
 
     def _observation(self) -> dict[str, np.ndarray]:
-        state, task = self.core.state, self.core.task
-        place, point = state.frenet[0], state.route_set.points[state.frenet["index"][0]]
+        state = self.core.state
+        task = self.core.task
+        place = state.frenet[0]
+        point = state.route_set.points[state.frenet["index"][0]]
         self._past.append(state.scene.bodies[0].copy())
         last = state.route_set.ahead(state.frenet, np.array([WAYPOINT_SPACING * (self._params.max_waypt - 1)]))[0, 0]
         route = state.route_set.points[place["index"] : last + 1 if self._params.display_route else 0]
@@ -160,7 +164,8 @@ def _vehicle_front(state: EnvState) -> bool:
 class OwnForms(FourValues):
     def __init__(self, params: Mapping[str, Any]) -> None:
         super().__init__(env := Env(params))
-        self.action_space, self.observation_space = env.action_space, env.observation_space
+        self.action_space = env.action_space
+        self.observation_space = env.observation_space
 
     def reset(self) -> dict[str, np.ndarray]:
         return self._reset()[0]

@@ -119,7 +119,8 @@ class OwnForms(FourValues):
         super().__init__(
             env := Env({**params, "obs": "vector" if branch == "vectorized_state" else "camera"}, None, branch)
         )
-        self._rules, camera = env.rules, env.core.task.camera
+        self._rules = env.rules
+        camera = env.core.task.camera
         self._cut = 0 if branch == "turn-dev" else round(SKY_SHARE * camera.height)
         shape = camera.height - self._cut, camera.width, 1 if branch == "image" else 3
         self.action_space = spaces.Box(-1 - self._rules.is_late, 1 + self._rules.is_late, (2,), np.float32)
@@ -139,7 +140,8 @@ class OwnForms(FourValues):
         return state, reward, terminated or truncated, extra
 
     def _forms(self, observation: Any, info: dict[str, Any]) -> tuple[np.ndarray, Any]:
-        state, branch = self._env.core.state, self._rules.branch
+        state = self._env.core.state
+        branch = self._rules.branch
         named = _measured(state)
         scales = (1, 1, 1 / 2, 1 / 5, 10, 10, 1 / 2)
         twelve = np.hstack([np.multiply(*pair) for pair in zip(named.values(), scales, strict=True)])
@@ -159,10 +161,8 @@ class OwnForms(FourValues):
 
 def _measured(state: EnvState) -> dict[str, Any]:
     """In the order of the twelve numbers. Angles are in degrees, and left of the lane's centre is positive."""
-    place, yaws = (
-        state.frenet[0],
-        state.route_set.points["yaw"][state.route_set.ahead(state.frenet, np.array([0.0, 1, 5, 10]))[0]],
-    )
+    place = state.frenet[0]
+    yaws = state.route_set.points["yaw"][state.route_set.ahead(state.frenet, np.array([0.0, 1, 5, 10]))[0]]
     return {
         "velocity_t": state.velocity[0].copy(),
         "acceleration_t": state.acceleration[0].copy(),
@@ -176,10 +176,13 @@ def _measured(state: EnvState) -> dict[str, Any]:
 
 def _guidance(state: EnvState, town: Town) -> dict[str, Any]:
     """`direction` is one-hot: at the goal, follow the lane, left, right, or straight on at a junction within 20 m."""
-    place, ego = state.frenet[0], state.scene.ego[0]
+    place = state.frenet[0]
+    ego = state.scene.ego[0]
     route = state.route_set.points[place["first"] : place["end"]]
-    goal, ahead = route[round(place["goal"] / SPACING)], route[place["index"] - place["first"] :]
-    distance, choice = math.hypot(goal["x"] - ego["x"], goal["y"] - ego["y"]), 1
+    goal = route[round(place["goal"] / SPACING)]
+    ahead = route[place["index"] - place["first"] :]
+    distance = math.hypot(goal["x"] - ego["x"], goal["y"] - ego["y"])
+    choice = 1
     inside = np.flatnonzero(town.lanes["junction"][ahead["lane"][: round(20 / SPACING)]] >= 0)
     if place["goal"] - place["s"] < GOAL_RADIUS:
         choice = 0

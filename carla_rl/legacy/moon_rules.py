@@ -35,12 +35,16 @@ class Rules(NamedTuple):
 class MoonDriving(EnvCore):
     def __init__(self, rules: Rules, task: TaskConfig, simulator: Simulator) -> None:
         super().__init__(task, simulator, evaluating=False)
-        self._rules, self.tests, self.too_fast = rules, 0, False
+        self._rules = rules
+        self.tests = 0
+        self.too_fast = False
         if not rules.is_late:
             self._pay = functools.partial(_early_reward, rules.branch == "master")
 
     def _start(self, draws: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        draws, lengths, name = draws.copy(), self.route_set.lengths, self.task.name
+        draws = draws.copy()
+        lengths = self.route_set.lengths
+        name = self.task.name
         if self._rules.testing and name != "Curve":
             draws[:, 0] = (self.tests * (name != "Straight") % len(lengths) + 0.5) / len(lengths)
         room = lengths[(draws[:, 0] * len(lengths)).astype(int)] - SHORTEST_DRIVE
@@ -52,8 +56,10 @@ class MoonDriving(EnvCore):
 
     def _decide(self) -> None:
         super()._decide()
-        state, rules = self.state, self._rules
-        place, speed = state.frenet[0], np.hypot(*state.velocity[0])
+        state = self.state
+        rules = self._rules
+        place = state.frenet[0]
+        speed = np.hypot(*state.velocity[0])
         slowest, fastest = rules.speeds(self.task.target_speed)
         self.too_fast = False
         if termination.failed(state)[0]:
@@ -62,7 +68,8 @@ class MoonDriving(EnvCore):
         if rules.branch == "master" and abs(place["lateral"]) > room:
             state.ending[0] = termination.OFF_ROUTE
         elif not slowest <= speed <= fastest:
-            state.ending[0], self.too_fast = termination.BLOCKED, speed > fastest
+            state.ending[0] = termination.BLOCKED
+            self.too_fast = speed > fastest
         elif not rules.is_late and place["goal"] - place["s"] < GOAL_RADIUS:
             state.ending[0] = termination.GOAL
 

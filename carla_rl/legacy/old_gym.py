@@ -30,8 +30,12 @@ def _space(space: spaces.Space[Any]) -> Any:
 def _make(name: str, **options: Any) -> Any:
     class Env(gym.Env):  # gym.Env does not exist yet when this module is imported
         def __init__(self, env: Any) -> None:
-            self._env, self.core, self.metadata, self.render_mode = env, env.core, env.metadata, env.render_mode
-            self.action_space, self.observation_space = _space(env.action_space), _space(env.observation_space)
+            self._env = env
+            self.core = env.core
+            self.metadata = env.metadata
+            self.render_mode = env.render_mode
+            self.action_space = _space(env.action_space)
+            self.observation_space = _space(env.observation_space)
             self.state_space = self.observation_space
 
         def reset(self, *, seed: int | None = None, options: Any = None) -> Any:

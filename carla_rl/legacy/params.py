@@ -13,7 +13,8 @@ from carla_rl.settings import Settings, setting
 from carla_rl.sim.carla.address import PORTS, Server
 from carla_rl.sim.scene import STEP
 
-MANUTDMOON, CJY1992 = ("Straight", "One_curve", "Curve", "Long", "Lane"), ("random", "roundabout")
+MANUTDMOON = ("Straight", "One_curve", "Curve", "Long", "Lane")
+CJY1992 = ("random", "roundabout")
 NO_WINDOW = "there is no window unless render_mode is 'human'"
 
 P = TypeVar("P", bound="Params")

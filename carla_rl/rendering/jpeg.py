@@ -30,7 +30,8 @@ def join(images: Sequence[bytes]) -> bytes:
 
 
 def split(data: bytes) -> list[bytes]:
-    images, offset = [], 0
+    images = []
+    offset = 0
     while offset + _LENGTH.size <= len(data):
         start = offset + _LENGTH.size
         offset = start + _LENGTH.unpack_from(data, offset)[0]

@@ -14,9 +14,12 @@ from carla_rl.roads.town import LEVEL_GAP, Surface, Town
 
 Colour = tuple[int, int, int]
 
-GROUND, GROUND_DOTS = (22, 34, 36), (38, 54, 56)
+GROUND = (22, 34, 36)
+GROUND_DOTS = (38, 54, 56)
 SURFACES = {Surface.SIDEWALK: (88, 96, 108), Surface.PAVED: (58, 64, 76), Surface.DRIVING: (46, 51, 62)}
-WHITE_PAINT, YELLOW_PAINT, STOP_PAINT = (222, 226, 232), (240, 200, 90), (150, 156, 168)
+WHITE_PAINT = (222, 226, 232)
+YELLOW_PAINT = (240, 200, 90)
+STOP_PAINT = (150, 156, 168)
 
 _SHIFT = 4  # OpenCV takes coordinates as fixed-point numbers with this many binary places
 
@@ -42,7 +45,8 @@ class Camera:
 
     def pixels(self, points: np.ndarray) -> np.ndarray:
         """World points (..., 2) as columns and rows."""
-        cos, sin = math.cos(self.up) * self.scale, math.sin(self.up) * self.scale
+        cos = math.cos(self.up) * self.scale
+        sin = math.sin(self.up) * self.scale
         return (points - (self.x, self.y)) @ np.array([[-sin, -cos], [cos, -sin]]) + (self.width / 2, self.height / 2)
 
 

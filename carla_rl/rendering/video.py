@@ -13,7 +13,8 @@ import numpy as np
 from carla_rl.files import atomic
 from carla_rl.sim.scene import STEP
 
-CODEC, RATE = "libx264", round(1 / STEP)
+CODEC = "libx264"
+RATE = round(1 / STEP)
 BT601, LIMITED_RANGE = 6, 1  # what OpenCV's conversion gives; untagged, players assume BT.709 at this size
 
 
@@ -27,7 +28,8 @@ def encode(
         stream = container.add_stream(CODEC, rate, {"preset": "veryfast", "crf": "21", "g": "20"})
         assert isinstance(stream, av.VideoStream)
         stream.height, stream.width, stream.pix_fmt = *first.shape[:2], "yuv420p"
-        stream.codec_context.colorspace, stream.codec_context.color_range = BT601, LIMITED_RANGE
+        stream.codec_context.colorspace = BT601
+        stream.codec_context.color_range = LIMITED_RANGE
         stream.codec_context.thread_count = 1  # the learner needs the other cores
         for image in itertools.chain([first], images):
             heartbeat()

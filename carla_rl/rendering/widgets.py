@@ -14,9 +14,13 @@ from carla_rl.rendering.town import Colour, dot, stroke
 
 Box = tuple[int, int, int, int]
 
-PANEL, WELL, RULE = (15, 20, 28), (25, 32, 43), (58, 68, 84)
-TEXT, MUTED = (236, 240, 245), (142, 154, 172)
-GOOD, BAD = (74, 222, 128), (248, 113, 113)
+PANEL = (15, 20, 28)
+WELL = (25, 32, 43)
+RULE = (58, 68, 84)
+TEXT = (236, 240, 245)
+MUTED = (142, 154, 172)
+GOOD = (74, 222, 128)
+BAD = (248, 113, 113)
 
 
 @functools.lru_cache(maxsize=2048)
@@ -49,7 +53,8 @@ def block(image: np.ndarray, box: Box, colour: Colour, opacity: float = 1.0) -> 
 def gauge(image: np.ndarray, box: Box, value: float, colour: Colour) -> None:
     """A bar that grows from its middle, for a value from -1 to 1."""
     x, y, width, height = box
-    middle, length = x + width // 2, round(abs(value) * (width // 2))
+    middle = x + width // 2
+    length = round(abs(value) * (width // 2))
     block(image, box, WELL)
     block(image, (middle if value > 0 else middle - length, y, length, height), colour)
     block(image, (middle, y - 2, 1, height + 4), MUTED)

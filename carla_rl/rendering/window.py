@@ -32,10 +32,13 @@ class Window:
             import pygame
         except ImportError:
             raise CarlaRLError('render_mode="human" needs pygame. Run: pip install pygame-ce') from None
-        self._pygame, self._clock, self.is_open = pygame, pygame.time.Clock(), True
+        self._pygame = pygame
+        self._clock = pygame.time.Clock()
+        self.is_open = True
 
     def show(self, pictures: Sequence[np.ndarray], title: str) -> None:
-        pygame, (height, width, _) = self._pygame, pictures[0].shape
+        pygame = self._pygame
+        (height, width, _) = pictures[0].shape
         across = math.ceil(math.sqrt(len(pictures)))
         if self._screen is None or not pygame.display.get_init():
             try:
@@ -55,4 +58,5 @@ class Window:
     def close(self) -> None:
         if self._screen is not None:
             self._pygame.display.quit()
-        self._screen, self.is_open = None, False
+        self._screen = None
+        self.is_open = False

@@ -81,7 +81,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the temporary videos are removed
     with _listen(flags.port) as listener, tempfile.TemporaryDirectory(prefix="carla_rl-review-") as scratch:
-        app, port = Review(find_runs, Path(scratch)).app(), listener.getsockname()[1]
+        app = Review(find_runs, Path(scratch)).app()
+        port = listener.getsockname()[1]
         print(f"Reviewing {len(runs)} run{'s' * (len(runs) > 1)} at http://127.0.0.1:{port}/  (Ctrl-C stops)")
         has_display = sys.platform == "darwin" or bool({"DISPLAY", "WAYLAND_DISPLAY"} & os.environ.keys())
         if not has_display:

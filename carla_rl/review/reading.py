@@ -44,7 +44,8 @@ class RunReader:
             if not self.holds(path):
                 return None
             status = path.stat()
-            stamp, known = (status.st_mtime_ns, status.st_size), self._cache.get(path)
+            stamp = (status.st_mtime_ns, status.st_size)
+            known = self._cache.get(path)
             if known is None or known[0] != stamp:
                 known = self._cache[path] = stamp, parse(path)
             return known[1]
@@ -91,7 +92,8 @@ class RunReader:
         return {**_describe(archive), "stamp": f"{self._cache[archive.path][0][0]}-{len(self.videos(archive.name))}"}
 
     def overview(self) -> dict[str, Any]:
-        paths, problems = self.paths, list[str]()
+        paths = self.paths
+        problems = list[str]()
         record = dict(self._read(paths.record, _read_record, problems) or {})
         written = record.pop("written", 0)
         if record.get("status") == "running" and time.time() > written + SILENT_SECONDS:
@@ -123,7 +125,8 @@ def _open(path: Path) -> EpisodeArchive:
 
 
 def _describe(archive: EpisodeArchive) -> dict[str, Any]:
-    about, keys = archive.about, ("task", "town", "simulator", "episodes", "success_rate", "return_mean")
+    about = archive.about
+    keys = ("task", "town", "simulator", "episodes", "success_rate", "return_mean")
     return {
         "name": archive.name,
         "starts": hashlib.sha256(json.dumps([about.get("task", {}).get(key) for key in STARTS]).encode()).hexdigest()[

@@ -58,16 +58,19 @@ def _collect(reader: RunReader, heartbeat: Callable[[], None]) -> dict[str, Any]
     """What the server would answer, by path, as far as a file of reasonable size can hold it."""
     from carla_rl.review import views
 
-    overview, archives = reader.overview(), reader.archives()
+    overview = reader.overview()
+    archives = reader.archives()
     best = (overview["record"].get("best") or {}).get("step")
     order = sorted(archives.values(), key=lambda each: (each.about.get("step") != best, -each.about.get("step", 0)))
     data: dict[str, Any] = {"runs": [overview]}
-    rows, room = 0, MOST_TRACE_BYTES
+    rows = 0
+    room = MOST_TRACE_BYTES
     for rank, archive in enumerate(order):
         with contextlib.suppress(CarlaRLError):
             if rank and rows + archive.about["scores"]["episodes"] > MOST_ROWS:
                 continue
-            data[f"gallery/0/{archive.name}"], rows = views.gallery(reader, archive), rows + len(archive.rows)
+            data[f"gallery/0/{archive.name}"] = views.gallery(reader, archive)
+            rows = rows + len(archive.rows)
             for key in archive.about["towns"]:
                 data[f"town/0/{key}"] = data.get(f"town/0/{key}") or views.town_view(archive.town(key))
             if not archive.about["towns"] or room < 0:

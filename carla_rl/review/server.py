@@ -42,7 +42,9 @@ def _json(value: Any) -> Response:
 
 class Review:
     def __init__(self, find_runs: Callable[[], Sequence[Path]], scratch: Path) -> None:
-        self._find_runs, self._readers, self._scratch = find_runs, [RunReader(run) for run in find_runs()], scratch
+        self._find_runs = find_runs
+        self._readers = [RunReader(run) for run in find_runs()]
+        self._scratch = scratch
         self._filming = threading.Lock()  # one at a time, to leave the cores to a trainer
 
     def app(self) -> Starlette:
@@ -97,13 +99,16 @@ class Review:
         raise HTTPException(404, MISSING)
 
     def _episode(self, request: Request) -> Episode:
-        archive, kind, number = self._archive(request), request.path_params["kind"], request.path_params["number"]
+        archive = self._archive(request)
+        kind = request.path_params["kind"]
+        number = request.path_params["number"]
         if kind not in ("episode", "expert") or "place" not in archive.rows.get(number, {}):
             raise HTTPException(404, MISSING)
         return (archive.episodes([number]) if kind == "episode" else views.expert_episodes(archive, [number]))[0]
 
     def _stored_video(self, request: Request) -> Response:
-        reader, name = self._reader(request), request.path_params["path"]
+        reader = self._reader(request)
+        name = request.path_params["path"]
         if "\0" in name or len(name) > 255 or not name.endswith(".mp4") or not reader.holds(reader.paths.path / name):
             raise HTTPException(404, MISSING)
         return FileResponse(reader.paths.path / name, media_type="video/mp4", headers={"Cache-Control": "no-cache"})
@@ -137,7 +142,8 @@ class Review:
     def _make_video(self, request: Request, heartbeat: Callable[[], None]) -> str:
         archive = self._archive(request)
         name = hashlib.sha256(f"{request.url.path} {archive.path.stat().st_mtime_ns}".encode()).hexdigest()[:16]
-        path, own = self._scratch / f"{name}.mp4", request.path_params["kind"] == "episode"
+        path = self._scratch / f"{name}.mp4"
+        own = request.path_params["kind"] == "episode"
         with self._filming:
             if not path.exists():
                 heartbeat()

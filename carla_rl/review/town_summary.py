@@ -21,7 +21,8 @@ MAP_SIDE = 1600
 
 
 def survey(town: Town) -> dict[str, Any]:
-    lanes, stops = town.lanes[town.driving_lanes], town.stop_lines
+    lanes = town.lanes[town.driving_lanes]
+    stops = town.stop_lines
     return {
         "name": town.name,
         "hash": town.digest,
@@ -67,7 +68,8 @@ def draw_map(town: Town) -> np.ndarray:
     for axis, (centre, length) in enumerate(((camera.x, camera.width), (camera.y, camera.height))):
         half = (length / 2 - 50) / camera.scale
         for value in np.arange(math.ceil((centre - half) / step), (centre + half) / step) * step:
-            pixel, label = round(length / 2 + (value - centre) * camera.scale), f"{'xy'[axis]} {value + 0:.0f}"
+            pixel = round(length / 2 + (value - centre) * camera.scale)
+            label = f"{'xy'[axis]} {value + 0:.0f}"
             stroke(image, np.array([[(pixel, 0), (pixel, 8)]])[:, :, :: 1 - 2 * axis], MUTED, 1)
             x, y = (12, pixel - 9) if axis else (pixel, 12)
             text(image, x, y, label, 14, MUTED, align=0.5 - axis / 2)

@@ -64,8 +64,11 @@ def gallery(reader: RunReader, archive: EpisodeArchive) -> list[dict[str, Any]]:
 
 def trace(episode: Episode) -> dict[str, Any]:
     """Every series has a value for each moment."""
-    states, others = episode.states, episode.others
-    places, ego, lights = states.frenet, states.scene.ego, states.scene.lights
+    states = episode.states
+    others = episode.others
+    places = states.frenet
+    ego = states.scene.ego
+    lights = states.scene.lights
     when = np.repeat(np.arange(len(places)), np.diff(episode.bounds))
     near = np.hypot(others["x"] - ego["x"][when], others["y"] - ego["y"][when]) < NEARBY
     bodies = np.stack([others[field][near] for field in ("x", "y", "yaw", "kind")], 1)
@@ -93,7 +96,8 @@ def expert_episodes(
     archive: EpisodeArchive, numbers: Sequence[int], heartbeat: Callable[[], None] = lambda: None
 ) -> list[Episode]:
     """The expert's drive from the same starts, among the same traffic, on the built-in simulator."""
-    task, episodes = archive.task, []
+    task = archive.task
+    episodes = []
     changes: dict[str, Any] = {"traffic": {"driver": "ours"}, "spawn": {"blueprint": SpawnConfig().blueprint}}
     for key in archive.about["towns"]:
         if own := [number for number in numbers if archive.rows[number]["place"] == key]:
@@ -103,7 +107,8 @@ def expert_episodes(
             with contextlib.closing(env):
                 episodes += drive(env, Expert(env), int(archive.about["first_seed"]), own, heartbeat)
     for episode in episodes:
-        cars, (x, y) = episode.at(0).scene.bodies[0, : task.num_agents], archive.rows[episode.number]["path"][:2]
+        cars = episode.at(0).scene.bodies[0, : task.num_agents]
+        (x, y) = archive.rows[episode.number]["path"][:2]
         if np.hypot(cars["x"] - x, cars["y"] - y).min() > 1:
             raise CarlaRLError("the expert cannot be given this episode's start. Compare it with another checkpoint.")
     return episodes

@@ -43,7 +43,9 @@ def compile_town(text: str) -> Town:
     source = opendrive.prepare(text)
     reader = carla.Map("town", source.text)
     lanes: list[tuple[Any, ...]] = []
-    lines, markings, count = [], [], 0
+    lines = []
+    markings = []
+    count = 0
     for road, number, section, start, end in _sections(source.root):
         for element in section.findall("left/lane") + section.findall("right/lane"):
             lane_id = int(element.attrib["id"])
@@ -99,9 +101,11 @@ def _sample(reader: Any, road: ET.Element, lane_id: int, start: float, end: floa
     for s in np.linspace(start + inset, end - inset, math.ceil((end - start) / SAMPLING) + 1).tolist():
         waypoint = reader.get_waypoint_xodr(int(road.attrib["id"]), lane_id, s)
         if waypoint is not None:
-            at, degrees = waypoint.transform.location, waypoint.transform.rotation.yaw
+            at = waypoint.transform.location
+            degrees = waypoint.transform.rotation.yaw
             rows.append((at.x, at.y, at.z, math.radians(degrees), max(waypoint.lane_width, 0.0), s))
-    samples, name = np.array(rows, POINT), f"road {road.get(opendrive.ORIGINAL_ID, road.get('id'))}"
+    samples = np.array(rows, POINT)
+    name = f"road {road.get(opendrive.ORIGINAL_ID, road.get('id'))}"
     if not np.isfinite(rows).all():
         raise CarlaRLError(f"the geometry of {name} cannot be computed; check its <planView>")
     if (samples["width"] > ABSURD).any():
@@ -132,7 +136,8 @@ def _centre_line(samples: np.ndarray, forward: bool) -> np.ndarray:
 
 def _thin(values: np.ndarray) -> list[int]:
     """Douglas-Peucker: the rows to keep so that interpolation restores the others. Columns 0 and 1 are x and y."""
-    keep, pending = {0, len(values) - 1}, [(0, len(values) - 1)]
+    keep = {0, len(values) - 1}
+    pending = [(0, len(values) - 1)]
     while pending:
         first, last = pending.pop()
         if last - first < 2:
@@ -157,10 +162,12 @@ def _markings(section: ET.Element, lane: ET.Element, samples: np.ndarray, start:
     if lane_id == -1 or (lane_id == 1 and section.find("right/lane") is None):
         borders += [(centre, -outwards) for centre in section.findall("center/lane")]
 
-    pieces, s = [], samples["s"]
+    pieces = []
+    s = samples["s"]
     for owner, side in borders:
         right = side * samples["width"] / 2
-        x, y = samples["x"] - right * np.sin(samples["yaw"]), samples["y"] + right * np.cos(samples["yaw"])
+        x = samples["x"] - right * np.sin(samples["yaw"])
+        y = samples["y"] + right * np.cos(samples["yaw"])
         marks = owner.findall("roadMark")
         bounds = [np.clip(start + float(mark.get("sOffset", 0)), s[0], s[-1]) for mark in marks] + [s[-1]]
         for mark, low, high in zip(marks, bounds, bounds[1:], strict=False):
@@ -193,13 +200,15 @@ def _links(reader: Any, driving: dict[Key, int], lines: list[np.ndarray]) -> np.
     starts = np.concatenate([line[:1] for line in lines])
 
     def gaps(lane: int, others: np.ndarray) -> np.ndarray:
-        end, start = lines[lane][-1], starts[others]
+        end = lines[lane][-1]
+        start = starts[others]
         gap = np.sqrt(sum((start[axis] - end[axis]) ** 2 for axis in "xyz"))
         return np.where(np.cos(start["yaw"] - end["yaw"]) > 0.7, gap, np.inf)
 
     links = set()
     for entry, following in reader.get_topology():
-        a, b = driving.get(_key(entry)), driving.get(_key(following))
+        a = driving.get(_key(entry))
+        b = driving.get(_key(following))
         if a is not None and b is not None and a != b and gaps(a, np.array([b]))[0] < 2 * JOIN:
             links.add((a, b))
     for lane in set(lanes.tolist()) - {a for a, _ in links}:
@@ -210,7 +219,8 @@ def _links(reader: Any, driving: dict[Key, int], lines: list[np.ndarray]) -> np.
 
 
 def _stop_lines(reader: Any, root: ET.Element, driving: dict[Key, int], lines: list[np.ndarray]) -> np.ndarray:
-    found, roads = {}, {int(road.attrib["id"]): road for road in root.findall("road")}
+    found = {}
+    roads = {int(road.attrib["id"]): road for road in root.findall("road")}
     for landmark in reader.get_all_landmarks():
         if landmark.type not in _SIGNALS:
             continue
@@ -219,7 +229,8 @@ def _stop_lines(reader: Any, root: ET.Element, driving: dict[Key, int], lines: l
             lane = None if waypoint is None else driving.get(_key(waypoint))
             if waypoint is None or lane is None:
                 continue
-            line, at = lines[lane], waypoint.transform.location
+            line = lines[lane]
+            at = waypoint.transform.location
             s = np.linspace(0, line["s"][-1], math.ceil(line["s"][-1] / 0.1) + 1)
             dense = np.stack([np.interp(s, line["s"], line[field]) for field in POINT.names or ()], 1)
             point = dense[np.hypot(dense[:, 0] - at.x, dense[:, 1] - at.y).argmin()]

@@ -51,7 +51,8 @@ class LaneGraph:
         return frozenset(found)
 
     def _shortest_loop(self, start: int) -> list[int]:
-        queue, seen = [(self.length[start], [start])], set()
+        queue = [(self.length[start], [start])]
+        seen = set()
         while queue and queue[0][0] < LONGEST_ROUNDABOUT:
             length, lanes = heapq.heappop(queue)
             if start in self.following[lanes[-1]]:
@@ -87,7 +88,8 @@ class LaneGraph:
 
     def _turn_ahead(self, lane: int) -> float:
         """How far a way through a junction turns. Some files split such a way into several lanes."""
-        turn, road = self.turn[lane], self.town.lanes["road"][lane]
+        turn = self.turn[lane]
+        road = self.town.lanes["road"][lane]
         for _ in range(20):
             options = self.following[lane]
             if len(options) != 1 or self.town.lanes["road"][options[0]] != road:
@@ -116,7 +118,8 @@ class LaneGraph:
             path[field] = np.interp(s, along, line[field])
         path["lane"] = np.array(lanes)[np.searchsorted(offsets, s, "right").clip(1, len(lanes)) - 1]
         for field, source in (("curvature", "yaw"), ("slope", "z")):  # over 3 m, which hides the steps at joints
-            ahead, behind = np.minimum(s + 1.5, s[-1]), np.maximum(s - 1.5, s[0])
+            ahead = np.minimum(s + 1.5, s[-1])
+            behind = np.maximum(s - 1.5, s[0])
             path[field] = (np.interp(ahead, s, path[source]) - np.interp(behind, s, path[source])) / (ahead - behind)
 
         stops = self.town.stop_lines
@@ -132,8 +135,10 @@ class LaneGraph:
         """The lanes within 3 m of a pose that point its way: how far along each it is, and how far off its centre."""
         x, y, yaw = pose
         pieces = self.town.pieces(Surface.DRIVING)
-        a, b = self.town.points[pieces], self.town.points[pieces + 1]
-        dx, dy = b["x"] - a["x"], b["y"] - a["y"]
+        a = self.town.points[pieces]
+        b = self.town.points[pieces + 1]
+        dx = b["x"] - a["x"]
+        dy = b["y"] - a["y"]
         share = np.clip(((x - a["x"]) * dx + (y - a["y"]) * dy) / (dx * dx + dy * dy + 1e-12), 0, 1)
         off = np.hypot(a["x"] + share * dx - x, a["y"] + share * dy - y)
         aligned = np.cos(a["yaw"] + share * (b["yaw"] - a["yaw"]) - math.radians(yaw)) > math.cos(math.radians(45))

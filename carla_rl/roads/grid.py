@@ -36,7 +36,8 @@ def _slices(keys: np.ndarray, starts: np.ndarray, cell: float, x: np.ndarray, y:
     slices = np.zeros((len(x), 2), np.int64)
     for i in range(len(x)):
         key = np.int64(np.floor(x[i] / cell)) * _ROW + np.int64(np.floor(y[i] / cell))
-        low, high = 0, len(keys)
+        low = 0
+        high = len(keys)
         while low < high:
             middle = (low + high) // 2
             if keys[middle] < key:
@@ -44,5 +45,6 @@ def _slices(keys: np.ndarray, starts: np.ndarray, cell: float, x: np.ndarray, y:
             else:
                 high = middle
         if low < len(keys) and keys[low] == key:
-            slices[i, 0], slices[i, 1] = starts[low], starts[low + 1]
+            slices[i, 0] = starts[low]
+            slices[i, 1] = starts[low + 1]
     return slices

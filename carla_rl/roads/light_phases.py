@@ -38,7 +38,8 @@ def assign(town: Town, root: ET.Element) -> None:
 
     for group, lines in enumerate(groups.values()):
         controllers = {controller_of[line["signal"]] for line in lines if line["signal"] in controller_of}
-        turns, axes = sorted(controllers, key=lambda name: (order.get(name, len(order)), name)), list[float]()
+        turns = sorted(controllers, key=lambda name: (order.get(name, len(order)), name))
+        axes = list[float]()
         for line in lines:
             if line["signal"] in controller_of:
                 phase = turns.index(controller_of[line["signal"]])
@@ -47,7 +48,8 @@ def assign(town: Town, root: ET.Element) -> None:
                 axes += [] if any(along) else [line["yaw"]]
                 phase = len(turns) + [*along, True].index(True)
             own = (stops["signal"] == line["signal"]) & (stops["kind"] == Signal.LIGHT)
-            stops["group"][own], stops["phase"][own] = group, phase
+            stops["group"][own] = group
+            stops["phase"][own] = phase
 
 
 def _controllers(root: ET.Element) -> dict[bytes, str]:
@@ -68,7 +70,8 @@ def _in_order(junction: ET.Element) -> list[ET.Element]:
 
 
 def _junction_ahead(town: Town, line: np.void) -> str | None:
-    lane, distance = int(line["lane"]), -float(line["s"])
+    lane = int(line["lane"])
+    distance = -float(line["s"])
     while town.lanes["junction"][lane] < 0:
         distance += max(town.lanes["length"][lane], 0.1)
         if distance > NEAR or not town.successors[lane]:

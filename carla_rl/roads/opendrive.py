@@ -163,7 +163,8 @@ def _mend_curve(geometry: ET.Element) -> None:
         if shape.tag == "spiral" and abs(float(shape.attrib["curvStart"]) - float(shape.attrib["curvEnd"])) < 1e-9:
             shape.tag, shape.attrib = "arc", {"curvature": shape.attrib["curvStart"]}
         if shape.tag == "arc" and abs(float(shape.attrib["curvature"])) < 1e-6:  # 32-bit floats blur wider arcs
-            shape.tag, shape.attrib = "line", {}
+            shape.tag = "line"
+            shape.attrib = {}
 
 
 def _move_near_origin(root: ET.Element) -> tuple[float, float]:

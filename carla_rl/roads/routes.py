@@ -40,7 +40,8 @@ class Passage:
 
 def by_rule(town: Town, rule: RouteRule) -> list[Route]:
     """Up to MOST_ROUTES different routes that fit the rule; always the same ones. Empty if the town has none."""
-    graph, rng = LaneGraph(town), np.random.default_rng(0)
+    graph = LaneGraph(town)
+    rng = np.random.default_rng(0)
     if rule.shape in ("left", "roundabout"):
         ways = _left_turns(graph, rule) if rule.shape == "left" else _through_roundabouts(graph)
         found = (_with_approach(graph, way, rule) for way in ways)
@@ -63,7 +64,9 @@ def by_rule(town: Town, rule: RouteRule) -> list[Route]:
 
 def passages(town: Town, approach: float) -> list[Passage]:
     """Every way through a junction that is no roundabout, with that many metres before it."""
-    graph, junction, found = LaneGraph(town), town.lanes["junction"], []
+    graph = LaneGraph(town)
+    junction = town.lanes["junction"]
+    found = []
     rule = RouteRule(min_length=approach, max_length=approach + 200)
     for way in _through_junctions(graph):
         route = _with_approach(graph, way, rule) if graph.circulating.isdisjoint(way) else None
@@ -75,7 +78,8 @@ def passages(town: Town, approach: float) -> list[Passage]:
 def between(town: Town, start: Sequence[float], goal: Sequence[float]) -> Route:
     """The shortest route from one pose to another, without lane changes. A pose is x, y and yaw in degrees."""
     graph = LaneGraph(town)
-    starts, goals = graph.snap(start, "start"), graph.snap(goal, "goal")
+    starts = graph.snap(start, "start")
+    goals = graph.snap(goal, "goal")
     # A pose that is off a lane's centre costs extra, so a neighbouring lane is used only if the nearest leads nowhere.
     queue: list[tuple[float, tuple[int, ...], float]] = [(1000 * o - s, (lane,), s) for lane, (s, o) in starts.items()]
     heapq.heapify(queue)
@@ -102,7 +106,8 @@ def between(town: Town, start: Sequence[float], goal: Sequence[float]) -> Route:
     _, lanes, start_s = best
     to_goal = sum(graph.length[lane] for lane in lanes[:-1]) + goals[lanes[-1]][0]
     path = graph.trace(graph.walk(list(lanes), to_goal + RUN_OUT, None))
-    first, last = round(start_s / SPACING), min(round(to_goal / SPACING), len(path) - 1)
+    first = round(start_s / SPACING)
+    last = min(round(to_goal / SPACING), len(path) - 1)
     if (last - first) * SPACING < MARGIN:
         raise CarlaRLError(f"the goal {tuple(goal)} is less than {MARGIN:g} m from its start. Move it further on.")
     return _cut(path, first, last)
@@ -121,8 +126,11 @@ def _through_junctions(graph: LaneGraph) -> list[list[int]]:
 
 def _left_turns(graph: LaneGraph, rule: RouteRule) -> Iterator[list[int]]:
     """Those that turn left, where another way goes straight on."""
-    junction, yaw, lanes = graph.town.lanes["junction"], graph.town.points["yaw"], graph.town.lanes
-    turn, ways = np.degrees(yaw[lanes["end"] - 1] - yaw[lanes["first"]]), _through_junctions(graph)
+    junction = graph.town.lanes["junction"]
+    yaw = graph.town.points["yaw"]
+    lanes = graph.town.lanes
+    turn = np.degrees(yaw[lanes["end"] - 1] - yaw[lanes["first"]])
+    ways = _through_junctions(graph)
     crossings = {junction[way[0]] for way in ways if abs(turn[way].sum()) < 30}
     for way in ways:
         left = -turn[way].sum() >= max(rule.min_turn, 45)
@@ -145,21 +153,25 @@ def _through_roundabouts(graph: LaneGraph) -> Iterator[list[int]]:
 
 def _with_approach(graph: LaneGraph, way: list[int], rule: RouteRule) -> Route | None:
     """A route that begins up to `min_length` before these lanes, and ends soon after them."""
-    lanes, approach = list(way), 0.0
+    lanes = list(way)
+    approach = 0.0
     while approach < rule.min_length and (options := graph.preceding[lanes[0]]):
         lanes.insert(0, min(options, key=lambda lane: graph.turn[lane]))
         approach += max(graph.length[lanes[0]], 0.01)
     to_goal = sum(graph.length[lane] for lane in lanes) + LEAVING
     path = graph.trace(graph.walk(lanes, to_goal + RUN_OUT, None))
-    first, last = round(max(approach - rule.min_length, 0) / SPACING), round(to_goal / SPACING)
+    first = round(max(approach - rule.min_length, 0) / SPACING)
+    last = round(to_goal / SPACING)
     fits = approach >= rule.min_length / 2 and last < len(path) and (last - first) * SPACING <= rule.max_length
     return _cut(path, first, last) if fits else None
 
 
 def _stretches(path: np.ndarray, rule: RouteRule, first_lane_length: float) -> Iterator[tuple[int, int]]:
     """Candidate first and last points. Each begins on the path's first lane; later lanes get paths of their own."""
-    most, margin = int(rule.max_length / SPACING), round(MARGIN / SPACING)
-    end, starts_before = len(path) - 1 - margin, first_lane_length / SPACING
+    most = int(rule.max_length / SPACING)
+    margin = round(MARGIN / SPACING)
+    end = len(path) - 1 - margin
+    starts_before = first_lane_length / SPACING
     if rule.shape == "any":
         for first in range(0, max(int(starts_before), 1), most // 2):
             yield first, min(first + most, end)
@@ -176,7 +188,8 @@ def _stretches(path: np.ndarray, rule: RouteRule, first_lane_length: float) -> I
     else:
         turning = np.convolve(np.abs(path["curvature"]) > BEND, np.ones(9), "same") > 0
         edges = np.flatnonzero(np.diff(np.concatenate([[0], turning[: len(path)], [0]])))
-        approach, leaving = math.ceil(rule.min_length / SPACING), round(LEAVING / SPACING)
+        approach = math.ceil(rule.min_length / SPACING)
+        leaving = round(LEAVING / SPACING)
         for entry, exit_ in edges.reshape(-1, 2).tolist():
             first = max(entry - approach, 0)
             last = min(exit_ + leaving, first + most, end)
@@ -190,7 +203,8 @@ def _identity(path: np.ndarray, first: int, last: int, rule: RouteRule) -> tuple
     """Equal for routes that count as one. Straights and bends do if they end at the same place."""
     if rule.shape == "any":
         return (first, *np.unique(path["lane"][first:last]).tolist())
-    end, middle = path[last], path[max(first, last - round(rule.min_length / SPACING))]
+    end = path[last]
+    middle = path[max(first, last - round(rule.min_length / SPACING))]
     return int(end["lane"]), round(end["x"] / 20), round(end["y"] / 20), int(middle["lane"])
 
 

@@ -10,15 +10,18 @@ def boxes(
 ) -> np.ndarray:
     ahead = np.multiply.outer(np.broadcast_to(half_length, x.shape), [1, 1, -1, -1])
     right = np.multiply.outer(np.broadcast_to(half_width, x.shape), [-1, 1, 1, -1])
-    cos, sin = np.cos(yaw)[:, None], np.sin(yaw)[:, None]
+    cos = np.cos(yaw)[:, None]
+    sin = np.sin(yaw)[:, None]
     return np.stack([x[:, None] + ahead * cos - right * sin, y[:, None] + ahead * sin + right * cos], 2)
 
 
 def marking_outlines(markings: np.ndarray, width: float, shift: float = 0.0) -> np.ndarray:
     """Each MARKING as a strip of this width, moved `shift` metres to its right."""
-    dx, dy = markings["x1"] - markings["x0"], markings["y1"] - markings["y0"]
+    dx = markings["x1"] - markings["x0"]
+    dy = markings["y1"] - markings["y0"]
     yaw = np.arctan2(dy, dx)
-    x, y = markings["x0"] + dx / 2 - shift * np.sin(yaw), markings["y0"] + dy / 2 + shift * np.cos(yaw)
+    x = markings["x0"] + dx / 2 - shift * np.sin(yaw)
+    y = markings["y0"] + dy / 2 + shift * np.cos(yaw)
     return boxes(x, y, yaw, np.hypot(dx, dy) / 2 + 0.02, width / 2)
 
 

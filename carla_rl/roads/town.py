@@ -88,11 +88,14 @@ class Town:
 
     def outlines(self, pieces: np.ndarray, margin: float = 0.0) -> np.ndarray:
         """The four corners of each piece, (n, 4, 2), grown by `margin` on every side."""
-        start, end = self.points[pieces], self.points[pieces + 1]
+        start = self.points[pieces]
+        end = self.points[pieces + 1]
         corners = []
         for point, along, across in ((start, -1, -1), (end, 1, -1), (end, 1, 1), (start, -1, 1)):
-            ahead, right = along * margin, across * (point["width"] / 2 + margin)
-            cos, sin = np.cos(point["yaw"]), np.sin(point["yaw"])
+            ahead = along * margin
+            right = across * (point["width"] / 2 + margin)
+            cos = np.cos(point["yaw"])
+            sin = np.sin(point["yaw"])
             corners.append(
                 np.stack([point["x"] + ahead * cos - right * sin, point["y"] + ahead * sin + right * cos], 1)
             )

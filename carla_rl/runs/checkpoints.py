@@ -27,7 +27,9 @@ class Checkpoint:
 
 class Checkpoints:
     def __init__(self, folder: Path, keep: int, warn: Callable[[str], None]) -> None:
-        self._folder, self._keep, self._warn = folder, keep, warn
+        self._folder = folder
+        self._keep = keep
+        self._warn = warn
         self._archive = ReplayArchive(folder / "replay")
 
     def _paths(self) -> list[Path]:

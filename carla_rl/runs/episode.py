@@ -44,7 +44,8 @@ class Episode:
             others = self.others[self.bounds[index] : self.bounds[index + 1]][_FIELDS].astype(BODY)
             return np.concatenate([self.states.scene.bodies[index], others])[None]
 
-        rows, scene = slice(moment, moment + 1), self.states.scene
+        rows = slice(moment, moment + 1)
+        scene = self.states.scene
         now = Scene(bodies(moment), scene.collided[rows], scene.lights[rows])
         for name, images in self.images.items():
             if (picture := jpeg.expand(images[moment])) is not None:

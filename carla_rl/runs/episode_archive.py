@@ -29,7 +29,8 @@ from carla_rl.runs.replay_archive import DAMAGE
 from carla_rl.sim.scene import Scene
 
 FORMAT = 1
-ABOUT, ROWS = "about.json", "rows.json"
+ABOUT = "about.json"
+ROWS = "rows.json"
 STORED_NAMES = {"frenet": "places", "agent_id": "seat", "junction_centre": "middle"}
 """What the format calls those arrays of an EnvState that it does not call by their own names."""
 PATH_TOLERANCE, NEARBY = 0.1, 25.0  # of a row's sketch of its episode, m
@@ -75,7 +76,8 @@ def simplified(points: np.ndarray, tolerance: float) -> list[float]:
 
 def _sketch(episode: Episode) -> dict[str, Any]:
     """Enough to draw it on a map without opening it."""
-    ego, last = episode.states.scene.ego, episode.at(len(episode.rewards) - 1).scene.bodies[0]
+    ego = episode.states.scene.ego
+    last = episode.at(len(episode.rewards) - 1).scene.bodies[0]
     near = last[np.hypot(last["x"] - last["x"][0], last["y"] - last["y"][0]) < NEARBY]
     bodies = np.stack([near[field] for field in ("x", "y", "yaw", "kind")], 1)
     return {"place": town_key(episode.town), "path": simplified(ego, PATH_TOLERANCE), "end": bodies.round(2).tolist()}
@@ -88,7 +90,8 @@ def _parts(states: EnvState) -> dict[str, np.ndarray]:
 
 
 def _encode(episode: Episode) -> bytes:
-    states, first = episode.states, episode.states.frenet["first"][0]
+    states = episode.states
+    first = episode.states.frenet["first"][0]
     places = states.frenet.copy()
     for field in ("first", "end", "index"):
         places[field] -= first
@@ -105,7 +108,8 @@ def _encode(episode: Episode) -> bytes:
 
 
 def _decode(file: zipfile.ZipFile, row: Mapping[str, Any], task: TaskConfig, town: Town) -> Episode:
-    stored, names = tables.unpack(file.read(f"{row['episode']}.tables")), file.NameToInfo
+    stored = tables.unpack(file.read(f"{row['episode']}.tables"))
+    names = file.NameToInfo
     entries = {camera: f"{row['episode']}.{camera}.jpegs" for camera in task.cameras(evaluating=True)}
     points = np.zeros(len(stored["route"]["point.x"]), ROUTE_POINT)
     tables.fill({"point": points}, stored["route"])
@@ -127,7 +131,8 @@ class EpisodeArchive:
     """One evaluation's file. Any method raises a CarlaRLError if it is damaged."""
 
     def __init__(self, path: Path) -> None:
-        self.path, self.name = path, path.stem
+        self.path = path
+        self.name = path.stem
         self._rows: dict[int, dict[str, Any]] | None = None
         with self._reading() as file:
             self.about: dict[str, Any] = json.loads(file.read(ABOUT))
@@ -168,7 +173,8 @@ class EpisodeArchive:
             return Town(self.about["towns"][key], str(stored["digest"]), *(stored[name] for name in names))
 
     def episodes(self, numbers: Sequence[int]) -> list[Episode]:
-        rows, task = [self.rows[number] for number in numbers], self.task
+        rows = [self.rows[number] for number in numbers]
+        task = self.task
         with self._reading() as file:
             places = {key: self.town(key) for key in {row["place"] for row in rows}}
             return [_decode(file, row, task, places[row["place"]]) for row in rows]

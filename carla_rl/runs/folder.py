@@ -23,11 +23,18 @@ _LOCK = ".lock"
 class RunPaths:
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.record, self.config, self.log = path / "run.json", path / "config.toml", path / "log.txt"
-        self.metrics, self.evals, self.tensorboard = path / "metrics.jsonl", path / "evals.jsonl", path / "tensorboard"
-        self.best, self.last = path / "policies" / "best.safetensors", path / "policies" / "last.safetensors"
-        self.checkpoints, self.videos = path / "checkpoints", path / "videos"
-        self.episodes, self.report = path / "episodes", path / "report.html"
+        self.record = path / "run.json"
+        self.config = path / "config.toml"
+        self.log = path / "log.txt"
+        self.metrics = path / "metrics.jsonl"
+        self.evals = path / "evals.jsonl"
+        self.tensorboard = path / "tensorboard"
+        self.best = path / "policies" / "best.safetensors"
+        self.last = path / "policies" / "last.safetensors"
+        self.checkpoints = path / "checkpoints"
+        self.videos = path / "videos"
+        self.episodes = path / "episodes"
+        self.report = path / "report.html"
 
 
 class RunFolder(RunPaths):

@@ -18,7 +18,8 @@ def shipped_policies() -> dict[str, Path]:
 
 def find_policy(source: str | os.PathLike[str]) -> Path:
     """A policy file, the best policy of a run folder (else its last), or failing those a shipped one of that name."""
-    path, ours = Path(source).expanduser(), {name.lower(): file for name, file in shipped_policies().items()}
+    path = Path(source).expanduser()
+    ours = {name.lower(): file for name, file in shipped_policies().items()}
     for file in (path, RunPaths(path).best, RunPaths(path).last, ours.get(os.fspath(source).lower(), path)):
         if file.is_file():
             return file

@@ -31,7 +31,8 @@ class ReplayArchive:
     def save(self, replay: ReplayBuffer, number: int, with_rows: bool) -> Index:
         index = []
         for i, shard in enumerate(replay.shards):
-            head, steps = shard.head, shard.steps
+            head = shard.head
+            steps = shard.steps
             segments = [segment for segment in self._written.get(i, []) if segment[2] > shard.oldest]
             stride = max(SEGMENT_BYTES // (shard.worlds * transition_bytes(shard.space_spec)), 2)
             start = max(segments[-1][2] if segments else 0, shard.oldest)
@@ -56,7 +57,8 @@ class ReplayArchive:
             self._written[i] = []
             for segment, rows in self._read(stored["segments"], warn):
                 if segment[1] != shard.head:  # rows are missing, so nothing leads into these
-                    rows["linked"][0], exact = False, False
+                    rows["linked"][0] = False
+                    exact = False
                 else:
                     self._written[i].append(segment)
                 shard.extend(rows)
@@ -104,7 +106,8 @@ def _write(path: Path, rows: Rows) -> None:
 def _regroup(rows: Rows, shard: Shard) -> Rows:
     """Lays the worlds' streams end to end and cuts them into as many as the shard has. Agents stay together."""
     rows["linked"][0] = False
-    agents, length = shard.space_spec.agents, -(-rows["linked"].size // shard.worlds)
+    agents = shard.space_spec.agents
+    length = -(-rows["linked"].size // shard.worlds)
     regrouped = {}
     for name, column in rows.items():
         cell = (agents, *column.shape[2:])

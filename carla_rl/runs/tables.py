@@ -39,7 +39,8 @@ def fill(arrays: Mapping[str, np.ndarray], table: Table) -> None:
 
 
 def pack(tables: Mapping[str, Table]) -> bytes:
-    header, parts = {}, []
+    header = {}
+    parts = []
     for name, table in tables.items():
         counts = (np.array(list(table.values()), float).clip(-LARGEST, LARGEST) / RESOLUTION).round().astype("<i8")
         steps = np.diff(counts, axis=1, prepend=0)
@@ -50,11 +51,13 @@ def pack(tables: Mapping[str, Table]) -> bytes:
 
 def unpack(data: bytes) -> dict[str, Table]:
     line, _, body = data.partition(b"\n")
-    tables, offset = {}, 0
+    tables = {}
+    offset = 0
     for name, entry in json.loads(line).items():
         shape = len(entry["columns"]), entry["rows"]
         planes = np.frombuffer(body, np.uint8, 8 * shape[0] * shape[1], offset).reshape(8, -1)
-        coded, offset = planes.T.copy().view("<i8").reshape(shape), offset + planes.size
+        coded = planes.T.copy().view("<i8").reshape(shape)
+        offset = offset + planes.size
         values = ((coded >> 1) ^ -(coded & 1)).cumsum(1) * RESOLUTION
         tables[name] = dict(zip(entry["columns"], np.where(np.abs(values) < LARGEST, values, np.inf), strict=True))
     return tables

@@ -9,7 +9,8 @@ from carla_rl.server import physics, wire
 from carla_rl.server.bodies import EXTENTS
 from carla_rl.sim.scene import Kind
 
-TAGS, ROAD_TAG = {Kind.VEHICLE: 14, Kind.WALKER: 12}, 1
+TAGS = {Kind.VEHICLE: 14, Kind.WALKER: 12}
+ROAD_TAG = 1
 NOWHERE = [[0.0, 0.0, 0.0], [0.0, 0.0, 0.0]]
 ROAD_RECORD = [0, 0, [0, "static.road", []], [*[[0.0] * 3] * 3, 0], bytes([ROAD_TAG]), b""]
 

@@ -8,8 +8,11 @@ from carla_rl.server.wire import BOOL, COLOUR, FLOAT, INT, STRING, Dialect
 from carla_rl.sim.scene import Kind
 from carla_rl.sim.vehicle import BLUEPRINTS
 
-COLLISION, INVASION = "sensor.other.collision", "sensor.other.lane_invasion"
-GNSS, IMU, RGB = "sensor.other.gnss", "sensor.other.imu", "sensor.camera.rgb"
+COLLISION = "sensor.other.collision"
+INVASION = "sensor.other.lane_invasion"
+GNSS = "sensor.other.gnss"
+IMU = "sensor.other.imu"
+RGB = "sensor.camera.rgb"
 
 _CARS = """audi.a2 audi.etron audi.tt bmw.grandtourer chevrolet.impala citroen.c3 dodge.charger_2020 ford.crown
 ford.mustang jeep.wrangler_rubicon mercedes.coupe mercedes.coupe_2020 mini.cooper_s mini.cooper_s_2021 nissan.micra
@@ -52,7 +55,8 @@ _BY_KIND = {
 _ROLE = Attribute("role_name", STRING, "front back left right")
 _TIMED = [_ROLE, *_floats(sensor_tick=0)]
 _NOISY = [*_TIMED, Attribute("noise_seed", INT, "0")]
-GNSS_AXES, IMU_NOISES = ("lat", "lon", "alt"), ("accel_stddev", "gyro_stddev", "gyro_bias")
+GNSS_AXES = ("lat", "lon", "alt")
+IMU_NOISES = ("accel_stddev", "gyro_stddev", "gyro_bias")
 ATTRIBUTES = {
     **{name: _BY_KIND[kind] for name, kind in KINDS.items()},
     COLLISION: [_ROLE],

@@ -20,15 +20,15 @@ from carla_rl.sim.settings import VehicleConfig
 
 START_UP_LAG = 2.0
 SKID_SECONDS, ENGINE_INERTIA = 0.08, 1.0  # the time constant with which a new speed reaches the engine; kg m²
-GEARS, FINAL_RATIO, UP_RATIO, MAX_RPM, WHEEL_RADIUS = (
-    (4.584, 2.964, 1.912, 1.446, 1.0, 0.746),
-    3.21,
-    0.46,
-    6500.0,
-    0.355,
-)
-SHIFT_SECONDS, OVER_REV_DRAG = 0.5, 1.0
-MASS, WALKER_MASS = 1696.0, 80.0
+GEARS = (4.584, 2.964, 1.912, 1.446, 1.0, 0.746)
+FINAL_RATIO = 3.21
+UP_RATIO = 0.46
+MAX_RPM = 6500.0
+WHEEL_RADIUS = 0.355
+SHIFT_SECONDS = 0.5
+OVER_REV_DRAG = 1.0
+MASS = 1696.0
+WALKER_MASS = 80.0
 TAKE_OFF = 1.0  # m/s away from the ground
 CONTACT = 0.02  # how close to the ground counts as on it
 
@@ -48,8 +48,12 @@ class Bodies:
 
     def __init__(self, town: Town, has_terrain: bool, car: VehicleConfig) -> None:
         """A built town has terrain beside its roads. A generated one has nothing."""
-        self._town, self._has_terrain, self._car = town, has_terrain, car
-        self.bodies, self.motions, self.states = np.zeros(1, BODY), np.zeros(1, vehicle.MOTION), np.zeros(1, _STATE)
+        self._town = town
+        self._has_terrain = has_terrain
+        self._car = car
+        self.bodies = np.zeros(1, BODY)
+        self.motions = np.zeros(1, vehicle.MOTION)
+        self.states = np.zeros(1, _STATE)
 
     def add(self, actor: int, kind: Kind, transform: wire.Transform) -> int | None:
         """Returns its slot, or None if the place is taken or below ground."""
@@ -57,9 +61,11 @@ class Bodies:
             arrays = self.bodies, self.motions, self.states
             self.bodies, self.motions, self.states = (np.concatenate([each, np.zeros_like(each)]) for each in arrays)
         slot = int(np.argmin(self.bodies["kind"]))
-        body, state = self.bodies[slot], self.states[slot]
+        body = self.bodies[slot]
+        state = self.states[slot]
         body["kind"], body["half_length"], body["half_width"] = kind, *EXTENTS[kind][:2]
-        state["actor"], state["simulated"] = actor, True
+        state["actor"] = actor
+        state["simulated"] = True
         self.retune(slot, {}, MASS if kind == Kind.VEHICLE else WALKER_MASS)
         self.teleport(slot, transform)
         if self._dug_in(self._ground(), 0.0)[slot] or contact.first_overlap(self.bodies[None], slot)[0] >= 0:
@@ -68,7 +74,9 @@ class Bodies:
         return slot
 
     def remove(self, slot: int) -> None:
-        self.bodies[slot], self.motions[slot], self.states[slot] = 0, 0, 0
+        self.bodies[slot] = 0
+        self.motions[slot] = 0
+        self.states[slot] = 0
 
     def retune(self, slot: int, gains: Mapping[str, float], mass: float) -> None:
         """`gains` multiply traits of the server's car."""
@@ -87,7 +95,9 @@ class Bodies:
         (x, y, z), (pitch, yaw, _) = transform
         body = self.bodies[slot]
         nudged = math.hypot(x - body["x"], y - body["y"]) < 5 and abs(z - self._middle(slot) - body["z"]) < 0.25
-        body["x"], body["y"], body["z"] = x, y, z - self._middle(slot)
+        body["x"] = x
+        body["y"] = y
+        body["z"] = z - self._middle(slot)
         body["yaw"] = math.remainder(math.radians(yaw), math.tau)
         body["slope"] = math.tan(math.radians(max(min(pitch, 80), -80)))
         self.states["grounded"][slot] &= nudged
@@ -96,13 +106,16 @@ class Bodies:
         self.states[list(_CONTROL)][slot] = tuple(control)
 
     def walk(self, slot: int, direction: Sequence[float], speed: float) -> None:
-        state, length = self.states[slot], math.hypot(*direction[:2])
+        state = self.states[slot]
+        length = math.hypot(*direction[:2])
         state["walk_x"], state["walk_y"] = (axis / length if length else 0.0 for axis in direction[:2])
         state["walk_speed"] = speed
 
     def move(self, slot: int, velocity: Sequence[float]) -> float:
         """Gives it a velocity, of which a car on the ground keeps the part ahead. Returns the change in that."""
-        body, motion, state = self.bodies[slot], self.motions[slot], self.states[slot]
+        body = self.bodies[slot]
+        motion = self.motions[slot]
+        state = self.states[slot]
         body["vx"], body["vy"], state["vz"] = velocity
         change = body["vx"] * math.cos(body["yaw"]) + body["vy"] * math.sin(body["yaw"]) - motion["speed"]
         motion["speed"] += change
@@ -110,7 +123,9 @@ class Bodies:
         return change
 
     def set_velocity(self, slot: int, velocity: Sequence[float]) -> None:
-        change, motion, state = self.move(slot, velocity), self.motions[slot], self.states[slot]
+        change = self.move(slot, velocity)
+        motion = self.motions[slot]
+        state = self.states[slot]
         motion["gear"] = 0
         state["slip"] = max(state["slip"] + change, 0.0)  # how much faster it goes than its engine
         wrong_gear = motion["speed"] > 1 and state["gear"] < _gear_for(motion["speed"])
@@ -125,7 +140,8 @@ class Bodies:
         ground = contact.ground_under(self._town, self.bodies, deepest=1000.0)
         if self._has_terrain and (off := np.isnan(ground[:, 0])).any():
             z = self.bodies["z"][off]
-            ground[off, 0], ground[off, 1] = np.where(self.states["grounded"][off], z, np.minimum(z, 0.0)), 0.0
+            ground[off, 0] = np.where(self.states["grounded"][off], z, np.minimum(z, 0.0))
+            ground[off, 1] = 0.0
         return ground
 
     def _dug_in(self, ground: np.ndarray, depth: float) -> np.ndarray:
@@ -135,7 +151,9 @@ class Bodies:
 
     def tick(self, seconds: float) -> list[tuple[int, int, float]]:
         """Moves everybody. Returns each hit: a slot, the other slot or ROAD, and the speed."""
-        bodies, states, hits = self.bodies, self.states, []
+        bodies = self.bodies
+        states = self.states
+        hits = []
         if (flying := (states["simulated"] > states["grounded"])).any():
             hits = [(slot, ROAD, 1.0) for slot in np.flatnonzero(flying & self._dug_in(self._ground(), 0.1)).tolist()]
         before = bodies.copy()
@@ -157,12 +175,17 @@ class Bodies:
 
     def records(self, seconds: float) -> np.ndarray:
         """A wire.ACTOR for each slot after a tick. As in Unreal, acceleration is a difference of velocities."""
-        bodies, states, records = self.bodies, self.states, np.zeros(len(self.bodies), wire.ACTOR)
+        bodies = self.bodies
+        states = self.states
+        records = np.zeros(len(self.bodies), wire.ACTOR)
         records["motion"] = _report(bodies, states, seconds, WALKER_EXTENTS[2], int(Kind.WALKER))
-        records["id"], records["active"] = states["actor"], bodies["kind"] != Kind.NONE
+        records["id"] = states["actor"]
+        records["active"] = bodies["kind"] != Kind.NONE
         for field in _CONTROL[:-1]:
             records[field] = states[field]
-        records["gear"], records["speed_limit"], records["light_state"] = states["gear"], 30.0, 2
+        records["gear"] = states["gear"]
+        records["speed_limit"] = 30.0
+        records["light_state"] = 2
         if (walks := bodies["kind"] == Kind.WALKER).any():
             records["detail"][walks] = 0
             records["walk"][walks] = np.stack(
@@ -173,7 +196,8 @@ class Bodies:
 
 @kernel
 def _gear_for(speed: float) -> int:
-    rpm, gear = abs(speed) / WHEEL_RADIUS * FINAL_RATIO * 60 / (2 * math.pi), 1
+    rpm = abs(speed) / WHEEL_RADIUS * FINAL_RATIO * 60 / (2 * math.pi)
+    gear = 1
     while gear < len(GEARS) and rpm * GEARS[gear - 1] > UP_RATIO * MAX_RPM:
         gear += 1
     return gear
@@ -185,14 +209,17 @@ def _prepare(
 ) -> None:
     """Changes gear, and moves those who fall or walk. The rest get the MOTION to drive with."""
     for slot in range(len(bodies)):
-        body, motion, state = bodies[slot], motions[slot], states[slot]
+        body = bodies[slot]
+        motion = motions[slot]
+        state = states[slot]
         motion.gear_sign = 0
         if not state.simulated:
             continue
         state.age += seconds
         wanted = _gear_for(motion.speed)
         if state.manual:
-            state.gear, state.shifting = int(state.wanted_gear), 0.0
+            state.gear = int(state.wanted_gear)
+            state.shifting = 0.0
         elif state.shifting > 0:
             state.shifting -= seconds
             if state.shifting <= 1e-9:
@@ -202,7 +229,8 @@ def _prepare(
             state.gear = wanted  # the pedal table already includes ordinary changes of gear
 
         if body.kind == walker:
-            body.vx, body.vy = state.walk_x * state.walk_speed, state.walk_y * state.walk_speed
+            body.vx = state.walk_x * state.walk_speed
+            body.vy = state.walk_y * state.walk_speed
             body.yaw = math.atan2(state.walk_y, state.walk_x) if state.walk_speed else body.yaw
         if body.kind == walker or not state.grounded:
             state.vz -= gravity * seconds * (not state.grounded and not state.weightless)
@@ -224,29 +252,37 @@ def _prepare(
 @kernel
 def _meet_ground(bodies: np.ndarray, motions: np.ndarray, states: np.ndarray, ground: np.ndarray) -> None:
     for slot in range(len(bodies)):
-        body, motion, state = bodies[slot], motions[slot], states[slot]
+        body = bodies[slot]
+        motion = motions[slot]
+        state = states[slot]
         if not state.simulated:
             continue
         if not state.grounded and body.z <= ground[slot, 0] + CONTACT:
-            state.grounded, motion.speed = True, body.vx * math.cos(body.yaw) + body.vy * math.sin(body.yaw)
+            state.grounded = True
+            motion.speed = body.vx * math.cos(body.yaw) + body.vy * math.sin(body.yaw)
         elif math.isnan(ground[slot, 0]):
             state.grounded = False
         if state.grounded:
-            body.z, body.slope, state.vz = ground[slot, 0], ground[slot, 1], motion.speed * ground[slot, 1]
+            body.z = ground[slot, 0]
+            body.slope = ground[slot, 1]
+            state.vz = motion.speed * ground[slot, 1]
 
 
 @kernel
 def _report(bodies: np.ndarray, states: np.ndarray, seconds: float, middle: float, walker: int) -> np.ndarray:
     motions = np.zeros((len(bodies), 15))
     for slot in range(len(bodies)):
-        body, state, row = bodies[slot], states[slot], motions[slot]
-        row[0], row[1], row[2] = body.x, body.y, body.z + middle * (body.kind == walker)
-        row[3], row[4], row[11] = (
-            math.degrees(math.atan(body.slope)),
-            math.degrees(body.yaw),
-            math.degrees(body.yaw_rate),
-        )
+        body = bodies[slot]
+        state = states[slot]
+        row = motions[slot]
+        row[0] = body.x
+        row[1] = body.y
+        row[2] = body.z + middle * (body.kind == walker)
+        row[3] = math.degrees(math.atan(body.slope))
+        row[4] = math.degrees(body.yaw)
+        row[11] = math.degrees(body.yaw_rate)
         for axis, velocity in enumerate((body.vx, body.vy, state.vz)):
-            row[6 + axis], row[12 + axis] = velocity, (velocity - state.reported[axis]) / seconds
+            row[6 + axis] = velocity
+            row[12 + axis] = (velocity - state.reported[axis]) / seconds
             state.reported[axis] = velocity
     return motions

@@ -31,18 +31,23 @@ class Engine:
         self, town: str, port: int, dialect: wire.Dialect, tick_seconds: float = 0.0, car: VehicleConfig | None = None
     ) -> None:
         """`tick_seconds` makes each tick take that long, as Unreal's do."""
-        self.dialect, self.stream_port, self._tick_seconds = dialect, port + 1, tick_seconds
+        self.dialect = dialect
+        self.stream_port = port + 1
+        self._tick_seconds = tick_seconds
         self.send: Callable[[int, bytes], None] = lambda stream, message: None
         self.is_heard: Callable[[int], bool] = lambda stream: True
         self._car = car or VehicleConfig()
         self.settings: list[Any] = list(DEFAULT_SETTINGS)
         self.weather: list[float] = [5.0, 0.0, 0.0, 10.0, -1.0, 45.0, 2.0, 0.75, 0.1, 0.0, 1.0, 0.03, 0.0331, 0.0]
-        self.frame, self.cues, self.episode = 0, 0, random.getrandbits(48)
+        self.frame = 0
+        self.cues = 0
+        self.episode = random.getrandbits(48)
         self.actor_ids = itertools.count(wire.EPISODE_STREAM + 1)
         self.managers: dict[int, str] = {}  # the host of each Traffic Manager that has registered, by its port
         self.sent_text: str | None = None  # the last OpenDRIVE that a client sent
         self._late: list[tuple[float, int, int, bytes]] = []
-        self._random, self._ticked = random.Random(0), time.monotonic()
+        self._random = random.Random(0)
+        self._ticked = time.monotonic()
 
         # Unreal lists CARLA's towns and not ours, so a client has to send ours.
         first = catalog.find(town)
@@ -54,17 +59,20 @@ class Engine:
 
     def load(self, name: str) -> None:
         if name == GENERATED and self.sent_text is not None:
-            text, source = self.sent_text, "that the client sent"
+            text = self.sent_text
+            source = "that the client sent"
         elif path := self.maps.get(name) or self.maps.get(
             name.removesuffix("_Opt")
         ):  # a layered town has the same roads
-            text, source = catalog.read(path), str(path)
+            text = catalog.read(path)
+            source = str(path)
         else:
             raise CarlaRLError("map not found")
         town = catalog.from_text(text, name, source)
         self.world = World(name, text, town, self.actor_ids, self._car)
         self.last_state = b""  # for new subscribers
-        self.episode, self._flags = self.episode + 1, wire.MAP_CHANGED
+        self.episode = self.episode + 1
+        self._flags = wire.MAP_CHANGED
         self._ticked = time.monotonic()
         log.info("loaded %s", name)
 
@@ -87,9 +95,12 @@ class Engine:
     def _tick(self) -> None:
         if self._tick_seconds:
             time.sleep(self._tick_seconds)
-        now, world, fixed = time.monotonic(), self.world, self.settings[2]
+        now = time.monotonic()
+        world = self.world
+        fixed = self.settings[2]
         step = fixed[1] if fixed[0] and fixed[1] > 0 else min(max(now - self._ticked, 1e-3), 0.1)
-        self.frame, self._ticked = self.frame + 1, now
+        self.frame = self.frame + 1
+        self._ticked = now
         states, events = world.tick(step)
         payload = wire.episode_state(self.episode, now, step, self._flags, states)
         self._flags = 0

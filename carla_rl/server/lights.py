@@ -30,10 +30,12 @@ class Lights:
 
     def __init__(self, town: Town, ids: Iterator[int]) -> None:
         self._lit = town.stop_lines["kind"] == Signal.LIGHT
-        self._lines, self._frozen = town.stop_lines[self._lit], False
+        self._lines = town.stop_lines[self._lit]
+        self._frozen = False
         signals, first, self._light_of_line = np.unique(self._lines["signal"], return_index=True, return_inverse=True)
         lines = self._lines[first]
-        self._group, self._phase = lines["group"], lines["phase"]
+        self._group = lines["group"]
+        self._phase = lines["phase"]
         self._turns, self._elapsed, self._lasts = np.zeros((3, self._group.max(initial=-1) + 1))  # of each group
         self.actors = {}
         for line in lines:
@@ -43,8 +45,11 @@ class Lights:
             self.actors[actor.id] = actor
         self._numbers = {actor: number for number, actor in enumerate(self.actors)}
         self.records = records = np.zeros(len(signals), wire.ACTOR)
-        records["id"], records["active"], records["signal"] = list(self.actors), 1, signals
-        records["times"][:, :3], records["pole"] = SECONDS, self._phase
+        records["id"] = list(self.actors)
+        records["active"] = 1
+        records["signal"] = signals
+        records["times"][:, :3] = SECONDS
+        records["pole"] = self._phase
         records["motion"][:, :6] = np.reshape([actor.pose for actor in self.actors.values()], (-1, 6))
         self.reset()
 
@@ -71,19 +76,22 @@ class Lights:
 
     def set_time(self, actor: int, stage: Stage, seconds: float) -> None:
         """For all the lights of its phase."""
-        group, phase = self._group[self.number(actor)], self._phase[self.number(actor)]
+        group = self._group[self.number(actor)]
+        phase = self._phase[self.number(actor)]
         self.records["times"][(self._group == group) & (self._phase == phase), stage] = seconds
         self._active(group)
 
     def _active(self, group: int) -> tuple[np.ndarray, int]:
         """The lights whose turn it is, and their Stage, whose length it notes."""
-        members, (turn, stage) = self._group == group, divmod(int(self._turns[group]), len(Stage))
+        members = self._group == group
+        (turn, stage) = divmod(int(self._turns[group]), len(Stage))
         active = members & (self._phase == turn % max(self._phase[members].max() + 1, 2))
         self._lasts[group] = self.records["times"][active, stage][0] if active.any() else SECONDS[stage]
         return active, stage
 
     def _enter(self, group: int, turn: int) -> None:
-        self._turns[group], self._elapsed[group] = turn, 0.0
+        self._turns[group] = turn
+        self._elapsed[group] = 0.0
         active, stage = self._active(group)
         self.records["state"][self._group == group] = Light.RED
         self.records["state"][active] = (Light.GREEN, Light.YELLOW, Light.RED)[stage]
@@ -107,11 +115,9 @@ class Lights:
         if _lines_ahead(bodies, self._lines, int(Kind.VEHICLE), lines):
             at = lines >= 0
             lights = self.records[self._light_of_line[lines[at]]]
-            records["at_light"][at], records["light"][at], records["light_state"][at] = (
-                True,
-                lights["id"],
-                lights["state"],
-            )
+            records["at_light"][at] = True
+            records["light"][at] = lights["id"]
+            records["light_state"][at] = lights["state"]
 
 
 @inner
@@ -122,9 +128,12 @@ def _lines_ahead(bodies: np.ndarray, lines: np.ndarray, vehicle: int, found: np.
         found[slot] = -1
         for number in range(len(lines) if car.kind == vehicle else 0):
             line = lines[number]
-            dx, dy = line.x - car.x, line.y - car.y
+            dx = line.x - car.x
+            dy = line.y - car.y
             if abs(dx) + abs(dy) < 2 * TRIGGER[1] and math.cos(car.yaw - line.yaw) > 0.7:
-                cos, sin = math.cos(line.yaw), math.sin(line.yaw)
+                cos = math.cos(line.yaw)
+                sin = math.sin(line.yaw)
                 if TRIGGER[0] < dx * cos + dy * sin < TRIGGER[1] and abs(dy * cos - dx * sin) < line.width / 2:
-                    found[slot], any_found = number, True
+                    found[slot] = number
+                    any_found = True
     return any_found

@@ -47,7 +47,8 @@ class Network:
         self._engine = engine
         self._selector = selectors.DefaultSelector()
         self._subscribers: dict[_Peer, int] = {}
-        engine.send, engine.is_heard = self._broadcast, lambda stream: stream in self._subscribers.values()
+        engine.send = self._broadcast
+        engine.is_heard = lambda stream: stream in self._subscribers.values()
         for listener, purpose in zip(listeners, PURPOSES, strict=True):
             listener.setblocking(False)
             self._selector.register(listener, selectors.EVENT_READ, purpose)

@@ -35,7 +35,8 @@ class Orders:
         bodies = self._bodies
         while self._pushes:
             slot, (impulse, force) = self._pushes.popitem()
-            body, state = bodies.bodies[slot], bodies.states[slot]
+            body = bodies.bodies[slot]
+            state = bodies.states[slot]
             *change, spin = (impulse + force * seconds) / state["mass"]
             bodies.move(slot, np.add((body["vx"], body["vy"], state["vz"]), change).tolist())
             bodies.set_yaw_rate(slot, body["yaw_rate"] + math.radians(spin / GYRATION**2))
@@ -43,7 +44,8 @@ class Orders:
             flat = complex(ahead, right) * np.exp(1j * bodies.bodies["yaw"][slot])
             bodies.move(slot, (flat.real, flat.imag, up))
         for slot, (angle, wanted, most) in self.ackermann.items():
-            speed, most = bodies.motions["speed"][slot : slot + 1], abs(most) or ACCELERATION
+            speed = bodies.motions["speed"][slot : slot + 1]
+            most = abs(most) or ACCELERATION
             backwards = speed[0] < -0.1 or (speed[0] < 0.1 and wanted < 0)
             acceleration = np.clip((wanted - speed) / RESPONSE_SECONDS, -most, most) * (-1 if backwards else 1)
             pedal = vehicle.pedal_to_follow(acceleration, abs(speed), np.array([abs(wanted)]), np.zeros(1))[0]

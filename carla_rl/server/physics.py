@@ -7,8 +7,11 @@ from typing import Any
 
 from carla_rl.server.bodies import FINAL_RATIO, GEARS, MASS, MAX_RPM, SHIFT_SECONDS, UP_RATIO, WHEEL_RADIUS
 
-TORQUE, BRAKE_TORQUE, STEERING_ANGLE = 550.0, 1000.0, 70.0
-MASS_AT, WHEELS_AT = 11, 15
+TORQUE = 550.0
+BRAKE_TORQUE = 1000.0
+STEERING_ANGLE = 70.0
+MASS_AT = 11
+WHEELS_AT = 15
 
 _WHEEL = [3.5, 0.25, STEERING_ANGLE, WHEEL_RADIUS * 100, BRAKE_TORQUE, 2000.0, 3.0, 20.0, 3000.0, [0.0, 0.0, 0.0]]
 LINCOLN = [
@@ -33,7 +36,8 @@ def checked(value: Any, model: Any = LINCOLN) -> Any:
 
 def gains(control: list[Any]) -> dict[str, float]:
     """The traits that it multiplies."""
-    wheels, lightness = control[WHEELS_AT], MASS / max(control[MASS_AT], 1.0)
+    wheels = control[WHEELS_AT]
+    lightness = MASS / max(control[MASS_AT], 1.0)
     found = {
         "throttle": lightness * max(torque for _, torque in control[0]) / TORQUE,
         "brake": lightness * max(wheel[4] for wheel in wheels) / BRAKE_TORQUE,

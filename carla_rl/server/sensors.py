@@ -34,7 +34,8 @@ class Sensor(abc.ABC):
     def __init__(self, actor: Actor, town: Town, text: str) -> None:
         defaults = {each.name: each.values for each in blueprints.ATTRIBUTES[actor.name]}
         self._attributes = defaults | {key: value for key, _, value in actor.description[2]}
-        self._period, self._waited = self._number("sensor_tick"), math.inf
+        self._period = self._number("sensor_tick")
+        self._waited = math.inf
         self._set_up(town, text)
 
     def _number(self, name: str, least: float = 0.0, most: float = 1e9) -> float:
@@ -113,7 +114,8 @@ class Rgb(Sensor):
 
     def _set_up(self, town: Town, text: str) -> None:
         self._width, self._height = (int(self._number(f"image_size_{axis}", 1, LARGEST_SIDE)) for axis in "xy")
-        self._fov, self._perspective = self._number("fov", 1, 179), perspective_of(town)
+        self._fov = self._number("fov", 1, 179)
+        self._perspective = perspective_of(town)
 
     def measure(self, around: Surroundings) -> bytes:
         pixels = np.full((self._height, self._width, 4), 255, np.uint8)

@@ -30,10 +30,14 @@ Reading = tuple[Actor, int, bytes]
 
 class World:
     def __init__(self, name: str, text: str, town: Town, ids: Iterator[int], car: VehicleConfig) -> None:
-        self.name, self.text, self.town = name, text, town
+        self.name = name
+        self.text = text
+        self.town = town
         self.spectator = Actor(next(ids), [0, "spectator", []])
-        self.bodies, self.lights = Bodies(town, name != GENERATED, car), Lights(town, ids)
-        self.orders, self._sensors = Orders(self.bodies), dict[int, Sensor]()
+        self.bodies = Bodies(town, name != GENERATED, car)
+        self.lights = Lights(town, ids)
+        self.orders = Orders(self.bodies)
+        self._sensors = dict[int, Sensor]()
         self._bodiless = {self.spectator.id: self.spectator}  # the lights apart
         self.actors = self.lights.actors | self._bodiless
         self.seconds = 0.0
@@ -73,7 +77,8 @@ class World:
         if actor.name in KINDS:
             if (slot := self.bodies.add(actor.id, KINDS[actor.name], actor.pose)) is None:
                 raise Refusal(SPAWN_REFUSED)
-            actor.kind, actor.slot = KINDS[actor.name], slot
+            actor.kind = KINDS[actor.name]
+            actor.slot = slot
         else:
             if actor.name in SENSORS:
                 self._sensors[actor.id] = SENSORS[actor.name](actor, self.town, self.text)
@@ -89,7 +94,8 @@ class World:
             raise Refusal("the spectator and the traffic lights cannot be destroyed")
         for child in self._bodiless.values():
             if child.parent == actor_id:
-                child.pose, child.parent = self.pose(child), 0
+                child.pose = self.pose(child)
+                child.parent = 0
         if actor.kind:
             self.bodies.remove(actor.slot)
             self.orders.forget(actor.slot)
@@ -101,7 +107,8 @@ class World:
         self.seconds += seconds
         self.lights.tick(seconds)
         self.orders.carry_out(seconds)
-        hits, owners = self.bodies.tick(seconds), self.bodies.states["actor"]
+        hits = self.bodies.tick(seconds)
+        owners = self.bodies.states["actor"]
         records = self.bodies.records(seconds)
         self.lights.mark_cars(records, self.bodies.bodies)
         states = [wire.packed(records), self.lights.records.tobytes()]
@@ -118,7 +125,8 @@ class World:
     def measure(self, seconds: float, air: Air | None, is_heard: Callable[[int], bool]) -> Iterator[Reading]:
         """After a tick, the readings of the other sensors that somebody listens to."""
         for number, sensor in self._sensors.items():
-            actor, bodies = self.actors[number], self.bodies.bodies
+            actor = self.actors[number]
+            bodies = self.bodies.bodies
             if sensor.is_due(seconds, pose := _matrix(self.pose(actor))) and is_heard(number):
                 carrier = self.actors.get(actor.parent, actor)
                 yaw_rate = float(bodies["yaw_rate"][carrier.slot]) if carrier.kind else 0.0
@@ -135,10 +143,13 @@ class World:
         if actor.pose == NOWHERE:
             return carrier
         own = _matrix(carrier) @ _matrix(actor.pose)
-        (x, y, z), pitch = own[:3, 0], math.asin(min(max(own[2, 0], -1), 1))
-        yaw, roll = math.atan2(y, x), math.atan2(-own[2, 1], own[2, 2])
+        (x, y, z) = own[:3, 0]
+        pitch = math.asin(min(max(own[2, 0], -1), 1))
+        yaw = math.atan2(y, x)
+        roll = math.atan2(-own[2, 1], own[2, 2])
         if abs(z) > 1 - 1e-9:  # looking straight up or down, yaw and roll are one
-            yaw, roll = math.atan2(-own[0, 1], own[1, 1]), 0.0
+            yaw = math.atan2(-own[0, 1], own[1, 1])
+            roll = 0.0
         return [own[:3, 3].tolist(), [math.degrees(angle) for angle in (pitch, yaw, roll)]]
 
 

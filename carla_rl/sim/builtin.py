@@ -35,10 +35,12 @@ class BuiltinSimulator:
                 f"the blueprint filter '{blueprint}' matches no car of the built-in simulator, which has only the "
                 f"Lincoln MKZ. Use '{LINCOLN}', or a CARLA server."
             )
-        self._actor_counts, self._ticks = actor_counts or ActorCounts(), ticks
+        self._actor_counts = actor_counts or ActorCounts()
+        self._ticks = ticks
         if self._actor_counts.managed:
             raise CarlaRLError("CARLA's Traffic Manager needs a server. Use one, or set traffic.driver to 'ours'.")
-        self.town, self._hilly = town, np.ptp(town.points["z"]) > 0
+        self.town = town
+        self._hilly = np.ptp(town.points["z"]) > 0
         self.scene = Scene.empty(town, worlds, self._actor_counts.size + spare)
         self.motions = np.zeros(self.scene.bodies.shape, vehicle.MOTION)
 
@@ -54,11 +56,13 @@ class BuiltinSimulator:
 
     def _put(self, where: tuple[object, object], starts: np.ndarray) -> None:
         motions = np.zeros(starts.shape, vehicle.MOTION)
-        motions["speed"], motions["gear_sign"] = starts["speed"], starts["kind"] == Kind.VEHICLE
+        motions["speed"] = starts["speed"]
+        motions["gear_sign"] = starts["kind"] == Kind.VEHICLE
         self.scene.bodies[where], self.motions[where] = bodies_at(starts), motions  # type: ignore[index]
 
     def step(self, controls: np.ndarray, lights: np.ndarray | None = None) -> None:
-        scene, cars = self.scene, self._actor_counts.cars
+        scene = self.scene
+        cars = self._actor_counts.cars
         bodies = scene.bodies.reshape(-1)
         before = {world: scene.bodies[world].copy() for world in scene.collided.nonzero()[0].tolist()}
         _press(self.motions, controls, cars)
@@ -76,14 +80,17 @@ class BuiltinSimulator:
 
     def _collide(self, before: dict[int, np.ndarray]) -> None:
         """`before` has the earlier bodies of the worlds that were in contact already."""
-        bodies, hit = self.scene.bodies, contact.first_overlap(self.scene.bodies, 0)
+        bodies = self.scene.bodies
+        hit = contact.first_overlap(self.scene.bodies, 0)
         self.scene.collided[:] = Kind.NONE
         for world in np.flatnonzero(hit >= 0).tolist():
             pair = [0, hit[world]]
             self.scene.collided[world] = bodies["kind"][world, pair[1]]
             for own, other in (pair, pair[::-1]):
-                body, motion = bodies[world, own], self.motions[world, own]
-                dx, dy = bodies["x"][world, other] - body["x"], bodies["y"][world, other] - body["y"]
+                body = bodies[world, own]
+                motion = self.motions[world, own]
+                dx = bodies["x"][world, other] - body["x"]
+                dy = bodies["y"][world, other] - body["y"]
                 if dx * body["vx"] + dy * body["vy"] > 0:  # it is free to move away
                     if world in before:
                         bodies[world, own] = before[world][own]
@@ -106,8 +113,11 @@ class BuiltinSimulator:
 def _press(motions: np.ndarray, controls: np.ndarray, cars: int) -> None:
     for world in range(len(motions)):
         for slot in range(cars):
-            motion, control = motions[world, slot], controls[world, slot]
-            motion.throttle, motion.steer, motion.brake = abs(control[0]), control[1], control[2]
+            motion = motions[world, slot]
+            control = controls[world, slot]
+            motion.throttle = abs(control[0])
+            motion.steer = control[1]
+            motion.brake = control[2]
             motion.gear_sign = abs(motion.gear_sign) * (-1 if control[0] < 0 else 1)  # an empty slot's stays 0
 
 
@@ -115,7 +125,11 @@ def _press(motions: np.ndarray, controls: np.ndarray, cars: int) -> None:
 def _walk(bodies: np.ndarray, controls: np.ndarray, first: int, seconds: float) -> None:
     for world in range(len(bodies)):
         for slot in range(first, controls.shape[1]):
-            body, speed, yaw = bodies[world, slot], controls[world, slot, 0], controls[world, slot, 1]
-            body.yaw, body.vx, body.vy = yaw, speed * math.cos(yaw), speed * math.sin(yaw)
+            body = bodies[world, slot]
+            speed = controls[world, slot, 0]
+            yaw = controls[world, slot, 1]
+            body.yaw = yaw
+            body.vx = speed * math.cos(yaw)
+            body.vy = speed * math.sin(yaw)
             body.x += body.vx * seconds
             body.y += body.vy * seconds

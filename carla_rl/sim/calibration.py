@@ -66,7 +66,10 @@ CHECK = (  # driven too, and never fitted
 
 def _starts(speeds: Sequence[float]) -> np.ndarray:
     starts = np.zeros((len(speeds), 1), START)
-    starts["x"], starts["y"], starts["kind"], starts["speed"][:, 0] = 30.0, 2.0, Kind.VEHICLE, speeds
+    starts["x"] = 30.0
+    starts["y"] = 2.0
+    starts["kind"] = Kind.VEHICLE
+    starts["speed"][:, 0] = speeds
     return starts
 
 
@@ -91,17 +94,18 @@ class Record:
     """What a car did in some trials, for the built-in car to be held against."""
 
     def __init__(self, town: Town, trials: Sequence[Trial], measured: Sequence[np.ndarray]) -> None:
-        self._simulator, self._speeds = BuiltinSimulator(town, len(trials)), [each[0, 0] for each in measured]
+        self._simulator = BuiltinSimulator(town, len(trials))
+        self._speeds = [each[0, 0] for each in measured]
         steps = max(len(trial.controls) for trial in trials)
-        self._controls, self._measured = np.zeros((steps, len(trials), 2)), np.full((steps, len(trials), 2), np.nan)
+        self._controls = np.zeros((steps, len(trials), 2))
+        self._measured = np.full((steps, len(trials), 2), np.nan)
         for i, (trial, each) in enumerate(zip(trials, measured, strict=True)):
-            self._controls[: len(trial.controls), i], self._measured[: len(trial.controls), i] = (
-                trial.controls,
-                each[1:],
-            )
+            self._controls[: len(trial.controls), i] = trial.controls
+            self._measured[: len(trial.controls), i] = each[1:]
 
     def _misses(self, traits: np.ndarray) -> np.ndarray:
-        simulator, worlds = self._simulator, np.arange(len(self._speeds))
+        simulator = self._simulator
+        worlds = np.arange(len(self._speeds))
         simulator.place(worlds, _starts(self._speeds))
         simulator.set_cars(worlds, traits)
         misses = np.array([_step(simulator, controls) for controls in self._controls]) - self._measured

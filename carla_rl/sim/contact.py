@@ -25,10 +25,13 @@ def _ground(
 ) -> np.ndarray:
     found = np.full((len(bodies), 2), np.nan)
     for i in range(len(bodies)):
-        body, best = bodies[i], np.inf
+        body = bodies[i]
+        best = np.inf
         for k in range(slices[i, 0], slices[i, 1]):
-            a, b = points[pieces[k]], points[pieces[k] + 1]
-            dx, dy = b.x - a.x, b.y - a.y
+            a = points[pieces[k]]
+            b = points[pieces[k] + 1]
+            dx = b.x - a.x
+            dy = b.y - a.y
             squared = dx * dx + dy * dy + 1e-9
             share = min(max(((body.x - a.x) * dx + (body.y - a.y) * dy) / squared, 0.0), 1.0)
             z = a.z + share * (b.z - a.z)
@@ -74,8 +77,12 @@ def _first_overlap(bodies: np.ndarray, slot: int) -> int:
 @kernel
 def _apart(a: Any, b: Any) -> bool:
     """Whether one of a's two axes separates the boxes."""
-    dx, dy, cos, sin = b.x - a.x, b.y - a.y, math.cos(a.yaw), math.sin(a.yaw)
-    along, across = abs(math.cos(b.yaw - a.yaw)), abs(math.sin(b.yaw - a.yaw))
+    dx = b.x - a.x
+    dy = b.y - a.y
+    cos = math.cos(a.yaw)
+    sin = math.sin(a.yaw)
+    along = abs(math.cos(b.yaw - a.yaw))
+    across = abs(math.sin(b.yaw - a.yaw))
     return (
         abs(dx * cos + dy * sin) > a.half_length + b.half_length * along + b.half_width * across
         or abs(dy * cos - dx * sin) > a.half_width + b.half_length * across + b.half_width * along

@@ -13,7 +13,10 @@ class MultiEgoSimulator:
     placed together, and the first always has a car."""
 
     def __init__(self, inner: Simulator, num_agents: int) -> None:
-        self._inner, self._seats, self.name, self.town = inner, num_agents, inner.name, inner.town
+        self._inner = inner
+        self._seats = num_agents
+        self.name = inner.name
+        self.town = inner.town
         worlds, slots = inner.scene.bodies.shape
         self.scene = Scene.empty(inner.town, worlds * num_agents, slots)
         self._views = np.array(
@@ -21,7 +24,8 @@ class MultiEgoSimulator:
         )
 
     def place(self, worlds: np.ndarray, starts: np.ndarray, lights: np.ndarray | None = None) -> np.ndarray:
-        shared, starts = worlds[:: self._seats] // self._seats, starts.reshape(-1, self._seats)
+        shared = worlds[:: self._seats] // self._seats
+        starts = starts.reshape(-1, self._seats)
         placed = self._inner.place(shared, starts)
         self._report()
         complete = (self._inner.scene.bodies["kind"][shared, : self._seats] == starts["kind"]).all(1)
@@ -51,7 +55,8 @@ class MultiEgoSimulator:
         self._inner.set_weather(sky)
 
     def state(self) -> list[np.ndarray] | None:
-        state, scene = self._inner.state(), self._inner.scene
+        state = self._inner.state()
+        scene = self._inner.scene
         return state and [*state, scene.bodies, scene.collided]
 
     def close(self) -> None:

@@ -16,11 +16,14 @@ from carla_rl.roads.town import Signal, Surface, Town
 from carla_rl.sim.scene import WALKER_EXTENTS, Kind, Light
 from carla_rl.sim.settings import CameraConfig
 
-NEAR, FAR = 0.05, 120.0
+NEAR = 0.05
+FAR = 120.0
 LAMP_BEYOND = 6.0  # a light hangs over its lane, this far past the stop line
 SMOOTHED = 200 * 200  # pictures of up to this many pixels take four samples in each
 SKY, GRASS, PAVEMENT, SHOULDER, ASPHALT, WHITE, YELLOW, LAMP = range(8)  # from LAMP on, one for each Light
-CAR, GLASS, WALKER = LAMP + 4, LAMP + 5, LAMP + 6
+CAR = LAMP + 4
+GLASS = LAMP + 5
+WALKER = LAMP + 6
 _COLOURS = np.array(
     [
         *((110, 160, 230), (86, 122, 72), (168, 164, 156), (104, 104, 108), (72, 73, 78), (236, 236, 236)),
@@ -59,7 +62,8 @@ def frame(location: Sequence[float], pitch: float, yaw: float, roll: float = 0.0
 
 class Perspective:
     def __init__(self, town: Town) -> None:
-        self._stops, layers = town.stop_lines, []
+        self._stops = town.stop_lines
+        layers = []
         # Each layer lies a little above the one that it covers.
         for surface, colour in ((Surface.SIDEWALK, PAVEMENT), (Surface.PAVED, SHOULDER), (Surface.DRIVING, ASPHALT)):
             pieces = town.pieces(surface)
@@ -84,7 +88,8 @@ class Perspective:
         air: Air = CLEAR,
     ) -> np.ndarray:
         """uint8 (height, width, 3) in RGB. `pose` is a `frame`, `size` the width and height, and `fov` in degrees."""
-        (width, height), samples = size, 1 + (size[0] * size[1] <= SMOOTHED)
+        (width, height) = size
+        samples = 1 + (size[0] * size[1] <= SMOOTHED)
         paints, nearness = (np.zeros((samples * height, samples * width), kind) for kind in (np.uint8, np.float32))
         focal = samples * width / 2 / math.tan(math.radians(fov) / 2)
         first, end = self._grid.near(pose[:1, 3].copy(), pose[1:2, 3].copy())[0]
@@ -135,36 +140,38 @@ def _boxes(
     """The faces of the road users and the lamps in range, and their paints."""
     boxes = [(0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0)][:0]  # x, y, bottom, top, yaw, slope, half sizes, paint
     for body in bodies:
-        x, y, z, yaw, slope, length, width = (
-            body.x,
-            body.y,
-            body.z,
-            body.yaw,
-            body.slope,
-            body.half_length,
-            body.half_width,
-        )
+        x = body.x
+        y = body.y
+        z = body.z
+        yaw = body.yaw
+        slope = body.slope
+        length = body.half_length
+        width = body.half_width
         if body.kind == vehicle:
             boxes.append((x, y, z + 0.15, z + 0.95, yaw, slope, length, 0.9 * width, CAR))
             boxes.append((x, y, z + 0.95, z + 1.45, yaw, slope, 0.45 * length, 0.8 * width, GLASS))
         elif body.kind == walker:
             boxes.append((x, y, z, z + walker_height, yaw, 0.0, length, width, WALKER))
     for line, stop in enumerate(stops):
-        cos, sin = math.cos(stop.yaw), math.sin(stop.yaw)
-        x, y = stop.x + LAMP_BEYOND * cos, stop.y + LAMP_BEYOND * sin
+        cos = math.cos(stop.yaw)
+        sin = math.sin(stop.yaw)
+        x = stop.x + LAMP_BEYOND * cos
+        y = stop.y + LAMP_BEYOND * sin
         faces_us = cos * (x - pose[0, 3]) + sin * (y - pose[1, 3]) > abs(
             cos * (y - pose[1, 3]) - sin * (x - pose[0, 3])
         )
         if stop.kind == light and lights[line] < off and faces_us:
             boxes.append((x, y, stop.z + 4, stop.z + 4.8, stop.yaw, 0.0, 0.1, 0.4, LAMP + lights[line]))
     boxes = [box for box in boxes if math.hypot(box[0] - pose[0, 3], box[1] - pose[1, 3]) < FAR]
-    quads, paints = np.empty((len(boxes) * len(_FACES), 4, 3)), np.empty(len(boxes) * len(_FACES), np.int64)
+    quads = np.empty((len(boxes) * len(_FACES), 4, 3))
+    paints = np.empty(len(boxes) * len(_FACES), np.int64)
     for number, (x, y, bottom, top, yaw, slope, length, width, paint) in enumerate(boxes):
         for face in range(len(_FACES)):
             row = number * len(_FACES) + face
             paints[row] = len(SHADES) * paint + (face + 1) // 2
             for corner, bits in enumerate(_FACES[face]):
-                ahead, right = length if bits & 1 else -length, width if bits & 2 else -width
+                ahead = length if bits & 1 else -length
+                right = width if bits & 2 else -width
                 quads[row, corner, 0] = x + ahead * math.cos(yaw) - right * math.sin(yaw)
                 quads[row, corner, 1] = y + ahead * math.sin(yaw) + right * math.cos(yaw)
                 quads[row, corner, 2] = (top if bits & 4 else bottom) + ahead * slope
@@ -182,34 +189,50 @@ def _fill(
     chosen: np.ndarray,
 ) -> None:
     """Paints quadrilaterals wherever they are the nearest so far. Nearness is 1 / depth, linear over a flat shape."""
-    (height, width), seen, outline = paints.shape, np.empty((4, 3)), np.empty((8, 2))
+    (height, width) = paints.shape
+    seen = np.empty((4, 3))
+    outline = np.empty((8, 2))
     for quad in chosen:
         count = _project(quads, quad, pose, focal, width, height, seen, outline)
         if count < 3:
             continue
-        ax, ay, az = seen[2, 0] - seen[0, 0], seen[2, 1] - seen[0, 1], seen[2, 2] - seen[0, 2]
-        bx, by, bz = seen[3, 0] - seen[1, 0], seen[3, 1] - seen[1, 1], seen[3, 2] - seen[1, 2]
-        nx, ny, nz = ay * bz - az * by, az * bx - ax * bz, ax * by - ay * bx
+        ax = seen[2, 0] - seen[0, 0]
+        ay = seen[2, 1] - seen[0, 1]
+        az = seen[2, 2] - seen[0, 2]
+        bx = seen[3, 0] - seen[1, 0]
+        by = seen[3, 1] - seen[1, 1]
+        bz = seen[3, 2] - seen[1, 2]
+        nx = ay * bz - az * by
+        ny = az * bx - ax * bz
+        nz = ax * by - ay * bx
         distance = nx * seen[0, 0] + ny * seen[0, 1] + nz * seen[0, 2]
         if distance == 0:  # seen edge on
             continue
-        top, bottom = np.inf, -np.inf
+        top = np.inf
+        bottom = -np.inf
         for corner in range(count):
-            top, bottom = min(top, outline[corner, 1]), max(bottom, outline[corner, 1])
+            top = min(top, outline[corner, 1])
+            bottom = max(bottom, outline[corner, 1])
         for row in range(math.ceil(min(max(top, 0.0), height)), math.ceil(min(max(bottom, 0.0), height))):
-            left, right = np.inf, -np.inf
+            left = np.inf
+            right = -np.inf
             for corner in range(count):
                 before = corner - 1 if corner else count - 1
-                x0, y0, x1, y1 = outline[before, 0], outline[before, 1], outline[corner, 0], outline[corner, 1]
+                x0 = outline[before, 0]
+                y0 = outline[before, 1]
+                x1 = outline[corner, 0]
+                y1 = outline[corner, 1]
                 if (y0 <= row) != (y1 <= row):
                     x = x0 + (row - y0) / (y1 - y0) * (x1 - x0)
-                    left, right = min(left, x), max(right, x)
+                    left = min(left, x)
+                    right = max(right, x)
             step = ny / focal / distance
             start = (nx + nz * (height / 2 - 0.5 - row) / focal) / distance + step * (0.5 - width / 2)
             for column in range(math.ceil(min(max(left, 0.0), width)), math.ceil(min(max(right, 0.0), width))):
                 near = start + step * column
                 if near > nearness[row, column]:
-                    nearness[row, column], paints[row, column] = near, own[quad]
+                    nearness[row, column] = near
+                    paints[row, column] = own[quad]
 
 
 @inner
@@ -226,7 +249,8 @@ def _project(
     """Fills `seen` with the corners in the camera's frame, and `outline` with the columns and rows of the part that is
     in front of it. Returns how many corners that has."""
     for corner in range(4):
-        x, y = quads[quad, corner, 0] - pose[0, 3], quads[quad, corner, 1] - pose[1, 3]
+        x = quads[quad, corner, 0] - pose[0, 3]
+        y = quads[quad, corner, 1] - pose[1, 3]
         if corner == 0 and x * x + y * y > FAR * FAR:
             return 0
         for axis in range(3):
@@ -258,14 +282,16 @@ def _develop(
     visibility: float,
 ) -> None:
     """Turns paints into colours. What has none is sky above the horizon and grass below, and pales towards it."""
-    (height, width), samples = paints.shape, len(paints) // len(picture)
+    (height, width) = paints.shape
+    samples = len(paints) // len(picture)
     for y in range(len(picture)):
         for x in range(picture.shape[1]):
             red = green = blue = 0.0
             for row in range(y * samples, (y + 1) * samples):
                 level = pose[2, 0] + pose[2, 2] * (height / 2 - 0.5 - row) / focal
                 for column in range(x * samples, (x + 1) * samples):
-                    paint, near = int(paints[row, column]), float(nearness[row, column])
+                    paint = int(paints[row, column])
+                    near = float(nearness[row, column])
                     if not paint:
                         rise = level + pose[2, 1] * (column + 0.5 - width / 2) / focal
                         paint, near = (SKY, 0.02 * rise) if rise > 0 else (GRASS * len(SHADES), -0.5 * rise)
@@ -274,4 +300,6 @@ def _develop(
                     green += colours[paint, 1] + pale * (haze[1] - colours[paint, 1])
                     blue += colours[paint, 2] + pale * (haze[2] - colours[paint, 2])
             share = 1 / (samples * samples)
-            picture[y, x, 0], picture[y, x, 1], picture[y, x, 2] = red * share, green * share, blue * share
+            picture[y, x, 0] = red * share
+            picture[y, x, 1] = green * share
+            picture[y, x, 2] = blue * share

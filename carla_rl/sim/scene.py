@@ -50,7 +50,8 @@ def bodies_at(starts: np.ndarray) -> np.ndarray:
     bodies = np.zeros(starts.shape, BODY)
     for field in (*POSE, "kind"):
         bodies[field] = starts[field]
-    bodies["vx"], bodies["vy"] = starts["speed"] * np.cos(starts["yaw"]), starts["speed"] * np.sin(starts["yaw"])
+    bodies["vx"] = starts["speed"] * np.cos(starts["yaw"])
+    bodies["vy"] = starts["speed"] * np.sin(starts["yaw"])
     walks = starts["kind"] == Kind.WALKER
     for axis, field in enumerate(("half_length", "half_width")):
         bodies[field] = np.where(walks, WALKER_EXTENTS[axis], CAR_EXTENTS[axis])

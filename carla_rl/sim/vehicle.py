@@ -68,7 +68,8 @@ def measuring_time(pedal: float) -> float:
 
 def _response() -> np.ndarray:
     """Acceleration by pedal (rows, as in MEASURED) and by speed (columns, 1 m/s apart)."""
-    speeds, rows = np.arange(61.0), []
+    speeds = np.arange(61.0)
+    rows = []
     for pedal, means in MEASURED.items():
         # A mean over a time belongs to the speed half-way through it, not to the speed at its start.
         half = measuring_time(pedal) / 2
@@ -125,19 +126,23 @@ def _acceleration(pedal: float, speed: float, pedals: np.ndarray, table: np.ndar
     row = 0
     while row < len(pedals) - 2 and pedal > pedals[row + 1]:
         row += 1
-    low, high = _between(table, row, speed), _between(table, row + 1, speed)
+    low = _between(table, row, speed)
+    high = _between(table, row + 1, speed)
     return low + (pedal - pedals[row]) / (pedals[row + 1] - pedals[row]) * (high - low)
 
 
 @inner
 def _response_of(car: Any, dt: float, pedals: np.ndarray, table: np.ndarray) -> float:
     """The acceleration of this car over the next tick, in which it may also change gear."""
-    pedal, speed = -car.brake if car.brake > 0 else car.throttle, abs(car.speed)
-    acceleration, coasting = _acceleration(pedal, speed, pedals, table), _between(table, COASTING, speed)
+    pedal = -car.brake if car.brake > 0 else car.throttle
+    speed = abs(car.speed)
+    acceleration = _acceleration(pedal, speed, pedals, table)
+    coasting = _between(table, COASTING, speed)
     gain = car.more_throttle if pedal > 0 else car.more_brake
     acceleration += car.more_drag * coasting + gain * (acceleration - coasting)
     if car.more_shift_gap > 0:
-        gear, pace = max(int(car.gear), 1), speed / (1 + car.more_gearing)
+        gear = max(int(car.gear), 1)
+        pace = speed / (1 + car.more_gearing)
         while gear <= len(SHIFT_SPEEDS) and pace > SHIFT_SPEEDS[gear - 1]:
             gear += 1
         while gear > 1 and pace < SHIFT_DOWN * SHIFT_SPEEDS[gear - 2]:
@@ -163,7 +168,8 @@ def _steering_angle(speed: float) -> float:
 def _invert(wanted: np.ndarray, speed: np.ndarray, pedals: np.ndarray, table: np.ndarray) -> np.ndarray:
     found = np.empty(len(wanted))
     for i in range(len(wanted)):
-        row, above = 0, _between(table, 0, abs(speed[i]))
+        row = 0
+        above = _between(table, 0, abs(speed[i]))
         below = above
         while row < len(pedals) - 1 and above < wanted[i]:
             row, below, above = row + 1, above, _between(table, row + 1, abs(speed[i]))
@@ -178,11 +184,13 @@ def _drive(
 ) -> None:
     usual = 1 - math.exp(-dt / STEERING_LAG)
     for i in range(len(bodies)):
-        body, car = bodies[i], motions[i]
+        body = bodies[i]
+        car = motions[i]
         if car.gear_sign == 0:  # not a car
             continue
         settling = 1 - math.exp(-dt / (STEERING_LAG + car.more_steering_lag)) if car.more_steering_lag else usual
-        cos, sin = math.cos(body.yaw), math.sin(body.yaw)
+        cos = math.cos(body.yaw)
+        sin = math.sin(body.yaw)
         for _ in range(ticks):
             before = car.speed
             acceleration = _response_of(car, dt, pedals, table)
@@ -202,7 +210,8 @@ def _drive(
             half_turn = complex(math.cos(turn / 2), math.sin(turn / 2))
             midway = complex(cos, sin) * half_turn
             moved = speed * dt * midway + REAR_AXLE * (midway * half_turn - complex(cos, sin))
-            cos, sin = (midway * half_turn).real, (midway * half_turn).imag
+            cos = (midway * half_turn).real
+            sin = (midway * half_turn).imag
             body.x, body.y, body.yaw = body.x + moved.real, body.y + moved.imag, body.yaw + turn
         if abs(body.yaw) >= math.pi:
             body.yaw = (body.yaw + math.pi) % (2 * math.pi) - math.pi

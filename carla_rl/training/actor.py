@@ -36,8 +36,13 @@ class ActorContext(Protocol):
 
 class Actor:
     def __init__(self, run: ActorContext, index: int, shard: Shard) -> None:
-        self._run, self._index, self._shard, self._plan = run, index, shard, run.plan
-        self._network, self._version, self._updates = blank_network(self._plan.policy_spec), 0, 0
+        self._run = run
+        self._index = index
+        self._shard = shard
+        self._plan = run.plan
+        self._network = blank_network(self._plan.policy_spec)
+        self._version = 0
+        self._updates = 0
         self._env: Vector | None = None
         self.metrics: MetricValues = collections.defaultdict(list)
 
@@ -46,7 +51,8 @@ class Actor:
 
     def open(self, state: bytes | None = None) -> Ready:
         """Starts new episodes, or with `state` from `save`, goes on with the ones under way."""
-        plan, self._env = self._plan, self._make_env()
+        plan = self._plan
+        self._env = self._make_env()
         # The head moves on with every start, so a replacement never repeats its predecessor's episodes.
         seed = plan.env_spec.seed(SeedSet.TRAINING, plan.config.seed, stream=self._shard.head * 2**16 + self._index)
         own_seed = int(np.random.default_rng(seed).integers(2**63))
@@ -54,20 +60,23 @@ class Actor:
         first, info = self._env.reset(seed=seed)
         observation = plan.space_spec.pack(first)
         self._history = History(plan.policy_spec.observation.steps_back, observation)
-        self._ended, self._returns = plan.space_spec.inactive_mask(plan.worlds, info), np.zeros(plan.worlds)
+        self._ended = plan.space_spec.inactive_mask(plan.worlds, info)
+        self._returns = np.zeros(plan.worlds)
         if state is None or not self._restore(state):
             self._shard.append(observation)
         return describe(self._env)
 
     def close(self) -> None:
         if self._env is not None:
-            env, self._env = self._env, None
+            env = self._env
+            self._env = None
             env.close()
 
     def step(self) -> None:
         """One decision in every world. If the simulator fails, nothing is stored."""
         assert self._env is not None
-        space_spec, actions = self._plan.space_spec, self._choose()
+        space_spec = self._plan.space_spec
+        actions = self._choose()
         observation, rewards, terminated, truncated, info = self._env.step(space_spec.to_env(actions))
         packed = space_spec.pack(observation)
         # Once in replay, such a value would spoil every resume.
@@ -117,7 +126,8 @@ class Actor:
 
     def _restore(self, data: bytes) -> bool:
         """False if those episodes belong to other routes, another simulator or a release with other arrays."""
-        (raw, notes), state = serialization.decode("actor", data, "the checkpoint"), self._state()
+        (raw, notes) = serialization.decode("actor", data, "the checkpoint")
+        state = self._state()
         if state is None or notes["setting"] != state[2]:
             return False
         for i, array in enumerate(state[0]):

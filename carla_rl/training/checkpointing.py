@@ -15,13 +15,18 @@ from carla_rl.runs.checkpoints import Checkpoint, Checkpoints
 from carla_rl.runs.folder import RunFolder
 from carla_rl.training.shared_state import SharedState
 
-LEARNER, POLICY, ACTOR = "learner.safetensors", "policy.safetensors", "actor-{}.safetensors"
+LEARNER = "learner.safetensors"
+POLICY = "policy.safetensors"
+ACTOR = "actor-{}.safetensors"
 
 
 class Checkpointer:
     def __init__(self, folder: RunFolder, shared: SharedState, say: Callable[[str], None]) -> None:
         """Fills `shared` from the folder's newest checkpoint, if it has one."""
-        self._folder, self._shared, self._say, self._config = folder, shared, say, shared.plan.config
+        self._folder = folder
+        self._shared = shared
+        self._say = say
+        self._config = shared.plan.config
         self.actor_states: list[bytes] = []  # the episodes under way in a serial run
         self.resumed: dict[str, Any] = {}  # that checkpoint's state
         self._checkpoints = Checkpoints(folder.checkpoints, self._config.checkpoint.keep, say)
@@ -36,10 +41,13 @@ class Checkpointer:
             if folder.config.exists():
                 say("The run was stopped before its first checkpoint, so it starts again from step 0.")
             self._write_config()
-        self._saved_at, self._numbered_at = time.monotonic(), shared.replay.steps
+        self._saved_at = time.monotonic()
+        self._numbered_at = shared.replay.steps
 
     def _resume(self, checkpoint: Checkpoint) -> None:
-        shared, state, parts = self._shared, checkpoint.state, checkpoint.parts
+        shared = self._shared
+        state = checkpoint.state
+        parts = checkpoint.parts
         self._check_fit(serialization.decode("policy", parts[POLICY], "the checkpoint")[1])
         exact = self._checkpoints.fill(shared.replay, checkpoint)
         shared.snapshot.publish(parts[LEARNER])
@@ -60,8 +68,10 @@ class Checkpointer:
 
     def _check_fit(self, learnt: dict[str, Any]) -> None:
         """Compares with the checkpoint rather than with config.toml, which may have been edited."""
-        old, new = PolicySpec.from_notes(learnt), self._shared.plan.policy_spec
-        task, wanted = TaskConfig.parse(learnt.get("task", {})), self._config.task or TaskConfig()
+        old = PolicySpec.from_notes(learnt)
+        new = self._shared.plan.policy_spec
+        task = TaskConfig.parse(learnt.get("task", {}))
+        wanted = self._config.task or TaskConfig()
         senses = policy_io_settings(wanted.as_dict())
         for key, before, now in (
             ("algo", old.algo, new.algo),
@@ -105,7 +115,9 @@ class Checkpointer:
         return True
 
     def keep_numbered_policy(self) -> None:
-        every, steps, policy = self._config.checkpoint.snapshot_every, self._shared.replay.steps, self._shared.policy
+        every = self._config.checkpoint.snapshot_every
+        steps = self._shared.replay.steps
+        policy = self._shared.policy
         if every and steps // every > self._numbered_at // every and policy.version:
             self._numbered_at = steps
             write_bytes(self._folder.last.with_stem(f"step-{steps // every * every:09d}"), policy.read()[1])

@@ -38,7 +38,8 @@ class Display:
         try:
             yield
         finally:
-            live, self._live = self._live, None
+            live = self._live
+            self._live = None
             if live is not None:
                 with _outliving_the_terminal():
                     live.stop()

@@ -28,8 +28,12 @@ REPORT_SECONDS = 120.0  # the least time between refreshes of report.html
 
 class Evaluator:
     def __init__(self, shared: SharedState, paths: RunPaths, heartbeat: Heartbeat) -> None:
-        self._shared, self._paths, self._heartbeat, plan = shared, paths, heartbeat, shared.plan
-        self._config, self._seed = plan.config, plan.env_spec.seed(SeedSet.VALIDATION, 0)
+        self._shared = shared
+        self._paths = paths
+        self._heartbeat = heartbeat
+        plan = shared.plan
+        self._config = plan.config
+        self._seed = plan.env_spec.seed(SeedSet.VALIDATION, 0)
         self._suite = make_suite(plan.env_spec, plan.evaluator_server, plan.config.eval.episodes or 1, heartbeat)
         self._reported = time.monotonic()
 
@@ -41,17 +45,18 @@ class Evaluator:
 
     def evaluate(self, final: bool) -> Evaluated:
         """Scores the newest policy on the validation episodes. The final evaluation films the best one instead."""
-        config, remarks = self._config, list[str]()
+        config = self._config
+        remarks = list[str]()
         policy = decode_policy(data := self._shared.policy.read()[1], "the learner's policy")
         algorithm = ALGORITHMS[config.algo](self._shared.plan.policy_spec, config.agent, config.seed)
         algorithm.restore(serialization.decode("learner", self._shared.snapshot.read()[1], "the learner's state")[0])
-        env, count = self._suite.vector_env(), config.eval.bias_episodes
+        env = self._suite.vector_env()
+        count = config.eval.bias_episodes
         bias = measure_bias(algorithm, env, self._seed, count, self._heartbeat) if count else {}
-        step, evaluation = (
-            policy.steps,
-            self._suite.evaluate(lambda env: PolicyWithCritic(policy, algorithm), self._seed),
-        )
-        result, best = {"step": step, **evaluation.scores, **bias}, self._best_so_far(evaluation.config_hash, remarks)
+        step = policy.steps
+        evaluation = self._suite.evaluate(lambda env: PolicyWithCritic(policy, algorithm), self._seed)
+        result = {"step": step, **evaluation.scores, **bias}
+        best = self._best_so_far(evaluation.config_hash, remarks)
         if best is None or _rank(result) > _rank(best):
             # The file holds its own score, so the two cannot part however the run ends.
             arrays, notes = serialization.decode("policy", data, "the learner's policy")
@@ -86,7 +91,8 @@ class Evaluator:
 
     def _film_best(self, step: int, evaluation: EvalResult | None) -> list[Path]:
         """From its stored episodes if there are any, since a server would not repeat them."""
-        count, stem = self._config.eval.final_videos, self._paths.videos / f"best-{step:09d}"
+        count = self._config.eval.final_videos
+        stem = self._paths.videos / f"best-{step:09d}"
         if evaluation is None and self._config.task and self._archive(step).exists():
             from carla_rl.evaluation import videos
 

@@ -26,8 +26,11 @@ PUBLISH_EVERY = {"cpu": 10, "cuda": 50}  # updates; publishing waits for a GPU, 
 class Learner:
     def __init__(self, shared: SharedState, distributed: DistributedContext = SINGLE_LEARNER) -> None:
         """Goes on from the shared snapshot, if there is one."""
-        self._shared, self._leads, plan = shared, distributed.rank == 0, shared.plan
-        config, device = plan.config, torch.device(plan.devices[distributed.rank])
+        self._shared = shared
+        self._leads = distributed.rank == 0
+        plan = shared.plan
+        config = plan.config
+        device = torch.device(plan.devices[distributed.rank])
         self.algorithm = ALGORITHMS[config.algo](plan.policy_spec, config.agent, config.seed, device, distributed)
         self.algorithm.accelerate()
         self._loader = self._make_loader(device, distributed)
@@ -50,13 +53,13 @@ class Learner:
             shared.updates = self.algorithm.updates
 
     def _make_loader(self, device: torch.device, distributed: DistributedContext) -> BatchLoader | RolloutLoader:
-        replay, plan, config = self._shared.replay, self._shared.plan, self._shared.plan.config
+        replay = self._shared.replay
+        plan = self._shared.plan
+        config = self._shared.plan.config
         if isinstance(self.algorithm, PPO):
             return RolloutLoader(replay, self.algorithm, config.seed)
-        sampler, ahead = (
-            make_sampler(config.algo, config.agent, plan.env_spec.goal_reward_fn),
-            device.type == "cuda" and not config.serial,
-        )
+        sampler = make_sampler(config.algo, config.agent, plan.env_spec.goal_reward_fn)
+        ahead = device.type == "cuda" and not config.serial
         return BatchLoader(
             replay,
             sampler,
@@ -91,7 +94,8 @@ class Learner:
         """Like `snapshot`, it does nothing in the middle of an on-policy round."""
         if not self._loader.settled:
             return
-        plan, algorithm = self._shared.plan, self.algorithm
+        plan = self._shared.plan
+        algorithm = self.algorithm
         self._check_finite([*self._scalars.values(), *algorithm.parameters()])
         for name, value in self._scalars.items():
             self.metrics[name].append(value.item())

@@ -26,7 +26,10 @@ REPORT_SECONDS = 2.0
 class RunLogger:
     def __init__(self, folder: RunFolder, shared: SharedState, display: Display) -> None:
         """Fills `shared` from the folder's newest checkpoint, if it has one."""
-        self.shared, self.paths, self._folder, self._display = shared, RunPaths(folder.path), folder, display
+        self.shared = shared
+        self.paths = RunPaths(folder.path)
+        self._folder = folder
+        self._display = display
         self._config = shared.plan.config
         self.processes: list[dict[str, Any]] = []
         self.evaluated_at_end = False
@@ -40,8 +43,10 @@ class RunLogger:
         }
         self._pending: MetricValues = collections.defaultdict(list)
         self._announced: set[Ready | str] = set()
-        self.checkpointer, self._versions = Checkpointer(folder, shared, self.say), package_versions()
-        self._evaluated_at, self._steps_at_start = self.checkpointer.resumed.get("evaluated_at", 0), shared.replay.steps
+        self.checkpointer = Checkpointer(folder, shared, self.say)
+        self._versions = package_versions()
+        self._evaluated_at = self.checkpointer.resumed.get("evaluated_at", 0)
+        self._steps_at_start = shared.replay.steps
         if self.checkpointer.resumed:
             recorded = {
                 **self.checkpointer.resumed["record"],
@@ -95,7 +100,8 @@ class RunLogger:
                 self._record["towns"][message.town] = message.digest
                 self.say(f"Driving in {message.town} on the {SIMULATORS[message.simulator]}.")
         elif isinstance(message, Evaluated):
-            result, self._record["best"] = message.result, message.best
+            result = message.result
+            self._record["best"] = message.best
             self.evaluated_at_end = message.final
             if result != self._display.scores:  # a late scheduled evaluation can meet the final policy
                 self._display.scores = result
@@ -122,7 +128,8 @@ class RunLogger:
     @property
     def evaluation_is_due(self) -> bool:
         """Those that fall due while the evaluator is busy become one."""
-        every, steps = self._config.eval.every or 1, self.shared.replay.steps
+        every = self._config.eval.every or 1
+        steps = self.shared.replay.steps
         ending = steps >= (self._config.steps or steps + 1)  # the final evaluation follows
         return steps // every > self._evaluated_at // every and self.shared.updates > 0 and not ending
 
@@ -132,11 +139,13 @@ class RunLogger:
     def report(self, now: bool = False) -> None:
         """Every few seconds, adds a point to the curves and refreshes run.json and the display."""
         self.checkpointer.keep_numbered_policy()
-        shared, (then, steps_then, updates_then) = self.shared, self._reported
+        shared = self.shared
+        (then, steps_then, updates_then) = self._reported
         passed = time.monotonic() - then
         if passed < REPORT_SECONDS and not now:
             return
-        steps, updates = shared.replay.steps, shared.updates
+        steps = shared.replay.steps
+        updates = shared.updates
         self._reported = (then + passed, steps, updates)
         row = {
             "step": steps,
@@ -154,7 +163,8 @@ class RunLogger:
         self.write_record("running")
 
     def write_record(self, status: str, message: str | None = None) -> None:
-        shared, config = self.shared, self._config
+        shared = self.shared
+        config = self._config
         for part in self._record["parts"].values() if status != "running" else ():
             part["state"] = "stopped"
         self._folder.write_record(

@@ -44,7 +44,8 @@ class SharedState:
         self._counter.bytes.view(np.int64)[0] = count
 
     def updates_for(self, steps: int) -> int:
-        config, (first_step, first_update) = self.plan.config, self.origin
+        config = self.plan.config
+        (first_step, first_update) = self.origin
         steps = min(steps, config.steps or steps)
         return first_update + int(max(steps - first_step, 0) / (config.collect.steps_per_update or 1))
 
@@ -77,7 +78,8 @@ class SharedState:
 
     @property
     def update_is_due(self) -> bool:
-        steps, (first_step, first_update) = self.replay.steps, self.origin
+        steps = self.replay.steps
+        (first_step, first_update) = self.origin
         wanted = self.updates_for(steps)
         if not self._all_collected(steps):
             wanted = max(
@@ -92,7 +94,8 @@ class SharedState:
     @property
     def progress(self) -> float:
         """From 0 to 1: through the step budget and its updates, or through the time, whichever is further on."""
-        budget, share = self.plan.config.steps, 0.0
+        budget = self.plan.config.steps
+        share = 0.0
         if budget:
             share = min(self.updates / max(self.updates_for(budget), 1), self.replay.steps / budget)
         return min(max(share, self._share_of_time), 1.0)

@@ -133,7 +133,9 @@ def _introduction(plan: Plan, path: Path) -> str:
 
 
 def _conclusion(logger: RunLogger) -> str:
-    best, shared, paths = logger.best, logger.shared, logger.paths
+    best = logger.best
+    shared = logger.shared
+    paths = logger.paths
     assert best is not None
     lines = [
         f"Finished {shared.replay.steps:,} steps and {shared.updates:,} updates in {clock(shared.seconds)}"

@@ -23,7 +23,10 @@ from carla_rl.agents.networks.inputs import Inputs
 from carla_rl.agents.replay.buffer import Transitions
 from carla_rl.agents.spaces import Field
 
-COUNT, GAMMA, ALPHA, SCALE = 64, 0.9, 0.3, 2.0
+COUNT = 64
+GAMMA = 0.9
+ALPHA = 0.3
+SCALE = 2.0
 
 
 def prepared(algo, **changes):
@@ -38,12 +41,14 @@ def prepared(algo, **changes):
     return made
 
 
-NOISE, Z = torch.linspace(-3.5, 3.5, COUNT)[:, None], torch.linspace(4, -4, COUNT)
+NOISE = torch.linspace(-3.5, 3.5, COUNT)[:, None]
+Z = torch.linspace(4, -4, COUNT)
 
 
 def gaussian(actor, state, bound=math.inf):
     mean, raw = actor.layers(state).chunk(2, 1)
-    std, noise = (-5 + 6 * torch.sigmoid(raw + 1)).exp(), NOISE.clamp(-bound, bound)
+    std = (-5 + 6 * torch.sigmoid(raw + 1)).exp()
+    noise = NOISE.clamp(-bound, bound)
     u = (mean + std * noise).double()
     density = (-(noise**2) / 2).exp() / (std * math.sqrt(2 * math.pi)) * u.cosh() ** 2
     return u.tanh().float(), density.log()[:, 0].float()
@@ -68,7 +73,8 @@ def critic_gradients(algo, old, transitions, adaptive):
         action, log_prob = gaussian(old.target_policy.actor, following, 3 if algo == "dsac-v1" else math.inf)
     else:
         smoothing = 0 if algo == "ddpg" else (0.2 * NOISE).clamp(-0.5, 0.5)
-        action, log_prob = (old.target_policy.actor.layers(following).tanh() + smoothing).clamp(-1, 1), 0
+        action = (old.target_policy.actor.layers(following).tanh() + smoothing).clamp(-1, 1)
+        log_prob = 0
     ahead = old.target_critics(following, action)
 
     if algo in ("sac", "single-q-sac", "td3", "ddpg"):
@@ -91,7 +97,8 @@ def critic_gradients(algo, old, transitions, adaptive):
     y_z = y_q + discount * Z.clamp(-3, 3) * lower[:, 1].exp().log1p()
     sigma = out[:, :, 1].exp().log1p()
     m = sigma.mean(1, keepdim=True)
-    w, e = (m**2 / (sigma**2 + 0.1)).clamp(0.1, 10), (y_z - q).clamp(-3 * m, 3 * m)
+    w = (m**2 / (sigma**2 + 0.1)).clamp(0.1, 10)
+    e = (y_z - q).clamp(-3 * m, 3 * m)
     return torch.stack(
         [-w * (y_q - q).clamp(-50, 50), -w * (e**2 - sigma**2) / (sigma + 0.1) * out[:, :, 1].sigmoid()], 2
     )
@@ -108,17 +115,16 @@ def test_gradients_are_those_derived_by_hand(algo, adaptive):
     """The gradient of a last layer's bias is the batch's mean gradient with respect to that output."""
     old, new = (prepared(algo, adaptive_bound=adaptive) for _ in range(2))
     rng = np.random.default_rng(0)
-    transitions, weight = random_transitions(FLAT, rng, COUNT), rng.random(COUNT)
+    transitions = random_transitions(FLAT, rng, COUNT)
+    weight = rng.random(COUNT)
     new.learn(batch_for(new, transitions, weight), 0.0)
 
     expected = critic_gradients(algo, old, transitions, adaptive) * torch.tensor(weight).float()[:, None]
     assert len(expected) == (2 if algo in ("dsac", "sac", "double-q-sac", "td3") else 1)
     assert torch.allclose(new.critics.biases[-1].grad[:, 0], expected.mean(1), rtol=1e-3, atol=1e-4)
 
-    state, actors = (
-        torch.from_numpy(transitions.observation["observation"]),
-        [(old.policy.actor, new.policy.actor, None)],
-    )
+    state = torch.from_numpy(transitions.observation["observation"])
+    actors = [(old.policy.actor, new.policy.actor, None)]
     if algo == "double-q-sac":
         actors = [(*actors[0][:2], 0), (old.second_actor, new.second_actor, 1)]
     for before, after, critic in actors:
@@ -147,7 +153,8 @@ def test_dsac_clips_its_weight_and_errors():
 
 @pytest.mark.parametrize("algo", ONE_CAR)
 def test_the_actor_and_all_targets_move_only_at_every_delayed_update(algo):
-    made, rng = prepared(algo, policy_delay=3, tau=0.25), np.random.default_rng(0)
+    made = prepared(algo, policy_delay=3, tau=0.25)
+    rng = np.random.default_rng(0)
     for update in range(4):
         before = {name: value.clone() for name, value in made.state_dict().items()}
         learn(made, random_transitions(FLAT, rng, COUNT))
@@ -160,7 +167,8 @@ def test_the_actor_and_all_targets_move_only_at_every_delayed_update(algo):
 
 @pytest.mark.parametrize(("algo", "deviation"), [("dsac", 0.5), ("dsac", 5.0), ("dsac-v1", 5.0), ("td4", 2.0)])
 def test_a_distributional_critic_recovers_a_known_mean_and_deviation(algo, deviation):
-    made, rng = agent(algo, learning_rate=1e-2, policy_delay=100), np.random.default_rng(0)
+    made = agent(algo, learning_rate=1e-2, policy_delay=100)
+    rng = np.random.default_rng(0)
     for update in range(600):
         learn(made, one_step_episodes(rng, lambda o, a: rng.normal(3, deviation, len(o))), update / 600)
     q, sigma = made.predict(made.critics, torch.linspace(-1, 1, 50)[:, None], torch.zeros(50, 1))
@@ -176,7 +184,8 @@ def test_every_method_learns_a_task_whose_reward_comes_a_step_late(algo, device)
     made = agent(
         algo, space_spec_of(Field("observation", (2,))), device, learning_rate=3e-3, tau=0.1, gamma=0.9, **changes
     )
-    rng, second = np.random.default_rng(0), np.arange(256) % 2 == 1
+    rng = np.random.default_rng(0)
+    second = np.arange(256) % 2 == 1
     for update in range(800):
         cue, action = rng.uniform(-1, 1, (2, 256)).astype("f4")
         states = np.stack([cue, second], 1), np.stack([(action - cue / 2) / 1.5, np.ones(256)], 1)
@@ -188,16 +197,15 @@ def test_every_method_learns_a_task_whose_reward_comes_a_step_late(algo, device)
 
 
 def test_the_temperature_brings_the_entropy_to_its_target():
-    made, rng = agent(learning_rate=1e-2, temperature_learning_rate=0.05, policy_delay=1), np.random.default_rng(0)
+    made = agent(learning_rate=1e-2, temperature_learning_rate=0.05, policy_delay=1)
+    rng = np.random.default_rng(0)
     logs = [learn(made, one_step_episodes(rng, lambda o, a: -((a - o / 2) ** 2)), i / 800) for i in range(800)]
     assert np.mean([each["entropy"].item() for each in logs[-50:]]) == pytest.approx(-1, abs=0.1)
 
 
 def test_a_fixed_temperature_stays_and_rates_are_annealed_by_a_cosine():
-    made, rng = (
-        agent(learning_rate=0.01, final_lr_fraction=0.1, auto_temperature=False, policy_delay=1),
-        np.random.default_rng(0),
-    )
+    made = agent(learning_rate=0.01, final_lr_fraction=0.1, auto_temperature=False, policy_delay=1)
+    rng = np.random.default_rng(0)
     for progress in (0, 0.25, 1):
         assert learn(made, one_step_episodes(rng, lambda o, a: o), progress)["alpha"].item() == pytest.approx(0.1)
         expected = 0.001 + 0.009 * (1 + math.cos(math.pi * progress)) / 2

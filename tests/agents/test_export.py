@@ -30,7 +30,8 @@ def untrained(space_spec, algo="dsac", **senses):
 
 def test_a_run_is_exported_and_other_files_are_left_alone(finished_run, tmp_path):
     assert support.command("export", finished_run, "--onnx", tmp_path / "a b.onnx").stderr == ""
-    policy, session = carla_rl.load_policy(finished_run), onnxruntime.InferenceSession(tmp_path / "a b.onnx")
+    policy = carla_rl.load_policy(finished_run)
+    session = onnxruntime.InferenceSession(tmp_path / "a b.onnx")
     seen = np.array(support.drive(gym.make("CarlaRL/Straight-v0", obs="vector"), policy, 0)[0])
     assert np.abs(session.run(["action"], {"observation": seen})[0] - policy(seen)).max() < 1e-4
     with pytest.raises(CarlaRLError, match=r"is no \.onnx file"):
@@ -38,8 +39,10 @@ def test_a_run_is_exported_and_other_files_are_left_alone(finished_run, tmp_path
 
 
 def test_the_view_goes_in_raw():
-    policy, envs = untrained(TaskEnvSpec(load_task("Town")).space_spec()), gym.make_vec("CarlaRL/Town-v0", 9)
-    session, seen = onnxruntime.InferenceSession(to_onnx(policy)), envs.reset(seed=0)[0]
+    policy = untrained(TaskEnvSpec(load_task("Town")).space_spec())
+    envs = gym.make_vec("CarlaRL/Town-v0", 9)
+    session = onnxruntime.InferenceSession(to_onnx(policy))
+    seen = envs.reset(seed=0)[0]
     assert policy(seen).std(0).min() > 1e-3
     for rows in (np.s_[:1], np.s_[:]):
         batch = {key: value[rows] for key, value in seen.items()}
@@ -53,7 +56,8 @@ def test_history_normalising_and_action_bounds_are_inside(with_numbers):
     space_spec = SpaceSpec.of(space, spaces.Box(np.float32([0, -3]), np.float32([5, -1])), {})
     policy = untrained(space_spec, "td3", history=3, spacing="doubling", normalise=True)
     policy._network.encoder.normaliser.moments += torch.tensor([[1.0], [20.0]])
-    session, seen = onnxruntime.InferenceSession(to_onnx(policy)), [space.sample() for _ in range(6)]
+    session = onnxruntime.InferenceSession(to_onnx(policy))
+    seen = [space.sample() for _ in range(6)]
     back = json.loads(session.get_modelmeta().custom_metadata_map["carla_rl"])["steps_back"]
     inputs = {key: np.stack([seen[-1 - steps][key] for steps in back])[None] for key in space}
     assert np.abs(session.run(None, inputs)[0] - [policy(each) for each in seen][-1]).max() < 1e-4

@@ -24,7 +24,8 @@ def some(count=16):
 
 @given(st.lists(st.sampled_from([1, 2, 4, 8]), min_size=1, max_size=5), st.integers(0, 1000))
 def test_packing_loses_nothing_on_either_path(bits, seed):
-    rng, field = np.random.default_rng(seed), Field("image", (len(bits), 8, 16), tuple(bits))
+    rng = np.random.default_rng(seed)
+    field = Field("image", (len(bits), 8, 16), tuple(bits))
     top = 2 ** np.array(bits)[:, None, None] - 1
     images = (rng.integers(0, top + 1, (3, *field.shape)) * (255 // top)).astype(np.uint8)
     images[:, rng.random(len(bits)) < 0.3] = 0
@@ -36,10 +37,12 @@ def test_packing_loses_nothing_on_either_path(bits, seed):
 
 @given(st.lists(st.sampled_from([1, 2, 4]), min_size=1, max_size=5), st.sampled_from([16, 48]), st.integers(0, 1000))
 def test_the_convolution_of_packed_frames_is_torchs_and_so_are_its_gradients(bits, filters, seed):
-    rng, field = np.random.default_rng(seed), Field("image", (len(bits), 16, 32), tuple(bits))
+    rng = np.random.default_rng(seed)
+    field = Field("image", (len(bits), 16, 32), tuple(bits))
     packed = rng.integers(0, 256, (3, field.packed_size), np.uint8) * (rng.random((3, field.packed_size)) < 0.3)
     torch.manual_seed(seed)
-    layer, upstream = torch.nn.Conv2d(len(bits), filters, 4, 4), torch.randn(3, filters, 4, 8)
+    layer = torch.nn.Conv2d(len(bits), filters, 4, 4)
+    upstream = torch.randn(3, filters, 4, 8)
     assert sparse_conv.suits(field, filters)
     ours, theirs = (
         (maps, *torch.autograd.grad(maps, [layer.weight, layer.bias], upstream))
@@ -55,13 +58,15 @@ def test_the_encoder_gives_the_same_on_either_path():
     envs = gym.make_vec("CarlaRL/Town-v0", 16)
     space_spec = TaskEnvSpec(envs.core.task).space_spec()
     packed = space_spec.pack(envs.reset(seed=0)[0])
-    encoder, short = agent(space_spec=space_spec).policy.encoder, to_inputs(space_spec, packed, CPU)
+    encoder = agent(space_spec=space_spec).policy.encoder
+    short = to_inputs(space_spec, packed, CPU)
     whole = Inputs((unpack_on_device(space_spec.fields[0], torch.from_numpy(packed["bev"])),), short.numbers)
     assert torch.allclose(encoder(short), encoder(whole), atol=1e-5)
 
 
 def test_normalisation_learns_the_moments_and_travels_with_the_policy():
-    made, rng = agent(observation={"normalise": True}), np.random.default_rng(0)
+    made = agent(observation={"normalise": True})
+    rng = np.random.default_rng(0)
     for _ in range(20):
         transitions = random_transitions(FLAT, rng, 500)
         transitions.observation["observation"][:] = 1000 + 0.1 * transitions.observation["observation"]
@@ -105,7 +110,8 @@ def test_a_snapshot_moves_between_the_cpu_and_the_device_and_goes_on(algo, devic
 @pytest.mark.parametrize("algo", ALGORITHMS)
 def test_an_update_keeps_to_its_device_and_reads_nothing_back(algo, monkeypatch):
     """The meta device has no data, so a stray CPU tensor or `.item()` raises, as it would fail or stall on a GPU."""
-    adam, generator = torch.optim.Adam, torch.Generator
+    adam = torch.optim.Adam
+    generator = torch.Generator
     monkeypatch.setattr(torch.optim, "Adam", lambda parameters, rate, fused: adam(parameters, rate))
     monkeypatch.setattr(torch, "Generator", lambda device: generator())
     made = agent(algo, SEEING, "meta", observation={"normalise": True})
@@ -134,12 +140,11 @@ def test_an_update_never_waits_for_the_gpu(algo):
     "change", [{"precision": "bf16"}, pytest.param({"compile": True}, marks=pytest.mark.slow)], ids=str
 )
 def test_bf16_and_compiling_give_nearly_the_same_updates(change, device):
-    plain, other = (
-        agent("dsac", SEEING, device, precision="fp32"),
-        agent("dsac", SEEING, device, **{"precision": "fp32", **change}),
-    )
+    plain = agent("dsac", SEEING, device, precision="fp32")
+    other = agent("dsac", SEEING, device, **{"precision": "fp32", **change})
     for _ in range(3):
-        expected, found = learn(plain, some()), learn(other, some())
+        expected = learn(plain, some())
+        found = learn(other, some())
         assert found["q"].dtype == torch.float32
         assert found["q"].item() == pytest.approx(expected["q"].item(), abs=0.02)
     assert other.snapshot().keys() == plain.snapshot().keys()

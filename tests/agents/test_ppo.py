@@ -32,10 +32,14 @@ SMALL = [
 
 @given(st.lists(st.tuples(st.integers(1, 6), st.booleans()), min_size=1, max_size=5), st.floats(0, 1))
 def test_advantages_are_the_weighted_n_step_returns_of_each_episode(episodes, smoothing):
-    rng, gamma = np.random.default_rng(0), 0.9
+    rng = np.random.default_rng(0)
+    gamma = 0.9
     made = np.concatenate([[True] * length + [False] for length, _ in episodes])[:-1]
     terminated = np.concatenate([[False] * (length - 1) + [ends, False] for length, ends in episodes])[:-1]
-    reward, values, expected, first = rng.normal(size=len(made)), rng.normal(size=len(made) + 1), [], 0
+    reward = rng.normal(size=len(made))
+    values = rng.normal(size=len(made) + 1)
+    expected = []
+    first = 0
     for length, ends in episodes:
         end = first + length
         for t in range(first, end):
@@ -60,7 +64,8 @@ def test_gradients_are_those_derived_by_hand():
     new.randn = lambda *shape: z[:, None]
     with torch.no_grad():
         mean, raw = old.policy.actor.layers(state[:, None]).unbind(1)
-        std, value = (-5 + 6 * torch.sigmoid(raw + 1)).exp(), old.value(state[:, None])
+        std = (-5 + 6 * torch.sigmoid(raw + 1)).exp()
+        value = old.value(state[:, None])
     density = torch.distributions.Normal(mean, std).log_prob(u) + 2 * u.cosh().log()
     new.learn(Minibatch(Inputs((), state[:, None]), u.tanh()[:, None], density - shift / 3, advantage, target), 0.0)
 
@@ -73,7 +78,8 @@ def test_gradients_are_those_derived_by_hand():
 
 
 def test_rescaling_keeps_the_values():
-    made, states = agent("ppo"), torch.linspace(-1, 1, 9)[:, None]
+    made = agent("ppo")
+    states = torch.linspace(-1, 1, 9)[:, None]
     before = made.value(states)
     made.rescale(torch.tensor([-300.0, -100.0]))
     assert torch.allclose(made.value(states), before, atol=1e-3)
@@ -83,7 +89,8 @@ def test_rescaling_keeps_the_values():
 @pytest.mark.parametrize("device", DEVICES)
 def test_a_round_takes_only_its_own_version_and_bootstraps_truncation_alone(device):
     made = agent("ppo", device=device, gamma=0.5, batch_size=4, ppo={"rollout_steps": 4, "epochs": 1, "gae_lambda": 0})
-    made.updates, made.value = 7, lambda features: features[:, 0]
+    made.updates = 7
+    made.value = lambda features: features[:, 0]
     replay = ReplayBuffer(made.policy_spec.space_spec, 100, 2, 1)
     for shard, first, terminates in zip(replay.shards, (10, 20), (True, False), strict=True):
         for step, version in enumerate([0, 6, 7, 7]):
@@ -106,11 +113,13 @@ def test_actors_wait_for_each_round_and_a_learner_lost_in_one_is_not_missed():
         values = {"algo": "ppo", "task": task, "actors": 2, "device": "cpu", "collect": {"num_envs": 8}, "agent": ppo}
         shared = share(make_plan(Config.parse(values), pytest.fail))
         assert not shared.actors_may_step  # there is no policy yet
-        learner, actors = Learner(shared), [Actor(shared, i, shard) for i, shard in enumerate(shared.replay.shards)]
+        learner = Learner(shared)
+        actors = [Actor(shared, i, shard) for i, shard in enumerate(shared.replay.shards)]
         for actor in actors:
             actor.open()
         for working in (actors, actors[:1], actors[1:]):
-            before, version = shared.replay.steps, shared.policy.version
+            before = shared.replay.steps
+            version = shared.policy.version
             while shared.actors_may_step:
                 assert not shared.update_is_due
                 for actor in working:
@@ -154,7 +163,8 @@ def test_on_servers_it_outlives_an_actor_and_a_learner_and_resumes(lite, trainer
     run.until(lambda: run.record["best"])
     run.process.terminate()
     run.ends_with(143)
-    steps, updates = run.record["steps"], run.record["updates"]
+    steps = run.record["steps"]
+    updates = run.record["updates"]
     further = ["--sim", "builtin", "--learners", 1, "--actors", 3, "--steps", steps + 2000]
     assert f"update {updates:,}," in support.command("train", "--resume", run.out, *further).stdout
     assert run.record["updates"] >= updates + 5 * 6

@@ -56,9 +56,11 @@ def test_replay_holds_exactly_the_newest_linked_transitions(rows, capacity):
 
 @given(links, st.integers(24, 120), st.integers(1, 3), st.integers(1, 4))
 def test_replay_comes_back_from_disk_in_any_shape(tmp_path_factory, rows, capacity, actors, worlds):
-    replay, archive = filled(rows, capacity), ReplayArchive(tmp_path_factory.mktemp("replay"))
+    replay = filled(rows, capacity)
+    archive = ReplayArchive(tmp_path_factory.mktemp("replay"))
     index = archive.save(replay, 1, with_rows=True)
-    same, other = ReplayBuffer(FLAT, capacity, 1, 3), ReplayBuffer(FLAT, 1000, actors, worlds)
+    same = ReplayBuffer(FLAT, capacity, 1, 3)
+    other = ReplayBuffer(FLAT, 1000, actors, worlds)
     assert archive.load(same, index, pytest.fail)
     archive.load(other, index, pytest.fail)
     assert held(same) == held(replay) >= held(other)
@@ -80,7 +82,8 @@ def test_a_transition_takes_less_than_9_kb():
 
 
 def test_a_reader_never_sees_half_of_a_publication():
-    latest, versions = VersionedBuffer(), set()
+    latest = VersionedBuffer()
+    versions = set()
 
     def publish():
         for version in range(1, 400):
@@ -131,7 +134,9 @@ def test_a_step_that_the_simulator_did_not_finish_is_dropped():
 
 @pytest.mark.slow
 def test_no_bad_transition_reaches_replay_under_random_kills():
-    shared, rng, torn_writes = counting_run(actors=2), np.random.default_rng(0), 0
+    shared = counting_run(actors=2)
+    rng = np.random.default_rng(0)
+    torn_writes = 0
     nurses = [
         subprocess.Popen(
             [sys.executable, counting.__file__],

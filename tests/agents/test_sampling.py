@@ -45,10 +45,8 @@ def test_windows_stop_at_both_ends_of_an_episode(lengths, senses, n, capacity):
 @given(senses)
 def test_actors_and_policies_see_the_history_that_replay_gives(senses):
     made = agent(observation=senses.as_dict())
-    policy, history = (
-        Policy(made.policy, made.policy_spec, {}),
-        History(senses.steps_back, {"observation": np.zeros((2, 1), "f4")}),
-    )
+    policy = Policy(made.policy, made.policy_spec, {})
+    history = History(senses.steps_back, {"observation": np.zeros((2, 1), "f4")})
     for step in range(20):
         steps = np.array([step, step % 9])  # the second world starts again
         seen = (steps[:, None] / 10).astype("f4")
@@ -60,7 +58,8 @@ def test_actors_and_policies_see_the_history_that_replay_gives(senses):
 
 
 def test_transitions_are_drawn_by_priority_and_weighted_back():
-    replay, rng = ReplayBuffer(FLAT, 32, 2, 1), np.random.default_rng(0)
+    replay = ReplayBuffer(FLAT, 32, 2, 1)
+    rng = np.random.default_rng(0)
     for number, shard in enumerate(replay.shards):
         write(shard, number, 2)
     priorities = PrioritizedReplay(replay, PriorityConfig(enabled=True, alpha=0.5, beta=0.4))
@@ -79,8 +78,10 @@ def test_transitions_are_drawn_by_priority_and_weighted_back():
 
 
 def test_priorities_follow_the_ring_as_it_wraps():
-    replay, rng = ReplayBuffer(FLAT, 16, 1, 1), np.random.default_rng(0)
-    priorities, stale = PrioritizedReplay(replay, PriorityConfig(enabled=True)), None
+    replay = ReplayBuffer(FLAT, 16, 1, 1)
+    rng = np.random.default_rng(0)
+    priorities = PrioritizedReplay(replay, PriorityConfig(enabled=True))
+    stale = None
     for number in range(12):
         write(replay.shards[0], number, 6)
         drawn, _, cells = priorities.sample(300, rng, ONE_STEP, 0.0)
@@ -93,10 +94,12 @@ def test_priorities_follow_the_ring_as_it_wraps():
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_prefetching_gives_the_same_batches_and_takes_errors_in(device):
-    replay, device = ReplayBuffer(FLAT, 200, 1, 1), torch.device(device)
+    replay = ReplayBuffer(FLAT, 200, 1, 1)
+    device = torch.device(device)
     write(replay.shards[0], 0, 90)
     direct, ahead = (BatchLoader(replay, ONE_STEP, FLAT, AgentConfig(), 16, device, each) for each in (False, True))
-    direct.rng, ahead.rng = np.random.default_rng(0), np.random.default_rng(0)
+    direct.rng = np.random.default_rng(0)
+    ahead.rng = np.random.default_rng(0)
     for _ in range(5):
         assert all(a.equal(b) for a, b in zip(direct.next(0).tensors(), ahead.next(0).tensors(), strict=True))
 

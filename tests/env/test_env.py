@@ -52,7 +52,8 @@ def test_the_native_vector_form_equals_separate_environments(obs):
     separate = gym.make_vec("CarlaRL/Curve-v0", 5, "sync", obs=obs, max_steps=20)
     assert type(native).__name__ == "DrivingVectorEnv"
     assert data_equivalence(native.reset(seed=3)[0], separate.reset(seed=3)[0], exact=True)
-    rng, endings = np.random.default_rng(0), set()
+    rng = np.random.default_rng(0)
+    endings = set()
     for _ in range(120):
         actions = rng.uniform(-1, 1, (5, 2)) * (1, 0.3)
         (*ours, info), (*theirs, their_info) = native.step(actions), separate.step(actions)
@@ -101,7 +102,8 @@ def test_starts_cover_their_ranges_and_no_more():
 
 def test_positive_steer_goes_right_and_errors_are_positive_there():
     _, _, infos = support.drive(straight(spawn={"max_offset": 0, "max_heading": 0}), lambda _: (0.6, 0.2), 0)
-    first, last = infos[0], infos[-1]
+    first = infos[0]
+    last = infos[-1]
     assert last["heading_error"] > 0
     right = (last["y"] - first["y"]) * math.cos(first["yaw"]) - (last["x"] - first["x"]) * math.sin(first["yaw"])
     assert right == pytest.approx(last["lateral_error"], abs=0.01)
@@ -116,7 +118,8 @@ def test_positive_steer_goes_right_and_errors_are_positive_there():
 
 def paced(env, speed, wobble=0.0):
     """Steers like the expert at a speed of its own."""
-    expert, rng = Expert(env), np.random.default_rng(0)
+    expert = Expert(env)
+    rng = np.random.default_rng(0)
     return lambda observation: (0.45 + 0.5 * (speed - 10 * observation[0]), expert()[1] + wobble * rng.normal())
 
 
@@ -140,7 +143,8 @@ def test_the_goal_and_the_time_limit_truncate_and_need_70_percent_coverage():
 def test_crashing_early_and_standing_still_return_less_than_mediocre_driving(task, discount):
     env = gym.make(f"CarlaRL/{task}-v0", mode="eval", obs="vector")
     for seed in range(5):
-        returns, endings = {}, {}
+        returns = {}
+        endings = {}
         drivers = {
             "mediocre": paced(env, 6, wobble=0.15),
             "crash": lambda _: (1, 1),
@@ -148,7 +152,8 @@ def test_crashing_early_and_standing_still_return_less_than_mediocre_driving(tas
         }
         for name, driver in drivers.items():
             _, rewards, infos = support.drive(env, driver, seed)
-            returns[name], endings[name] = np.dot(rewards, discount ** np.arange(len(rewards))), infos[-1]["ending"]
+            returns[name] = np.dot(rewards, discount ** np.arange(len(rewards)))
+            endings[name] = infos[-1]["ending"]
         assert (endings["crash"], endings["stand"]) == ("off_route", "blocked")
         assert max(returns["crash"], returns["stand"]) < returns["mediocre"]
 
@@ -156,8 +161,11 @@ def test_crashing_early_and_standing_still_return_less_than_mediocre_driving(tas
 def with_obstacle(half_size, **changes):
     simulator = BuiltinSimulator(catalog.load("Ring"), worlds=1, spare=1)
     obstacle = simulator.scene.bodies[0, 1]
-    obstacle["kind"], obstacle["half_length"], obstacle["half_width"] = Kind.VEHICLE, half_size, half_size
-    obstacle["x"], obstacle["y"] = 200, 1.75
+    obstacle["kind"] = Kind.VEHICLE
+    obstacle["half_length"] = half_size
+    obstacle["half_width"] = half_size
+    obstacle["x"] = 200
+    obstacle["y"] = 1.75
     route = {"town": "Ring", "start": (100, 1.75, 0), "goal": (300, 1.75, 0)}
     return EnvCore(load_task("Straight", {"listed_routes": [route], **changes}), simulator, evaluating=True)
 
@@ -198,7 +206,8 @@ def test_the_expert_solves_every_task(task, town):
 
 
 def test_straight_cannot_be_passed_without_steering():
-    env, rng = straight(obs="vector"), np.random.default_rng(0)
+    env = straight(obs="vector")
+    rng = np.random.default_rng(0)
     for driver in (lambda _: rng.uniform(-1, 1, 2), *(lambda _, pedal=pedal: (pedal, 0) for pedal in (0.45, 0.6, 1))):
         assert np.mean([support.drive(env, driver, seed)[2][-1]["is_success"] for seed in range(60)]) < 0.3
 

@@ -29,7 +29,8 @@ PAIR = dataclasses.replace(space_spec_of(Field("observation", (3,))), agents=2)
 
 def play(env, driver, seed):
     """Each car's last info, and whether it terminated."""
-    (observations, _), last = env.reset(seed=seed), {}
+    (observations, _) = env.reset(seed=seed)
+    last = {}
     while env.agents:
         observations, _, terminated, _, infos = env.step(driver(observations))
         assert all(seen in env.observation_space(agent) for agent, seen in observations.items())
@@ -105,7 +106,8 @@ def test_replay_holds_only_cars_in_play_and_keeps_each_junctions_cars_together(t
     ReplayArchive(tmp_path).load(resumed := ReplayBuffer(shared.plan.space_spec, 20_000, 1, 8), index, pytest.fail)
     for replay in (shared.replay, resumed):
         drawn = replay.sample(2000, np.random.default_rng(0), JointSampler(NStepSampler(n_step=3)))
-        own, others = drawn.observation["observation"], drawn.others["observation"]["observation"]
+        own = drawn.observation["observation"]
+        others = drawn.others["observation"]["observation"]
         assert (own[:, -4:].sum(1) == 1).all()
         assert np.array_equal(own[:, -4:], drawn.next_observation["observation"][:, -4:])
         playing = others[:, :, -4:].any(2)
@@ -128,10 +130,8 @@ def game(rng, count=256):
 
 @pytest.mark.parametrize("separate", [False, True])
 def test_central_critics_learn_what_the_others_action_does_and_each_seat_its_own_policy(separate):
-    made, rng = (
-        agent("maddpg", PAIR, learning_rate=1e-2, network={"width": 32, "separate": separate}),
-        np.random.default_rng(0),
-    )
+    made = agent("maddpg", PAIR, learning_rate=1e-2, network={"width": 32, "separate": separate})
+    rng = np.random.default_rng(0)
     for update in range(500):
         learn(made, game(rng), update / 500)
     cues = torch.linspace(-0.9, 0.9, 19)
@@ -143,15 +143,14 @@ def test_central_critics_learn_what_the_others_action_does_and_each_seat_its_own
 
 
 def test_the_target_takes_the_others_target_actions_and_ignores_an_empty_seat():
-    made, rng = agent("maddpg", PAIR, gamma=0.9), np.random.default_rng(0)
+    made = agent("maddpg", PAIR, gamma=0.9)
+    rng = np.random.default_rng(0)
     with torch.no_grad():
         made.target_policy.actor.layers[-1].bias += 0.5
     drawn = game(rng, 8)._replace(terminated=np.zeros(8, bool))
     drawn.others["observation"]["observation"][:4, :, 1:] = 0
-    own, other = (
-        torch.tensor(drawn.observation["observation"]),
-        torch.tensor(drawn.others["observation"]["observation"][:, 0]),
-    )
+    own = torch.tensor(drawn.observation["observation"])
+    other = torch.tensor(drawn.others["observation"]["observation"][:, 0])
     acting = (torch.arange(8) >= 4)[:, None]
     joined = torch.cat([own, other * acting, made.target_policy.actor(other) * acting], 1)
     expected = torch.tensor(drawn.reward) + 0.9 * made.target_critics(joined, made.target_policy.actor(own))[0, :, 0]

@@ -25,7 +25,9 @@ def scene(worlds=1, route=ROUTE, **changes):
 
 def look(core, x=60.0, y=2.0, yaw=0.0):
     ego = core.state.scene.ego
-    ego["x"], ego["y"], ego["yaw"] = x, y, yaw
+    ego["x"] = x
+    ego["y"] = y
+    ego["yaw"] = yaw
     core.route_set.locate(core.state.frenet, core.state.scene.bodies)
     return core.observe()
 
@@ -58,7 +60,8 @@ def extent(image):
 )
 def test_a_shift_of_20_cm_shows_at_every_sub_pixel_offset(route, axis, centre, pose):
     offsets = np.linspace(-0.5, 0.5, 101)
-    core, middles = scene(len(offsets), route), []
+    core = scene(len(offsets), route)
+    middles = []
     for shift in (0.0, 0.2):
         rows = look(core, **pose, **{axis: centre + offsets + shift})["bev"][:, CHANNELS.index("route"), 30]
         middles.append((rows * (np.arange(64) + 0.5)).sum(1) / rows.sum(1))
@@ -94,7 +97,8 @@ def test_road_users_are_drawn_now_and_half_a_second_ago():
 
 @pytest.mark.parametrize("light", Light)
 def test_a_stop_line_shows_in_the_channel_of_its_light(light):
-    bev, vector = scene(), scene(obs="vector")
+    bev = scene()
+    vector = scene(obs="vector")
     for core in (bev, vector):
         core.state.scene.lights[:] = light
     seen = look(bev, x=98.0)

@@ -90,7 +90,8 @@ def test_a_new_goal_comes_from_the_same_episodes_future_with_its_reward_and_endi
     assert (goals[:, 0] >= 0).mean() == pytest.approx(0.7, abs=0.08)
     for i, (at, goal) in enumerate(zip(drawn.observation["achieved_goal"][:, 0], goals[:, 0], strict=True)):
         length, crashes = episodes[int(at // 100)]
-        left, away = length - at % 100, goal - at
+        left = length - at % 100
+        away = goal - at
         assert goal == -1 or 1 <= away <= min(left, 6)
         met = 1 <= away <= n
         span = away if met and terminates else min(n, left)

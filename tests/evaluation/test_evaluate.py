@@ -21,10 +21,8 @@ def scores(capsys, *arguments):
 
 
 def test_the_figures_are_those_of_the_test_episodes_driven_one_by_one(capsys):
-    result, env = (
-        scores(capsys, "expert", "--task", "Curve", "--episodes", 7, "--seed", 3),
-        gym.make("CarlaRL/Curve-v0", mode="eval"),
-    )
+    result = scores(capsys, "expert", "--task", "Curve", "--episodes", 7, "--seed", 3)
+    env = gym.make("CarlaRL/Curve-v0", mode="eval")
     episodes = [support.drive(env, carla_rl.Expert(env), SeedSet.TEST.first(3) + i) for i in range(7)]
     settled = [info for _, _, infos in episodes for info in infos[41:]]
     figures = {
@@ -88,7 +86,8 @@ def test_a_policy_keeps_its_observation_on_another_task_and_refuses_one_that_doe
     assert scores(capsys, finished_run, "--task", "Lane", "--episodes", 2)["town"] == "Ring"
     with pytest.raises(CarlaRLError, match="does not fit the task's observation"):
         scores(capsys, finished_run, "--set", "task.obs=bev")
-    policy, reset = carla_rl.load_policy(finished_run), gym.make("CarlaRL/Straight-v0").reset(seed=0)
+    policy = carla_rl.load_policy(finished_run)
+    reset = gym.make("CarlaRL/Straight-v0").reset(seed=0)
     with pytest.raises(
         CarlaRLError, match=r"takes an array of shape \(70,\), but was given bev of shape \(10, 64, 64\)"
     ):

@@ -42,7 +42,8 @@ def test_the_ancestors_rewards_follow_their_formulas():
 
     rewards, infos = paid("Follow", Heedless, "cjy1992")
     for reward, info in zip(rewards[20:-1], infos[21:], strict=False):
-        steer, speed = (-info["reward_terms"]["steering"] / 5) ** 0.5, info["speed"]
+        steer = (-info["reward_terms"]["steering"] / 5) ** 0.5
+        speed = info["speed"]
         assert reward == pytest.approx(speed - 0.1 - 10 * (speed > 10) - 5 * steer**2 - 0.2 * steer * speed**2)
     assert (infos[-1]["ending"], infos[-1]["reward_terms"]["collision"]) == ("collision", -200)
     with pytest.raises(CarlaRLError, match="'lane' has no effect on the preset 'cjy1992'"):

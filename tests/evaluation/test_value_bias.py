@@ -14,7 +14,8 @@ from carla_rl.evaluation.value_bias import measure_bias
 @pytest.mark.parametrize("ends", [False, True])
 @pytest.mark.parametrize("algo", ["ddpg", "dsac"])
 def test_a_known_bias_is_measured_whether_episodes_terminate_or_are_cut_short(algo, ends, offset):
-    made, env = agent(algo, gamma=0.9, reward_scale=2), GymEnvConfig(id="Steady-v0", options={"ends": ends}).make_vec(3)
+    made = agent(algo, gamma=0.9, reward_scale=2)
+    env = GymEnvConfig(id="Steady-v0", options={"ends": ends}).make_vec(3)
     bonus = 0.1 * 4 if algo == "dsac" else 0.0  # −α log π
     made.policy.actor.sample = lambda features, noise: (0 * noise, torch.full((3,), -4.0))
 
@@ -31,7 +32,8 @@ def test_a_known_bias_is_measured_whether_episodes_terminate_or_are_cut_short(al
 
 
 def test_an_n_step_critic_is_not_blamed_for_the_entropy_that_it_never_counts():
-    made, env = agent("sac", gamma=0.9, n_step=2), GymEnvConfig(id="Steady-v0", options={"ends": True}).make_vec(1)
+    made = agent("sac", gamma=0.9, n_step=2)
+    env = GymEnvConfig(id="Steady-v0", options={"ends": True}).make_vec(1)
     made.policy.actor.sample = lambda features, noise: (0 * noise, torch.full((1,), -4.0))
 
     def estimate(features, action):

@@ -53,7 +53,8 @@ def script(name, *arguments):
 
 
 def test_the_scripts_start_lite_servers_say_so_and_stop_only_those(lite):
-    bystander, port = lite(), support.free_port(2)
+    bystander = lite()
+    port = support.free_port(2)
     output = script("start_servers.sh", 2, "--port", port)
     assert "2 lite servers, because CARLA_ROOT is not set" in output
     entries = record.read()

@@ -84,7 +84,9 @@ def test_a_four_value_loop_runs_on_each_branch(branch, shape):
     env = carla_rl.legacy.make(MOON | HERE | {"desired_speed": 8}, branch)
     env.seed(0)
     env.action_space.seed(0)
-    (state, extra), done, steps = env.reset(), False, 0
+    (state, extra) = env.reset()
+    done = False
+    steps = 0
     while not done:
         state, reward, done, extra = env.step(env.action_space.sample())
         assert (state.shape, env.state_space.contains(state), type(reward)) == (shape, True, float)
@@ -117,7 +119,9 @@ def test_master_pays_for_the_goal_and_announces_a_turn():
         | {"task_mode": "Long", "code_mode": "test", "desired_speed": 5, "max_time_episode": 2000, "obs_size": 16},
         "turn-dev",
     )
-    expert, done, told = Expert(env._env), False, set()
+    expert = Expert(env._env)
+    done = False
+    told = set()
     env.reset()
     while not done:
         _, reward, done, info = env.step(expert())

@@ -27,7 +27,8 @@ def run(request, tmp_path):
 
 
 def test_it_resumes_with_its_counts_replay_and_curves(run, capsys):
-    before, curves = json.loads((run / "run.json").read_text()), read_rows(run / "evals.jsonl")
+    before = json.loads((run / "run.json").read_text())
+    curves = read_rows(run / "evals.jsonl")
     replay = read_rows(run / "metrics.jsonl")[-1]["replay_size"]
     assert train.main(["--resume", str(run), "--steps", str(before["steps"] + 150)]) == 0
     said = f"step {before['steps']:,} and update {before['updates']:,}, with "

@@ -34,7 +34,8 @@ def browser():
 @pytest.fixture
 def page(browser):
     """It fails the test on a script error, or a request that leaves this machine."""
-    page, faults = browser.new_page(viewport={"width": 1400, "height": 900}), []
+    page = browser.new_page(viewport={"width": 1400, "height": 900})
+    faults = []
     page.set_default_timeout(60_000)
     page.on("pageerror", lambda error: faults.append(error))
     page.on("dialog", lambda dialog: (faults.append(dialog.message), dialog.dismiss()))

@@ -30,7 +30,8 @@ def get(address, path, method="GET"):
 
 
 def test_any_episode_of_a_moved_run_becomes_a_video_that_is_served_in_ranges(run_copy, review):
-    before, address = sorted(run_copy.rglob("*")), review(run_copy)
+    before = sorted(run_copy.rglob("*"))
+    address = review(run_copy)
     ((evaluation,),) = [run["evaluations"] for run in get(address, "runs")]
     for kind in ("episode", "expert"):
         trace = get(address, f"{kind}/0/{evaluation['name']}/1")
@@ -64,7 +65,8 @@ def test_it_answers_only_this_machine_and_serves_only_the_runs(run_copy, review,
 def test_a_run_may_be_empty_half_written_or_gone(run_copy, tmp_path):
     (tmp_path / "empty").mkdir()
     assert [RunReader(tmp_path / "empty").overview()[key] for key in ("evaluations", "problems")] == [[], []]
-    reader, (archive,) = RunReader(run_copy), run_copy.glob("episodes/*.zip")
+    reader = RunReader(run_copy)
+    (archive,) = run_copy.glob("episodes/*.zip")
     whole = reader.overview()
     archive.with_stem("cut").write_bytes(archive.read_bytes()[:900])
     with (run_copy / "evals.jsonl").open("a") as file:

@@ -141,7 +141,8 @@ def test_curves_that_carla_turns_into_nan(shape, curvature, tmp_path):
 def test_survey_coordinates_keep_their_precision(tmp_path):
     near = write(tmp_path, road(x=0.123, y=0.456, heading=0.3), name="near")
     far = write(tmp_path, road(x=455_000.123, y=5_297_000.456, heading=0.3), name="far")
-    a, b = catalog.load(near).points, catalog.load(far).points
+    a = catalog.load(near).points
+    b = catalog.load(far).points
     assert np.allclose(b["x"] - 455_000, a["x"], atol=1e-3, rtol=0)
     assert np.allclose(b["y"] + 5_297_000, a["y"], atol=1e-3, rtol=0)
     assert is_driven(far)

@@ -77,10 +77,8 @@ def test_poses_that_make_no_route_are_explained():
 )
 def test_the_ancestors_routes_run_from_their_starts_to_their_goals(task, town, real_map):
     task = load_task(task)
-    route_set, listed = (
-        route_set_for(task, catalog.load(real_map(town))),
-        [each for each in task.listed_routes if each.town == town],
-    )
+    route_set = route_set_for(task, catalog.load(real_map(town)))
+    listed = [each for each in task.listed_routes if each.town == town]
     assert len(route_set.lengths) == len(listed) > 1
     for first, length, route in zip(route_set.bounds, route_set.lengths, listed, strict=False):
         assert math.dist(pose(route_set.points[first])[:2], route.start[:2]) < 0.6
@@ -106,7 +104,8 @@ def test_the_target_falls_ahead_of_a_bend_to_what_the_car_can_take():
     route_set = route_set_for(load_task("Curve"), catalog.load("Grid"))
     for first, length in zip(route_set.bounds, route_set.lengths, strict=False):
         route = slice(first, first + round(length / SPACING))
-        target, curvature = route_set.targets[route], np.abs(route_set.points["curvature"][route])
+        target = route_set.targets[route]
+        curvature = np.abs(route_set.points["curvature"][route])
         assert (target**2 * curvature).max() == pytest.approx(4.0)
         assert np.diff(target**2).min() / (2 * SPACING) == pytest.approx(-4.0)
         assert target.max() == 15

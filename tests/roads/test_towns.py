@@ -24,7 +24,8 @@ REAL = ["Town01", "Town02", "Town03", "Town05", "Town10HD", "e6mini-lht", "fabri
 def test_shipped_town_is_what_its_source_compiles_to(name, tmp_path):
     pytest.importorskip("carla")
     catalog.compile_to(tmp_path / "fresh.npz", catalog.read(catalog.find(name)), name)
-    fresh, shipped = Town.load(tmp_path / "fresh.npz", name), Town.load(catalog.own_folder() / f"{name}.npz", name)
+    fresh = Town.load(tmp_path / "fresh.npz", name)
+    shipped = Town.load(catalog.own_folder() / f"{name}.npz", name)
     assert fresh.digest == shipped.digest
     assert np.array_equal(fresh.links, shipped.links)
     assert np.allclose(fresh.lanes["length"], shipped.lanes["length"], atol=0.01)
@@ -67,7 +68,8 @@ def test_real_map_has_carlas_geometry_shows_and_is_driven(name, real_map, tmp_pa
     lanes = {tuple(lane)[:3]: i for i, lane in enumerate(town.lanes.tolist())}
     for waypoint in carla.Map(name, path.read_text()).generate_waypoints(7.0):
         line = town.centre_line(lanes[waypoint.road_id, waypoint.section_id, waypoint.lane_id])
-        s, at = np.linspace(0, line["s"][-1], int(line["s"][-1] * 20) + 2), waypoint.transform.location
+        s = np.linspace(0, line["s"][-1], int(line["s"][-1] * 20) + 2)
+        at = waypoint.transform.location
         gaps = [np.interp(s, line["s"], line[axis]) - getattr(at, axis) for axis in "xyz"]
         assert np.linalg.norm(gaps, axis=0).min() < 0.06
 
@@ -95,7 +97,9 @@ def test_a_map_is_compiled_once_and_again_if_the_cache_is_damaged(tmp_path, monk
     pytest.importorskip("carla")
     import xodr
 
-    path, compiled, compile_to = xodr.write(tmp_path, xodr.road(length=271)), [], catalog.compile_to
+    path = xodr.write(tmp_path, xodr.road(length=271))
+    compiled = []
+    compile_to = catalog.compile_to
     monkeypatch.setattr(catalog, "compile_to", lambda *arguments: (compiled.append(1), compile_to(*arguments)))
 
     def load():

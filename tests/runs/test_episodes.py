@@ -27,7 +27,8 @@ def test_tables_keep_numbers_to_their_resolution(values):
 
 
 def test_a_stored_episode_is_small_and_gives_the_same_video_and_figures(tmp_path):
-    task, seed = load_task("Town", {"max_steps": 120, "traffic": {"density": "dense"}}), SeedSet.VALIDATION.first(0)
+    task = load_task("Town", {"max_steps": 120, "traffic": {"density": "dense"}})
+    seed = SeedSet.VALIDATION.first(0)
     driven = EvalEnvs(task, None, 4).drive(Heedless, seed)
     about = {"task": task.as_dict(), "first_seed": str(seed)}
     store(tmp_path / "a.zip", about, list(map(metrics.row, driven)), driven)

@@ -76,7 +76,9 @@ def test_changes_show_only_after_a_tick(world):
 
 
 def test_a_new_car_falls_and_ignores_the_throttle_unless_put_in_gear(world):
-    lagging, geared, high = spawn(world), spawn(world, 100), spawn(world, 150, z=3)
+    lagging = spawn(world)
+    geared = spawn(world, 100)
+    high = spawn(world, 150, z=3)
     engage(world, geared, 1)
     assert high.get_location().z == pytest.approx(3 - 9.81 * 0.45**2 / 2, abs=0.15)
     for car in (lagging, geared):
@@ -125,7 +127,9 @@ def test_yaw_rate_is_in_degrees(world):
 
 
 def test_collisions_are_reported_by_frame(world):
-    car, other, events = spawn(world), spawn(world, 56), []
+    car = spawn(world)
+    other = spawn(world, 56)
+    events = []
     sensor = world.spawn_actor(world.get_blueprint_library().find("sensor.other.collision"), carla.Transform(), car)
     sensor.listen(events.append)
     engage(world, car, 1)
@@ -139,11 +143,13 @@ def test_collisions_are_reported_by_frame(world):
 
 
 def test_a_quarter_of_sensor_data_comes_late(monkeypatch):
-    engine, sent = Engine("Ring", 2000, wire.DIALECTS["0.9.16"]), []
+    engine = Engine("Ring", 2000, wire.DIALECTS["0.9.16"])
+    sent = []
     engine.send, engine.settings[0], api = lambda stream, message: sent.append(stream), True, calls_of(engine)
     car = api.spawn_actor([1, "vehicle.lincoln.mkz_2020", []], [[50, 1.75, 0.3], [0, 0, 0]])[0]
     sensor = api.spawn_actor_with_parent([3, "sensor.other.collision", []], [[0] * 3] * 2, car)[0]
-    clock, late = [time.monotonic()], 0
+    clock = [time.monotonic()]
+    late = 0
     monkeypatch.setattr(time, "monotonic", lambda: clock[0])
     for count in range(1, 201):
         api.set_actor_transform(car, [[50, 1.75, -0.5], [0, 0, 0]])  # into the road

@@ -30,7 +30,8 @@ def test_a_walker_appears_where_carlas_own_projection_puts_it(yaw, pitch, roll, 
     at = carla.Transform(carla.Location(100, 0, 30), carla.Rotation(pitch, yaw, roll))
     middle = at.transform(carla.Location(15, 15 * aside, 1))
     walker = bodies_at(np.array([(middle.x, middle.y, middle.z - 0.93, 0, 0, 0, Kind.WALKER)], START))
-    pose, view = frame((100, 0, 30), *np.radians([pitch, yaw, roll])), perspective_of(catalog.load("Ring"))
+    pose = frame((100, 0, 30), *np.radians([pitch, yaw, roll]))
+    view = perspective_of(catalog.load("Ring"))
     assert pose == pytest.approx(np.array(at.get_matrix()), abs=1e-5)
     shown, empty = (view.draw(pose, (320, 240), fov, bodies, np.zeros(0, np.int8)) for bodies in (walker, walker[:0]))
     focal = 160 / math.tan(math.radians(fov) / 2)
@@ -51,11 +52,13 @@ def test_the_mounting_is_a_setting(key):
 def test_each_image_from_a_server_is_that_of_its_own_tick(lite):
     options = {"obs": "camera", "town": "Grid", "mode": "eval", "traffic": {"vehicles": 30, "signals": True}}
     with gym.make("CarlaRL/Straight-v0", server=lite().address, **options) as env:
-        core, expert = env.unwrapped.core, Expert(env)
+        core = env.unwrapped.core
+        expert = Expert(env)
         for seed in range(2):
             observation, _ = env.reset(seed=seed)
             for _ in range(40):
-                earlier, observation = observation, env.step(expert() + np.array([0, 0.1], np.float32))[0]
+                earlier = observation
+                observation = env.step(expert() + np.array([0, 0.1], np.float32))[0]
                 scene = core.state.scene
                 drawn = perspective_of(core.simulator.town).from_ego(core.task.camera, scene.bodies[0], scene.lights[0])
                 own, stale = (
@@ -68,7 +71,8 @@ def test_each_image_from_a_server_is_that_of_its_own_tick(lite):
 def test_weather_is_drawn_by_the_seed_shows_in_the_picture_and_is_put_back(lite):
     server = lite("--town", "Ring")
     (world := server.client().get_world()).set_weather(carla.WeatherParameters.WetSunset)
-    noon, seen = str(carla.WeatherParameters.ClearNoon), []
+    noon = str(carla.WeatherParameters.ClearNoon)
+    seen = []
     weather = {"presets": "clearnoon,HardRainNight", "jitter": 0.3}
     with gym.make("CarlaRL/Straight-v0", server=server.address, town="Ring", obs="camera", weather=weather) as env:
         for seed in (*range(12), 0):

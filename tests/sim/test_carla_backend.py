@@ -170,7 +170,8 @@ def test_loading_has_a_longer_time_out_than_ticking(lite):
 
 
 def test_a_slow_server_is_waited_for_without_the_clients_spinning_tick_and_drives_the_same(lite, monkeypatch):
-    quick, slow = lite("--town", "Ring"), lite("--town", "Ring", "--tick-ms", 10)
+    quick = lite("--town", "Ring")
+    slow = lite("--town", "Ring", "--tick-ms", 10)
     options = {"town": "Ring", "max_steps": 20, "obs": "vector"}
     with make(quick, **options) as env:
         expected = support.drive(env, Expert(env), 0)[1]
@@ -254,7 +255,9 @@ def test_probes_share_one_connection_and_need_the_game_thread(lite):
 
 
 def test_different_towns_are_sent_to_one_machine_by_turns():
-    a, b, order = Server("localhost", 2000), Server("127.0.0.1", 2003), []
+    a = Server("localhost", 2000)
+    b = Server("127.0.0.1", 2003)
+    order = []
 
     def send_other():
         with generated.turn_to_send(b, "other"):

@@ -19,7 +19,8 @@ from carla_rl.sim.carla.address import Server
 from carla_rl.sim.scene import CAR_EXTENTS, START, Kind, Light
 
 ONE = np.zeros(1, int)
-CRUISE, HALT = (0.45, 0, 0), (0, 0, 1)
+CRUISE = (0.45, 0, 0)
+HALT = (0, 0, 1)
 
 
 def pytest_generate_tests(metafunc):
@@ -80,7 +81,8 @@ def test_the_ego_starts_where_and_as_fast_as_asked_and_keeps_that_speed(speed, s
 @pytest.mark.parametrize("ticks", [1, 2, 4])
 def test_a_step_takes_a_tenth_of_a_second(ticks, simulator):
     (world := simulator(ticks=ticks)).place(ONE, starts((60, 10)))
-    before, after = hold(world, 0.5, CRUISE), hold(world, 1, CRUISE)
+    before = hold(world, 0.5, CRUISE)
+    after = hold(world, 1, CRUISE)
     assert after["x"] - before["x"] == pytest.approx((before["vx"] + after["vx"]) / 2, rel=0.04)
 
 
@@ -92,7 +94,8 @@ def test_the_throttle_works_at_once_and_the_brake_stops_the_car(simulator):
 
 def test_a_positive_steer_turns_right_in_radians(simulator):
     (world := simulator()).place(ONE, starts((60, 6)))
-    before, after = hold(world, 0.5, (0.45, 0.05, 0)), hold(world, 0.3, (0.45, 0.05, 0))
+    before = hold(world, 0.5, (0.45, 0.05, 0))
+    after = hold(world, 0.3, (0.45, 0.05, 0))
     assert after["y"] > before["y"] > 1.75
     assert after["yaw_rate"] == pytest.approx(after["vx"] * math.tan(0.05 * 1.07) / 2.86, rel=0.35)
     assert (after["yaw"] - before["yaw"]) / 0.3 == pytest.approx(after["yaw_rate"], rel=0.25)
@@ -123,7 +126,8 @@ def test_other_cars_and_walkers_follow_their_controls_and_cars_can_be_replaced(s
 
 def test_lights_show_what_they_are_told(simulator):
     world = simulator("Grid")
-    lit, point = world.town.stop_lines["kind"] == Signal.LIGHT, world.town.centre_line(world.town.driving_lanes[0])[4]
+    lit = world.town.stop_lines["kind"] == Signal.LIGHT
+    point = world.town.centre_line(world.town.driving_lanes[0])[4]
     assert lit.any()
     world.place(ONE, np.array([[(point["x"], point["y"], point["z"], point["yaw"], 0, 0, Kind.VEHICLE)]], START))
     for state in (Light.RED, Light.GREEN, Light.YELLOW):

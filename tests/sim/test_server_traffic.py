@@ -27,7 +27,9 @@ def scene(env):
 
 
 def test_traffic_is_driven_by_batched_controls_and_behaves_as_on_the_built_in_simulator(lite, monkeypatch):
-    server, batches, apply = lite(), [], Connection.apply
+    server = lite()
+    batches = []
+    apply = Connection.apply
 
     def noting(connection, *parts):
         batches.append(collections.Counter(type(each).__name__ for part in parts for each in part))
@@ -37,11 +39,13 @@ def test_traffic_is_driven_by_batched_controls_and_behaves_as_on_the_built_in_si
     with make(server, "Town") as remote, make(None, "Town") as local:
         for seed in (0, 1):
             remote.reset(seed=seed), local.reset(seed=seed)
-            start, batches[:] = scene(remote).bodies[0, :71].copy(), []
+            start = scene(remote).bodies[0, :71].copy()
+            batches[:] = []
             for _ in range(80):
                 remote.step(Expert(remote)()), local.step(Expert(local)())
                 assert np.array_equal(scene(remote).lights, scene(local).lights)
-            ours, theirs = scene(remote).bodies[0, :71], scene(local).bodies[0]
+            ours = scene(remote).bodies[0, :71]
+            theirs = scene(local).bodies[0]
             assert np.array_equal(ours["kind"], theirs["kind"])
             for kind, metres in ((Kind.VEHICLE, 30), (Kind.WALKER, 6)):
                 own = ours["kind"] == kind

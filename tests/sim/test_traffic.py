@@ -52,7 +52,8 @@ def test_drivers_differ_in_speed_and_gap_and_queue_behind_the_ego():
     )
     infos = support.drive(env, lambda _: (-1, 0), 1)[2]
     core = env.unwrapped.core
-    cars, bodies = core.traffic.cars[0, 1:], core.state.scene.bodies[0, 1:]
+    cars = core.traffic.cars[0, 1:]
+    bodies = core.state.scene.bodies[0, 1:]
     waiting = cars["speed"] < 0.1
     assert infos[-1]["ending"] == "time_limit"
     assert waiting.sum() >= 3
@@ -64,7 +65,9 @@ def test_drivers_differ_in_speed_and_gap_and_queue_behind_the_ego():
 def test_walkers_keep_to_the_pavements_unless_they_cross():
     for every, crossing in ((1e9, False), (20, True)):
         world = Unattended("Grid", TrafficConfig(walkers=40, crossing_every=every), 0)
-        town, walkers, nearest = world.simulator.town, world.scene.bodies[0, 1:], []
+        town = world.simulator.town
+        walkers = world.scene.bodies[0, 1:]
+        nearest = []
         lanes = np.concatenate([town.centre_line(lane) for lane in town.driving_lanes])
         start = walkers.copy()
         for step in range(300):
@@ -85,7 +88,8 @@ def test_lights_take_turns_with_or_without_controllers(controllers, tmp_path):
         text = (support.ROOT / "envs" / "towns" / "Grid.xodr").read_text()
         (tmp_path / "bare.xodr").write_text(text.replace("<controller", "<unused").replace("</controller", "</unused"))
         town = catalog.load(tmp_path / "bare.xodr")
-    lines, states = town.stop_lines, Cycle(town, 1200, 10).states(np.arange(1200) / 10)
+    lines = town.stop_lines
+    states = Cycle(town, 1200, 10).states(np.arange(1200) / 10)
     assert len(set(lines["group"])) == 8
     assert all(set(column) == {Light.RED, Light.YELLOW, Light.GREEN} for column in states.T)
     together = (states != Light.RED).T.astype(int) @ (states != Light.RED) > 0
@@ -152,10 +156,12 @@ def at_speed(wanted):
     """Steers like the expert, at the speed that `wanted` makes of the situation."""
 
     def make_driver(env):
-        expert, state = Expert(env), env.unwrapped.core.state
+        expert = Expert(env)
+        state = env.unwrapped.core.state
 
         def drive(_):
-            speed, actions = state.frenet["speed"], expert()
+            speed = state.frenet["speed"]
+            actions = expert()
             actions[:, 0] = vehicle.pedal_to_follow(
                 (wanted(state) - speed) / 0.3, speed, wanted(state), 0 * speed
             ).clip(-1, 1)
@@ -180,7 +186,8 @@ def test_keeping_a_long_gap_is_no_failure():
 def test_an_ego_that_lingers_before_a_junction_holds_nobody_up():
     envs = gym.make_vec("CarlaRL/Junction-v0", 30, mode="eval", obs="vector", endings={"blocked_seconds": 99})
     envs.reset(seed=0)
-    driver, waits = at_speed(lambda state: 4.0 * (state.frenet["s"] < 28))(envs), []
+    driver = at_speed(lambda state: 4.0 * (state.frenet["s"] < 28))(envs)
+    waits = []
     for _ in range(350):
         envs.step(driver(None))
         waits.append(envs.unwrapped.core.traffic.cars["waited"][:, 1:].max())
@@ -207,7 +214,8 @@ def test_a_world_with_traffic_is_seeded_and_the_same_alone_or_in_a_batch():
     native.reset(seed=9)
     native.step(np.ones((3, 2)))
     assert data_equivalence(native.reset(seed=3)[0], separate.reset(seed=3)[0], exact=True)
-    expert, channels = Expert(native), np.zeros(len(CHANNELS), bool)
+    expert = Expert(native)
+    channels = np.zeros(len(CHANNELS), bool)
     for _ in range(130):
         ours, theirs = native.step(actions := expert()), separate.step(actions)
         assert data_equivalence(ours, theirs, exact=True)

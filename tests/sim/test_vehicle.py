@@ -36,7 +36,8 @@ def test_steering_weakens_with_speed_and_lags(speed, angle):
 
 def test_the_car_turns_right_about_its_rear_axle():
     car = Car(4).drive(2, steer=0.4, hold=True)
-    radius, centres = 1 / car.motion["curvature"], []
+    radius = 1 / car.motion["curvature"]
+    centres = []
     for _ in range(20):
         x, y, _, yaw, *_ = car.drive(0.2, steer=0.4, hold=True).body.item()
         centres.append(

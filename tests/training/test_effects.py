@@ -93,10 +93,12 @@ def fingerprint(change):
     small["agent"].update(
         priority={"enabled": change.get("algo") != "ppo"}, observation={"history": 3}, reward_scale=10
     )
-    config, digest = Config.parse(merge(small, {"task": task}, change)), hashlib.sha256()
+    config = Config.parse(merge(small, {"task": task}, change))
+    digest = hashlib.sha256()
     if "task" in change and "algo" not in change:
         mode = "eval" if config.task.name == "Junction" else "train"
-        envs, rng = DrivingVectorEnv(20, task=config.task, mode=mode), np.random.default_rng(0)
+        envs = DrivingVectorEnv(20, task=config.task, mode=mode)
+        rng = np.random.default_rng(0)
         envs.reset(seed=0)
         lowest = (0.3 if config.task.lot else -1, -0.3)  # in a lot, a wavering pedal gets nowhere
         for _ in range(30):
@@ -109,7 +111,8 @@ def fingerprint(change):
             digest.update(b"".join(array.tobytes() for array in (seen, reward, info.get("is_success", reward))))
         return digest.digest()
     shared = share(make_plan(config, pytest.fail))
-    learner, actor = Learner(shared), Actor(shared, 0, shared.replay.shards[0])
+    learner = Learner(shared)
+    actor = Actor(shared, 0, shared.replay.shards[0])
     actor.open()
     while not shared.finished:
         actor.step()

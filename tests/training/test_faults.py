@@ -90,7 +90,8 @@ def test_our_servers_are_restarted_when_killed_or_frozen(ports, trainer):
 
 
 def test_a_foreign_server_is_waited_for_when_slow_to_start_or_restarted_on_its_port(lite, trainer):
-    steady, port = lite(), support.free_port()
+    steady = lite()
+    port = support.free_port()
     run = trainer(*ENDLESS, "--servers", f"127.0.0.1:{port},{steady.address}", *settings(timeouts__start=120))
     run.until(lambda: f"Waiting up to 120 s for the server 127.0.0.1:{port}" in run.output)
     server = lite(port=port)
@@ -151,7 +152,8 @@ def test_a_part_that_keeps_failing_ends_the_run_with_a_checkpoint(trainer):
 def test_our_servers_are_recycled(setting, reason, fleet, trainer):
     port = support.free_port()
     support.command("fleet", "start", "--port", port)
-    first, run = server_pid(port), trainer(*ENDLESS, *settings(**setting))
+    first = server_pid(port)
+    run = trainer(*ENDLESS, *settings(**setting))
     run.until(lambda: run.record.get("recycles", 0) >= 2)
     assert f"Recycling the server 127.0.0.1:{port}, which {reason}" in run.output
     assert support.is_gone(first)

@@ -31,7 +31,8 @@ def test_any_spaces_are_learnt_and_filmed(kind, algo, tmp_path, capsys):
     assert result["return_mean"] > -0.8  # the middle action gets -2
     assert result["success_rate"] > 0.9
 
-    env, policy = gym.make("Aim-v0", kind=kind), carla_rl.load_policy(tmp_path / "run")
+    env = gym.make("Aim-v0", kind=kind)
+    policy = carla_rl.load_policy(tmp_path / "run")
     assert policy(env.reset(seed=0)[0]) in env.action_space
     with av.open(str(next((tmp_path / "run" / "videos").glob("best-*.mp4")))) as container:
         assert (container.streams.video[0].frames, container.streams.video[0].average_rate) == (11, 5)
@@ -52,7 +53,8 @@ def test_pendulum_runs_on_actor_processes_with_snapshots_videos_and_a_target(tra
 
 @pytest.mark.slow
 def test_a_stored_run_imports_code_only_when_trusted(tmp_path):
-    out, path = tmp_path / "run", {"env": {**os.environ, "PYTHONPATH": str(support.ROOT / "tests")}}
+    out = tmp_path / "run"
+    path = {"env": {**os.environ, "PYTHONPATH": str(support.ROOT / "tests")}}
     arguments = ["--env", "toys:Steady-v0", *settings(env__options__ends="true"), "--serial", "--steps", 200]
     assert "no video was made" in support.command("train", *arguments, "--out", out, **path).stdout
     for command in (("evaluate", out), ("train", "--resume", out), ("train", "--config", out / "config.toml")):

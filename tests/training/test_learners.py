@@ -75,14 +75,17 @@ def test_two_learners_learn_survive_the_loss_of_either_and_resume_as_one(device,
     support.command("train", "--resume", run.out, *settings(eval__stop_at_success=1))
     assert support.scores(run.out, "--episodes", 50)["success_rate"] >= 0.9
 
-    steps, updates = run.record["steps"], run.record["updates"]
+    steps = run.record["steps"]
+    updates = run.record["updates"]
     further = ["--learners", 1, "--device", "cpu", "--steps", steps + 400, *settings(eval__stop_at_return=1000)]
     assert f"update {updates:,}," in support.command("train", "--resume", run.out, *further).stdout
     assert run.record["updates"] > updates
 
 
 if __name__ == "__main__":
-    own_rank, kind, folder = int(sys.argv[1]), sys.argv[2], sys.argv[3]
+    own_rank = int(sys.argv[1])
+    kind = sys.argv[2]
+    folder = sys.argv[3]
     own_device = torch.device(kind, own_rank) if kind == "cuda" else torch.device(kind)
     joined = DistributedContext.join(own_rank, 2, f"{folder}/meeting", own_device)
     safetensors.torch.save_file(trained(joined, own_device), f"{folder}/{own_rank}")

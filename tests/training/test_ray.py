@@ -38,7 +38,8 @@ def test_on_a_cluster(scenario, request):
 
 class Cluster:
     def __init__(self, folder):
-        self.folder, self.nodes = folder, {}
+        self.folder = folder
+        self.nodes = {}
 
     def environment(self, node):
         """Each node has a home of its own, so nothing reaches it but through Ray."""

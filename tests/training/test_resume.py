@@ -47,7 +47,8 @@ def test_every_kind_of_learning_resumes_exactly_and_is_reviewed(kind, trainer, t
     algo, _, task = kind.split()
     arguments = ["--task", task, "--algo", algo, "--serial", "--device", "cpu", "--steps", 12_000, *OFTEN]
     arguments += settings(collect__num_envs=4, eval__episodes=3, eval__every=5000, eval__videos=0, eval__final_videos=1)
-    unbroken, run = trainer(*arguments, out=tmp_path / "unbroken"), trainer(*arguments)
+    unbroken = trainer(*arguments, out=tmp_path / "unbroken")
+    run = trainer(*arguments)
     run.until(lambda: checkpoints(run.out) and steps(checkpoints(run.out)[-1]) > 4000)
     run.kill()
     assert steps(checkpoints(run.out)[-1]) < 12_000
@@ -64,7 +65,8 @@ def test_a_serial_run_stopped_in_three_ways_equals_an_unbroken_one(trainer, tmp_
     arguments = [*TINY, "--obs", "bev", "--serial", "--actors", 2, "--steps", 9000, *OFTEN]
     arguments += settings(collect__replay_size=1500, eval__every=1000, agent__priority__enabled="true", agent__n_step=2)
     arguments += ["--algo", "td3", *settings(agent__exploration__kind="ou", agent__observation__history=2)]
-    unbroken, run = trainer(*arguments, out=tmp_path / "unbroken"), trainer(*arguments)
+    unbroken = trainer(*arguments, out=tmp_path / "unbroken")
+    run = trainer(*arguments)
     for stop, status in ((signal.SIGINT, 130), (signal.SIGKILL, -9), (signal.SIGTERM, 143)):
         earlier = set(checkpoints(run.out))
         run.until(lambda: len(set(checkpoints(run.out)) - earlier) >= 2)  # noqa: B023
@@ -86,14 +88,16 @@ def test_a_serial_run_stopped_in_three_ways_equals_an_unbroken_one(trainer, tmp_
 def test_a_supervised_run_resumes_and_its_children_never_outlive_it(stop, status, trainer):
     run = trainer(*TINY, "--steps", "1e7", *OFTEN, *settings(eval__every=1000))
     run.until(lambda: run.record.get("best") and checkpoints(run.out) and steps(checkpoints(run.out)[-1]) > 2000)
-    children, best = run.children(), run.record["best"]
+    children = run.children()
+    best = run.record["best"]
     for pid in [run.process.pid, *(children if stop == signal.SIGTERM else [])]:  # a cluster signals them all
         psutil.Process(pid).send_signal(stop)
     run.ends_with(status)
     support.wait_for(lambda: all(map(support.is_gone, children)))  # and with them the last hold on shared memory
 
     saved = checkpoints(run.out)[-1]
-    done, updates = steps(saved), serialization.decode("learner", learner(saved), "")[1]["updates"]
+    done = steps(saved)
+    updates = serialization.decode("learner", learner(saved), "")[1]["updates"]
     resumed = trainer("--resume", run.out, "--steps", done + 800, "--actors", 2)
     assert f"Resuming at step {done:,} and update {updates:,}" in resumed.ends_with(0)
     record = resumed.record

@@ -33,7 +33,8 @@ def test_a_short_run_learns_to_drive_from_the_view(tmp_path):
     assert "\x1b" not in output
     assert [path.name[:5] for path in sorted((out / "videos").iterdir())] == ["best-", "step-"]
 
-    policy, env = carla_rl.load_policy(out), gym.make("CarlaRL/Straight-v0", mode="eval")
+    policy = carla_rl.load_policy(out)
+    env = gym.make("CarlaRL/Straight-v0", mode="eval")
     blind = [
         support.drive(env, lambda seen: policy({**seen, "bev": 0 * seen["bev"]}), seed)[2][-1] for seed in range(30)
     ]
@@ -43,7 +44,8 @@ def test_a_short_run_learns_to_drive_from_the_view(tmp_path):
 def test_processes_share_towns_hold_the_ratio_and_fill_the_run_folder(trainer):
     run = trainer(*TINY, "--town", "Grid,ring", "--steps", "8e3", *settings(eval__every=3000, eval__episodes=5))
     run.ends_with(0)
-    record, out = run.record, run.out
+    record = run.record
+    out = run.out
     assert (record["format"], record["status"], record["simulator"]) == (1, "finished", "builtin")
     assert 8000 <= record["steps"] < 8008
     assert record["updates"] == (8000 - 300) // 8

@@ -70,7 +70,8 @@ def test_a_task_takes_the_values_of_a_vehicle_file_beside_it_and_names_a_bad_one
 
 def test_calibrate_recovers_another_car_and_the_built_in_simulator_then_drives_like_it(lite, tmp_path):
     (tmp_path / "true.toml").write_text(VehicleConfig(**OTHER).as_toml())
-    server, out = lite("--vehicle", tmp_path / "true.toml"), tmp_path / "new" / "fitted.toml"
+    server = lite("--vehicle", tmp_path / "true.toml")
+    out = tmp_path / "new" / "fitted.toml"
     report = support.command("calibrate", "--server", server.address, "--out", out).stdout
     assert VehicleConfig.read(out).as_dict() == pytest.approx(OTHER, abs=0.05)
     for line in [line for line in report.splitlines() if line.startswith("held-out")]:
@@ -91,10 +92,12 @@ def test_calibrate_recovers_another_car_and_the_built_in_simulator_then_drives_l
 
 @pytest.mark.slow
 def test_a_run_starts_from_a_policy_keeps_it_while_the_critics_learn_and_resumes_without_it(run_copy, tmp_path):
-    out, small = tmp_path / "next", support.settings(eval__episodes=2, eval__final_videos=0, eval__videos=0)
+    out = tmp_path / "next"
+    small = support.settings(eval__episodes=2, eval__final_videos=0, eval__videos=0)
     small += support.settings(collect__steps_per_update=8, agent__batch_size=32, agent__critic_warmup_updates=150)
     support.command("train", "--init-from", run_copy, "--task", "Lane", "--steps", 1200, *small, "--out", out)
-    start, held = load_file(run_copy / "policies/best.safetensors"), load_file(out / "policies/last.safetensors")
+    start = load_file(run_copy / "policies/best.safetensors")
+    held = load_file(out / "policies/last.safetensors")
     assert all(np.array_equal(start[name], held[name]) for name in start)
     assert [load_policy(out).task[key] for key in ("name", "obs")] == ["Lane", "vector"]
 

@@ -99,7 +99,8 @@ class DeterministicActorCritic(ActorCritic):
 
     def smoothed_action(self, next_features: Tensor) -> Tensor:
         """π′ + clip(0.2z, ±0.5), kept within the action's bounds."""
-        action, bound = self.target_policy.actor(next_features), self.settings.target_noise_clip
+        action = self.target_policy.actor(next_features)
+        bound = self.settings.target_noise_clip
         return (action + (self.settings.target_policy_noise * self.randn(*action.shape)).clamp(-bound, bound)).clamp(
             -1, 1
         )
@@ -136,7 +137,8 @@ class SoftActorCritic(ActorCritic):
         action, log_prob = self.sample(self.policy.actor, features)
         loss = (self.alpha * log_prob - self.estimate(features, action)[0]).mean()
         self.optimizer_step(self.actor_optimizer, loss)
-        entropy, wanted = -log_prob.detach().mean(), self.settings.target_entropy * self.policy_spec.space_spec.actions
+        entropy = -log_prob.detach().mean()
+        wanted = self.settings.target_entropy * self.policy_spec.space_spec.actions
         if self.settings.auto_temperature:
             self.optimizer_step(self.alpha_optimizer, self.log_alpha * (entropy - wanted))
         return {"actor_loss": loss.detach(), "entropy": entropy, "alpha": self.alpha}

@@ -71,7 +71,10 @@ class Algorithm(nn.Module, abc.ABC, Generic[BatchType]):
         distributed: DistributedContext = SINGLE_LEARNER,
     ) -> None:
         super().__init__()
-        self.policy_spec, self.settings, self.device, self.distributed = policy_spec, settings, device, distributed
+        self.policy_spec = policy_spec
+        self.settings = settings
+        self.device = device
+        self.distributed = distributed
         self.generator = torch.Generator(device).manual_seed(seed + 1)
         self.updates = 0
         self._optimizers: list[tuple[torch.optim.Optimizer, float]] = []

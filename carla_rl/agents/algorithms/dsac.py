@@ -37,7 +37,8 @@ def critic_losses(
 
 
 class DSAC(SoftActorCritic):
-    CRITICS, OUTPUTS = 2, 2
+    CRITICS = 2
+    OUTPUTS = 2
     typical_sigma: Tensor
 
     def build(self) -> None:

@@ -13,7 +13,8 @@ from carla_rl.agents.networks.critics import Critics
 class SampledReturn(ActorCritic):
     """The critic of DSAC and TD4."""
 
-    CRITICS, OUTPUTS = 1, 2
+    CRITICS = 1
+    OUTPUTS = 2
 
     def predict(self, critics: Critics, features: Tensor, action: Tensor) -> tuple[Tensor, Tensor]:
         """With t = tanh(x/4), log σ is 4t if positive and otherwise 0.1t, so σ spans 0.90 to 54.6."""
@@ -32,7 +33,8 @@ class SampledReturn(ActorCritic):
         sg stops gradients, so that bound affects only σ. The adaptive one first clips y to Q ± 3σ, and affects Q too.
         """
         q, sigma = self.predict(self.critics, features, action)
-        fixed_q, fixed_sigma = q.detach(), sigma.detach()
+        fixed_q = q.detach()
+        fixed_sigma = sigma.detach()
         if self.settings.adaptive_bound:
             target = target.clamp(fixed_q - 3 * fixed_sigma, fixed_q + 3 * fixed_sigma)
         bounded = (target - fixed_q).clamp(-self.settings.td_bound, self.settings.td_bound)

@@ -19,7 +19,8 @@ RESTRAINT = 1e-3  # early crashes drive every actor to full brake, where tanh wo
 
 class MADDPG(DeterministicActorCritic):
     def make_critics(self) -> Critics:
-        space_spec, sizes = self.policy_spec.space_spec, self.policy_spec.network
+        space_spec = self.policy_spec.space_spec
+        sizes = self.policy_spec.network
         inputs = space_spec.agents * (self.policy.encoder.size + space_spec.actions)
         return Critics(space_spec.agents if sizes.separate else 1, inputs, 1, sizes)
 
@@ -37,10 +38,13 @@ class MADDPG(DeterministicActorCritic):
 
     def encode(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """Now the others do what they did, and next what their target actors would."""
-        (own, own_next), others, target = super().encode(batch), batch.others, self.target_policy
+        (own, own_next) = super().encode(batch)
+        others = batch.others
+        target = self.target_policy
         assert others is not None
         with torch.no_grad():
-            now, then = self.policy.encoder(others.observation), target.encoder(others.next_observation)
+            now = self.policy.encoder(others.observation)
+            then = target.encoder(others.next_observation)
         return self._joined(own, now, others.action), self._joined(own_next, then, target.actor(then))
 
     def critic_loss(self, batch: Batch, features: Tensor, next_features: Tensor) -> CriticLoss:
@@ -57,6 +61,7 @@ class MADDPG(DeterministicActorCritic):
         return {"actor_loss": loss.detach()}
 
     def estimate(self, features: Tensor, action: Tensor) -> tuple[Tensor, None]:
-        agents, rows = self.policy_spec.space_spec.agents, torch.arange(len(features), device=features.device)[:, None]
+        agents = self.policy_spec.space_spec.agents
+        rows = torch.arange(len(features), device=features.device)[:, None]
         others = (rows // agents * agents + (rows + torch.arange(1, agents, device=rows.device)) % agents).ravel()
         return self._q(self.critics, self._joined(features, features[others], action[others]), action)[0], None

@@ -88,12 +88,14 @@ class PPO(Algorithm[Minibatch]):
 
     def update(self, batch: Minibatch) -> UpdateInfo:
         """L = −min(ρA, clip(ρ, 1 ± ε)A) + c_v·((V − G)/σ_G)² − c_H·H, with ρ = π(a)/π_old(a)."""
-        rules, held = self.settings.ppo, self.updates < self.settings.critic_warmup_updates
+        rules = self.settings.ppo
+        held = self.updates < self.settings.critic_warmup_updates
         with torch.set_grad_enabled(not held):
             features = self.policy.encoder(batch.observation)
             log_ratio = self._actor.log_prob(features, batch.action) - batch.log_prob
             entropy = -self._actor.sample(features, self.randn(*batch.action.shape))[1].mean()
-        ratio, value = log_ratio.clamp(max=20).exp(), self.value(features)
+        ratio = log_ratio.clamp(max=20).exp()
+        value = self.value(features)
         clipped = ratio.clamp(1 - rules.clip_range, 1 + rules.clip_range)
         actor_loss = -torch.minimum(ratio * batch.advantage, clipped * batch.advantage).mean()
         value_loss = ((value - batch.target) / self._scale()[1]).square().mean()

@@ -69,11 +69,13 @@ class GaussianActor(nn.Module):
         return unsquashed.tanh(), _log_prob(unsquashed, noise, log_std)
 
     def log_prob(self, features: Tensor, action: Tensor) -> Tensor:
-        (mean, log_std), unsquashed = self._gaussian(features), action.clamp(-NEAR_BOUND, NEAR_BOUND).atanh()
+        (mean, log_std) = self._gaussian(features)
+        unsquashed = action.clamp(-NEAR_BOUND, NEAR_BOUND).atanh()
         return _log_prob(unsquashed, (unsquashed - mean) / log_std.exp(), log_std)
 
     def _gaussian(self, features: Tensor) -> tuple[Tensor, Tensor]:
-        (mean, raw), (low, high) = self.layers(features).chunk(2, 1), LOG_STD_RANGE
+        (mean, raw) = self.layers(features).chunk(2, 1)
+        (low, high) = LOG_STD_RANGE
         return mean, low + (high - low) * torch.sigmoid(raw + 1)  # a new actor's deviation is about 0.5
 
 

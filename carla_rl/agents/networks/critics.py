@@ -17,7 +17,8 @@ class Critics(nn.Module):
 
     def __init__(self, count: int, inputs: int, outputs: int, sizes: NetworkConfig) -> None:
         super().__init__()
-        self.weights, self.biases = nn.ParameterList(), nn.ParameterList()
+        self.weights = nn.ParameterList()
+        self.biases = nn.ParameterList()
         for fan_in, fan_out in itertools.pairwise([inputs, *[sizes.width] * sizes.depth, outputs]):
             bound = 1 / math.sqrt(fan_in)
             self.weights.append(torch.empty(count, fan_in, fan_out).uniform_(-bound, bound))

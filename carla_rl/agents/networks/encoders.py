@@ -16,7 +16,8 @@ from carla_rl.agents.networks.inputs import Image, Inputs, unpack_on_cpu
 from carla_rl.agents.policy.spec import PolicySpec
 from carla_rl.agents.spaces import ACHIEVED, DESIRED
 
-GOAL_FEATURES, GOAL_ZOOM = 12, 10.0
+GOAL_FEATURES = 12
+GOAL_ZOOM = 10.0
 
 
 class ImageEncoder(nn.Module):
@@ -26,7 +27,8 @@ class ImageEncoder(nn.Module):
         super().__init__()
         heeded = [float(channel not in sizes.masked_channels) for channel in range(shape[0] // history)] * history
         self.register_buffer("heeded", torch.tensor(heeded)[:, None, None], persistent=False)
-        filters, self.bf16 = sizes.filters, False
+        filters = sizes.filters
+        self.bf16 = False
         self.patches = nn.Conv2d(shape[0], filters, 4, stride=4)
         self.convolutions = nn.Sequential(
             nn.Conv2d(filters, 2 * filters, 3, stride=2, padding=1),
@@ -43,7 +45,8 @@ class ImageEncoder(nn.Module):
                 nn.init.kaiming_normal_(layer.weight, nonlinearity="relu")
 
     def forward(self, image: Image) -> Tensor:
-        weight, bias = self.patches.weight * self.heeded, self.patches.bias
+        weight = self.patches.weight * self.heeded
+        bias = self.patches.bias
         assert bias is not None
         with torch.autocast(weight.device.type, torch.bfloat16) if self.bf16 else contextlib.nullcontext():
             if isinstance(image, Tensor):
@@ -82,10 +85,13 @@ def _relative(achieved: Tensor, desired: Tensor) -> Tensor:
     """The way to the goal in the axes of each pose, and the turn to it; then the same with what is near magnified."""
 
     def seen(vector: Tensor, heading: Tensor) -> list[Tensor]:
-        (x, y), (cos, sin) = vector.unbind(1), heading.unbind(1)
+        (x, y) = vector.unbind(1)
+        (cos, sin) = heading.unbind(1)
         return [x * cos + y * sin, y * cos - x * sin]
 
-    way, now, wanted = desired[:, :2] - achieved[:, :2], achieved[:, 2:], desired[:, 2:]
+    way = desired[:, :2] - achieved[:, :2]
+    now = achieved[:, 2:]
+    wanted = desired[:, 2:]
     found = torch.stack([*seen(way, now), *seen(way, wanted), *seen(wanted, now)], 1)
     return torch.cat([found, (GOAL_ZOOM * found).tanh()], 1)
 
@@ -95,7 +101,8 @@ class Encoder(nn.Module):
 
     def __init__(self, policy_spec: PolicySpec) -> None:
         super().__init__()
-        fields, sizes = policy_spec.inputs.fields, policy_spec.network
+        fields = policy_spec.inputs.fields
+        sizes = policy_spec.network
         self.images = nn.ModuleList(
             ImageEncoder(field.planes, sizes, policy_spec.observation.history) for field in fields if field.bits
         )

@@ -48,7 +48,8 @@ def to_inputs(space_spec: SpaceSpec, packed: Packed, device: torch.device) -> In
 
 def unpack_on_device(field: Field, packed: torch.Tensor) -> torch.Tensor:
     """Unpacks where the bytes already are, so that only packed frames cross to a GPU."""
-    channels, offsets = [], field.offsets
+    channels = []
+    offsets = field.offsets
     for channel, depth in enumerate(field.bits):
         shifts = torch.arange(0, 8, depth, dtype=torch.uint8, device=packed.device)
         levels = (packed[:, offsets[channel] : offsets[channel + 1], None] >> shifts) & ((1 << depth) - 1)
@@ -74,11 +75,14 @@ def _unpack(packed: np.ndarray, bits: np.ndarray, offsets: np.ndarray, pixels: n
             flat[i] = 0
         for channel in range(len(bits)):
             depth = bits[channel]
-            per_byte, mask = 8 // depth, (1 << depth) - 1
+            per_byte = 8 // depth
+            mask = (1 << depth) - 1
             step = np.float32(1 / mask)
             source = packed[image, offsets[channel] : offsets[channel] + len(target) // per_byte]
             for i in range(len(source)):
-                byte, pixel = np.int64(source[i]), i * per_byte
+                byte = np.int64(source[i])
+                pixel = i * per_byte
                 while byte:
                     target[pixel, channel] = (byte & mask) * step
-                    byte, pixel = byte >> depth, pixel + 1
+                    byte = byte >> depth
+                    pixel = pixel + 1

@@ -37,7 +37,8 @@ def convolve(field: Field, packed: np.ndarray, weight: Tensor, bias: Tensor) -> 
 class _Convolve(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, field: Field, packed: np.ndarray, weight: Tensor, bias: Tensor) -> Tensor:
-        context.given, bits = (field, packed, weight.shape), np.array(field.bits)
+        context.given = (field, packed, weight.shape)
+        bits = np.array(field.bits)
         maps = torch.empty(len(packed), field.planes[1] // 4, field.planes[2] // 4, len(bias))
         table = torch.zeros(sum(field.bits), 4, 16, len(bias)).numpy()
         _relate(table, weight.detach().contiguous().numpy(), bits, False)
@@ -47,9 +48,12 @@ class _Convolve(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[None, None, Tensor, Tensor]:
-        (field, packed, shape), given = context.given, (*context.saved_tensors, gradient)
+        (field, packed, shape) = context.given
+        given = (*context.saved_tensors, gradient)
         maps, upstream = (each.detach().permute(0, 2, 3, 1).contiguous().numpy() for each in given)
-        bits, weight, bias = np.array(field.bits), torch.zeros(shape), torch.zeros(shape[0])
+        bits = np.array(field.bits)
+        weight = torch.zeros(shape)
+        bias = torch.zeros(shape[0])
         table = torch.zeros(sum(field.bits), 4, 16, len(bias)).numpy()
         _spread(packed, bits, table, maps, bias.numpy(), _room(maps[0].size), upstream)
         _relate(table, weight.numpy(), bits, True)
@@ -85,7 +89,8 @@ def _relate(table: np.ndarray, weight: np.ndarray, bits: np.ndarray, backward: b
     for channel, depth in enumerate(bits):
         most = (1 << depth) - 1
         for column in range(4):
-            place, shift = first + column * depth // 4, column * depth % 4
+            place = first + column * depth // 4
+            shift = column * depth % 4
             for row in range(4):
                 for value in range(16):
                     level = np.float32(((value >> shift) & most) / most)
@@ -108,7 +113,8 @@ def _spread(
     upstream: np.ndarray | None,
 ) -> None:
     """Fills the maps from the table and the bias. Or, given the maps' gradient, adds it to the table and the bias."""
-    size, words = len(sums), packed.view(np.uint32)
+    size = len(sums)
+    words = packed.view(np.uint32)
     for image in range(len(maps)):
         own = maps[image].reshape(-1)
         if upstream is None:
@@ -142,7 +148,9 @@ def _walk(
     forward: bool,
 ) -> None:
     """Goes through one frame, four rows of pixels at a time."""
-    filters, first, start = table.shape[3], 0, 0
+    filters = table.shape[3]
+    first = 0
+    start = 0
     for depth in bits:
         across, shift = columns * depth // 8, depth // 2  # words in a row of pixels; log2 of the depth
         for row in range(rows):
@@ -157,8 +165,10 @@ def _walk(
                 left = np.int64(four[0] | four[1] | four[2] | four[3])
                 while left:
                     bit = trailing_zeros(left) & ~3
-                    half, left = 8 * word + (bit >> 2), left & ~(15 << bit)
-                    at, place = (row * columns + (half >> shift)) * filters + lane, first + (half & (depth - 1))
+                    half = 8 * word + (bit >> 2)
+                    left = left & ~(15 << bit)
+                    at = (row * columns + (half >> shift)) * filters + lane
+                    place = first + (half & (depth - 1))
                     for line in range(4):
                         entry = ((place * 4 + line) * 16 + ((np.int64(four[line]) >> bit) & 15)) * filters + lane
                         if forward:

@@ -16,7 +16,8 @@ class Explorer:
     """A stochastic policy is sampled; a deterministic one gets noise. Actions are from -1 to 1."""
 
     def __init__(self, policy_spec: PolicySpec, settings: ExplorationConfig, worlds: int, seed: int) -> None:
-        self._policy_spec, self._settings = policy_spec, settings
+        self._policy_spec = policy_spec
+        self._settings = settings
         self.generator = torch.Generator().manual_seed(seed)
         self.drift = np.zeros((worlds, policy_spec.space_spec.actions), np.float32)  # the Ornstein-Uhlenbeck state
 
@@ -26,7 +27,8 @@ class Explorer:
     @torch.inference_mode()
     def act(self, network: PolicyNetwork, observations: Packed, progress: float) -> np.ndarray:
         features = network.encoder(to_inputs(self._policy_spec.inputs, observations, CPU))
-        noise, settings = torch.randn(self.drift.shape, generator=self.generator), self._settings
+        noise = torch.randn(self.drift.shape, generator=self.generator)
+        settings = self._settings
         if isinstance(network.actor, GaussianActor):
             return network.actor.sample(features, noise)[0].numpy()
         kept = 1 - settings.theta if settings.kind == "ou" else 0.0

@@ -19,7 +19,8 @@ from carla_rl.agents.spaces import Field
 from carla_rl.errors import CarlaRLError, RunError
 
 FORMAT = 1
-OUTPUT, TOLERANCE = "action", 1e-4
+OUTPUT = "action"
+TOLERANCE = 1e-4
 
 
 class _Whole(nn.Module):
@@ -30,11 +31,9 @@ class _Whole(nn.Module):
 
     def __init__(self, policy: Policy) -> None:
         super().__init__()
-        self.network, self._space_spec, self._history = (
-            policy._network,
-            policy._policy_spec.space_spec,
-            policy._policy_spec.observation.history,
-        )
+        self.network = policy._network
+        self._space_spec = policy._policy_spec.space_spec
+        self._history = policy._policy_spec.observation.history
         self.register_buffer("low", torch.tensor(self._space_spec.low))
         self.register_buffer("high", torch.tensor(self._space_spec.high))
 
@@ -60,7 +59,8 @@ class _Whole(nn.Module):
 
 
 def _samples(policy: Policy, count: int) -> dict[str, np.ndarray]:
-    policy_spec, rng = policy._policy_spec, np.random.default_rng(0)
+    policy_spec = policy._policy_spec
+    rng = np.random.default_rng(0)
     lead = (count, policy_spec.observation.history) if policy_spec.observation.history > 1 else (count,)
     return {
         field.name: rng.integers(0, 256, lead + field.shape, np.uint8)
@@ -78,7 +78,8 @@ def to_onnx(policy: Policy) -> bytes:
     except ImportError:
         raise CarlaRLError("export needs the `onnx` extra. Run: pip install onnx onnxruntime onnxscript") from None
 
-    examples, batch = _samples(policy, 3), torch.export.Dim("batch")
+    examples = _samples(policy, 3)
+    batch = torch.export.Dim("batch")
     with warnings.catch_warnings(), contextlib.redirect_stdout(io.StringIO()):
         warnings.simplefilter("ignore")
         logging.getLogger("torch.onnx").setLevel(logging.ERROR)
@@ -98,7 +99,8 @@ def to_onnx(policy: Policy) -> bytes:
     model.metadata_props.add(key="carla_rl", value=json.dumps({"format": FORMAT, "steps_back": steps_back, **notes}))
     data = model.SerializeToString()
 
-    trial, space_spec = _samples(policy, 16), policy._policy_spec.space_spec
+    trial = _samples(policy, 16)
+    space_spec = policy._policy_spec.space_spec
     (theirs,) = onnxruntime.InferenceSession(data, providers=["CPUExecutionProvider"]).run(None, trial)
     packed = {f.name: f.pack(trial[f.name].reshape(-1, *f.shape)).reshape(16, -1) for f in space_spec.fields}
     error = np.abs(theirs - policy._act_on(packed)).max() / max(np.abs([*space_spec.low, *space_spec.high]).max(), 1)

@@ -21,7 +21,9 @@ class Policy:
     """Maps an observation, or a batch of them, to deterministic actions. `carla_rl.load_policy` makes one."""
 
     def __init__(self, network: PolicyNetwork, policy_spec: PolicySpec, notes: Mapping[str, Any]) -> None:
-        self._network, self._policy_spec, self._notes = network, policy_spec, notes
+        self._network = network
+        self._policy_spec = policy_spec
+        self._notes = notes
         self._history: History | None = None
         self._fresh = np.zeros(0, bool)
 
@@ -56,7 +58,8 @@ class Policy:
                 self._history = History(self._policy_spec.observation.steps_back, packed)
             else:
                 self._history.push(packed, self._fresh)
-            packed, self._fresh = self._history.stacked(), np.zeros(count, bool)
+            packed = self._history.stacked()
+            self._fresh = np.zeros(count, bool)
         actions = self._act_on(packed)
         return actions[0] if single else actions
 

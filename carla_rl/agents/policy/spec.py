@@ -34,11 +34,9 @@ class PolicySpec:
         )
 
     def as_notes(self) -> dict[str, Any]:
-        space_spec, network, observation = (
-            dataclasses.asdict(self.space_spec),
-            self.network.as_stored(),
-            self.observation.as_stored(),
-        )
+        space_spec = dataclasses.asdict(self.space_spec)
+        network = self.network.as_stored()
+        observation = self.observation.as_stored()
         return {"algo": self.algo, "layout": space_spec, "network": network, "observation": observation}
 
     @property

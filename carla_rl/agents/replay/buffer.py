@@ -49,16 +49,21 @@ class NStepSampler(NamedTuple):
     def transitions_at(
         self, shard: Shard, row: np.ndarray, world: np.ndarray, rng: np.random.Generator
     ) -> tuple[Transitions, np.ndarray]:
-        head, rows, data = shard.head, shard.rows, shard.data
+        head = shard.head
+        rows = shard.rows
+        data = shard.data
         going = linked = shard.linked[row % rows, world]
-        reward, last = data["reward"][row % rows, world], row
+        reward = data["reward"][row % rows, world]
+        last = row
         for step in range(1, self.n_step):  # the cell after either kind of ending is not linked
             further = ((row + step) % rows, world)
             going = going & (row + step < head) & shard.linked[further]
-            reward, last = reward + np.where(going, self.gamma**step * data["reward"][further], 0), last + going
+            reward = reward + np.where(going, self.gamma**step * data["reward"][further], 0)
+            last = last + going
         before, earliest = shard.observations(row - 1, world, self.steps_back)
         after, _ = shard.observations(last, world, self.steps_back)
-        action, terminated = data["action"][row % rows, world], data["terminated"][last % rows, world]
+        action = data["action"][row % rows, world]
+        terminated = data["terminated"][last % rows, world]
         whole = linked & (earliest >= shard.oldest)
         return Transitions(before, action, reward, terminated, after, last - row + 1), whole
 
@@ -84,7 +89,9 @@ def transition_bytes(space_spec: SpaceSpec) -> int:
 
 class Shard:
     def __init__(self, space_spec: SpaceSpec, rows: int, worlds: int, block: SharedMemory | None = None) -> None:
-        self.space_spec, self.rows, self.worlds = space_spec, rows, worlds
+        self.space_spec = space_spec
+        self.rows = rows
+        self.worlds = worlds
         sizes = [16, 8 * rows] + [rows * worlds * kind.itemsize for kind in _columns(space_spec).values()]
         starts = np.cumsum([0] + [-(-size // 64) * 64 for size in sizes])
         self.block = block or SharedMemory(int(starts[-1]))
@@ -121,7 +128,8 @@ class Shard:
     @property
     def size(self) -> int:
         """How many transitions can be sampled."""
-        head, oldest = self.head, self.oldest
+        head = self.head
+        oldest = self.oldest
         return int(self._totals[(head - 1) % self.rows] - self._totals[oldest % self.rows]) if head > oldest else 0
 
     def made_by(self, version: int) -> tuple[np.ndarray, np.ndarray]:
@@ -158,7 +166,8 @@ class Shard:
             self._write({name: column[i] for name, column in rows.items()})
 
     def _write(self, row: Mapping[str, Any]) -> None:
-        at, steps = self.head % self.rows, self.steps
+        at = self.head % self.rows
+        steps = self.steps
         for name, column in self.data.items():
             column[at] = row[name]
         self._totals[at] = steps + np.count_nonzero(self.data["linked"][at])
@@ -174,7 +183,8 @@ class Shard:
         """At most `count` transitions: fewer when some drawn were not linked, or were overwritten meanwhile."""
         head = self.head
         oldest = min(self.oldest, head - 2)
-        row, world = rng.integers(oldest + 1, head, 2 * count + 8), rng.integers(self.worlds, size=2 * count + 8)
+        row = rng.integers(oldest + 1, head, 2 * count + 8)
+        world = rng.integers(self.worlds, size=2 * count + 8)
         drawn = np.flatnonzero(self.data["linked"][row % self.rows, world])[:count]
         found, whole = sampler.transitions_at(self, row[drawn], world[drawn], rng)
         return combine([found], whole)
@@ -207,7 +217,8 @@ class ReplayBuffer:
 
     def sample(self, count: int, rng: np.random.Generator, sampler: TransitionSampler = ONE_STEP) -> Transitions:
         """Draws uniformly, with replacement, from a replay that is not empty."""
-        parts, missing = [], count
+        parts = []
+        missing = count
         while missing:
             sizes = np.array([max(shard.size, 0) for shard in self.shards]) + 1e-9
             for shard, share in zip(self.shards, rng.multinomial(missing, sizes / sizes.sum()), strict=True):

@@ -31,29 +31,38 @@ class HERSampler:
     ) -> tuple[Transitions, np.ndarray]:
         if not len(row):
             return self.window.transitions_at(shard, row, world, rng)
-        achieved, rows, each = shard.data[f"obs.{ACHIEVED}"], shard.rows, np.arange(len(row))
-        ahead, steps = row[:, None] + np.arange(self.settings.horizon), np.arange(self.window.n_step)
+        achieved = shard.data[f"obs.{ACHIEVED}"]
+        rows = shard.rows
+        each = np.arange(len(row))
+        ahead = row[:, None] + np.arange(self.settings.horizon)
+        steps = np.arange(self.window.n_step)
         future = np.logical_and.accumulate((ahead < shard.head) & shard.linked[ahead % rows, world[:, None]], 1).sum(1)
         goal = achieved[(row + (rng.random(len(row)) * future).astype(int)) % rows, world]
-        start, real = achieved[(row - 1) % rows, world], shard.data[f"obs.{DESIRED}"][row % rows, world]
+        start = achieved[(row - 1) % rows, world]
+        real = shard.data[f"obs.{DESIRED}"][row % rows, world]
         cells = (row[:, None] + steps) % rows, world[:, None]
-        reached, paid = achieved[cells], shard.data["reward"][cells]
+        reached = achieved[cells]
+        paid = shard.data["reward"][cells]
         found, whole = self.window.transitions_at(
             shard, row, world, rng
         )  # last, since it checks that nothing was overwritten
 
-        changed, over = rng.random(len(row)) < self.settings.relabel_fraction, self.goal_reward_fn(start, goal)[1]
+        changed = rng.random(len(row)) < self.settings.relabel_fraction
+        over = self.goal_reward_fn(start, goal)[1]
         if over is not None:
             changed &= ~over  # an episode with that goal would not have come this far
         goal = np.where(changed[:, None], goal, real)
-        (old, ended), (new, ends) = self._judge_steps(reached, real), self._judge_steps(reached, goal)
-        taken, terminated = steps < found.span[:, None], found.terminated
+        (old, ended) = self._judge_steps(reached, real)
+        (new, ends) = self._judge_steps(reached, goal)
+        taken = steps < found.span[:, None]
+        terminated = found.terminated
         if ended is not None and ends is not None:
             taken &= ends.cumsum(1) - ends == 0
             terminated = (ends & taken).any(1) | (terminated & ~ended[each, found.span - 1])
         reward = np.where(taken, paid + new - old, 0) @ self.window.gamma**steps
         goals = {DESIRED: np.tile(goal, len(self.window.steps_back))}
-        before, after = found.observation | goals, found.next_observation | goals
+        before = found.observation | goals
+        after = found.next_observation | goals
         return Transitions(before, found.action, reward, terminated, after, taken.sum(1)), whole
 
     def _judge_steps(self, reached: np.ndarray, goal: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:

@@ -71,13 +71,11 @@ class BatchLoader:
         device: torch.device,
         ahead: bool,
     ) -> None:
-        self._replay, self._space_spec, self._settings, self._count, self._device = (
-            replay,
-            space_spec,
-            settings,
-            count,
-            device,
-        )
+        self._replay = replay
+        self._space_spec = space_spec
+        self._settings = settings
+        self._count = count
+        self._device = device
         self._sampler = sampler
         self.rng = np.random.default_rng()
         self.priorities = PrioritizedReplay(replay, settings.priority) if settings.priority.enabled else None
@@ -115,7 +113,8 @@ class BatchLoader:
 
     def report(self, errors: torch.Tensor) -> None:
         """Takes the last batch's TD errors. With `ahead`, it is the thread that waits for the device."""
-        priorities, cells = self.priorities, self._cells
+        priorities = self.priorities
+        cells = self._cells
         if priorities is None or cells is None:
             return
         if self._thread is None:
@@ -125,7 +124,9 @@ class BatchLoader:
 
     def _draw(self, progress: float) -> _Drawn:
         if self.priorities is None:
-            transitions, weight, cells = self._replay.sample(self._count, self.rng, self._sampler), None, None
+            transitions = self._replay.sample(self._count, self.rng, self._sampler)
+            weight = None
+            cells = None
         else:
             transitions, weight, cells = self.priorities.sample(self._count, self.rng, self._sampler, progress)
         with torch.cuda.stream(self._stream) if self._stream else contextlib.nullcontext():

@@ -17,7 +17,8 @@ class PrioritizedReplay:
     """A sum tree with a leaf for each cell of replay. A new transition gets the highest priority so far."""
 
     def __init__(self, replay: ReplayBuffer, settings: PriorityConfig) -> None:
-        self._replay, self._settings = replay, settings
+        self._replay = replay
+        self._settings = settings
         self._shape = (len(replay.shards), replay.shards[0].rows, replay.shards[0].worlds)
         self._leaves = 1 << int(np.prod(self._shape) - 1).bit_length()
         self._tree = np.zeros(2 * self._leaves)
@@ -28,7 +29,9 @@ class PrioritizedReplay:
         self, count: int, rng: np.random.Generator, sampler: TransitionSampler, progress: float
     ) -> tuple[Transitions, np.ndarray, np.ndarray]:
         """Draws with P ∝ (|δ| + ε)ᵃ. Returns the transitions, weights (N·P)^−β over their maximum, and their cells."""
-        parts, cells, priorities = list[Transitions](), [], []
+        parts = list[Transitions]()
+        cells = []
+        priorities = []
         while missing := count - sum(len(part.reward) for part in parts):
             self._take_in_new_rows()
             leaves = _find(self._tree, rng.random(missing) * self._tree[1])
@@ -72,7 +75,8 @@ class PrioritizedReplay:
             heads = state["priorities.heads"]
             if all(shard.oldest < head <= shard.head for shard, head in zip(self._replay.shards, heads, strict=True)):
                 _assign(self._tree, np.arange(leaves.size), leaves.ravel().copy())
-                self._heads[:], self._highest[:] = heads, state["priorities.highest"]
+                self._heads[:] = heads
+                self._highest[:] = state["priorities.highest"]
 
 
 @kernel
@@ -89,7 +93,8 @@ def _assign(tree: np.ndarray, leaves: np.ndarray, values: np.ndarray) -> None:
 def _find(tree: np.ndarray, masses: np.ndarray) -> np.ndarray:
     leaves = np.empty(len(masses), np.int64)
     for i in range(len(masses)):
-        node, mass = 1, masses[i]
+        node = 1
+        mass = masses[i]
         while node < len(tree) // 2:
             node *= 2
             if mass >= tree[node] and tree[node + 1] > 0:

@@ -20,7 +20,10 @@ class RolloutLoader:
     """Goes round by round. It is `settled` between rounds, and only then may the networks be saved or published."""
 
     def __init__(self, replay: ReplayBuffer, algorithm: PPO, seed: int) -> None:
-        self._replay, self._algorithm, self._seed, self._settings = replay, algorithm, seed, algorithm.settings
+        self._replay = replay
+        self._algorithm = algorithm
+        self._seed = seed
+        self._settings = algorithm.settings
         self._coming: Iterator[Minibatch] = iter(())
         self._left = 0
 
@@ -47,13 +50,16 @@ class RolloutLoader:
             next(self._coming, None)
 
     def _round(self) -> Iterator[Minibatch]:
-        algorithm, rules, size = self._algorithm, self._settings.ppo, self._settings.batch_size
+        algorithm = self._algorithm
+        rules = self._settings.ppo
+        size = self._settings.batch_size
         parts = [part for shard in self._replay.shards if (part := self._appraise(shard))]
         seen = {name: np.concatenate([part[0][name] for part in parts]) for name in parts[0][0]}
         action, density, advantage, target = (np.concatenate([part[1][i] for part in parts]) for i in range(4))
         advantage = (advantage - advantage.mean()) / (advantage.std() + 1e-8)
         algorithm.rescale(upload(target, algorithm.device))
-        rng, distributed = np.random.default_rng([self._seed, algorithm.updates]), algorithm.distributed
+        rng = np.random.default_rng([self._seed, algorithm.updates])
+        distributed = algorithm.distributed
         for _ in range(rules.epochs):
             order = np.resize(
                 rng.permutation(len(target)), (rules.rollout_steps // size, distributed.size, size // distributed.size)
@@ -73,17 +79,21 @@ class RolloutLoader:
     @torch.no_grad()
     def _appraise(self, shard: Shard) -> tuple[Packed, list[np.ndarray]] | None:
         """Of the shard's part of the rollout: observations; actions, their log densities, advantages and returns."""
-        algorithm, settings = self._algorithm, self._settings
+        algorithm = self._algorithm
+        settings = self._settings
         rows, made = shard.made_by(algorithm.updates)
         if not len(busy := np.flatnonzero(made.any(1))):
             return None
-        rows, made = rows[busy[0] : busy[-1] + 1], made[busy[0] : busy[-1] + 1]
+        rows = rows[busy[0] : busy[-1] + 1]
+        made = made[busy[0] : busy[-1] + 1]
         action, reward, terminated = (shard.data[key][rows % shard.rows] for key in ("action", "reward", "terminated"))
         # Row i of these grids is the state before step i, and row i + 1 the state after it.
-        starts, ends = np.pad(made, ((0, 1), (0, 0))), np.pad(made, ((1, 0), (0, 0)))
+        starts = np.pad(made, ((0, 1), (0, 0)))
+        ends = np.pad(made, ((1, 0), (0, 0)))
         row, world = np.nonzero(starts | ends)
         seen = shard.observations(rows[0] - 1 + row, world, settings.observation.steps_back)[0]
-        taken, values = action[np.minimum(row, len(rows) - 1), world], np.zeros(starts.shape, np.float32)
+        taken = action[np.minimum(row, len(rows) - 1), world]
+        values = np.zeros(starts.shape, np.float32)
         chunks = [slice(first, first + CHUNK) for first in range(0, len(row), CHUNK)]
         judged = [algorithm.appraise(self._inputs(seen, at), upload(taken[at], algorithm.device)) for at in chunks]
         density, values[row, world] = (torch.cat(column).cpu().numpy() for column in zip(*judged, strict=True))

@@ -29,7 +29,8 @@ class JointSampler:
     def transitions_at(
         self, shard: Shard, row: np.ndarray, world: np.ndarray, rng: np.random.Generator
     ) -> tuple[Transitions, np.ndarray]:
-        (own, whole), agents = self.window.transitions_at(shard, row, world, rng), shard.space_spec.agents
+        (own, whole) = self.window.transitions_at(shard, row, world, rng)
+        agents = shard.space_spec.agents
         theirs = world[:, None] // agents * agents + (world[:, None] + np.arange(1, agents)) % agents
         others: dict[str, object] = {"action": shard.data["action"][row[:, None] % shard.rows, theirs]}
         for name, when in (("observation", row - 1), ("next_observation", row - 1 + own.span)):

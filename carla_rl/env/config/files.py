@@ -16,7 +16,8 @@ from carla_rl.sim.settings import VehicleConfig
 
 def task_file(task: str | os.PathLike[str]) -> Path:
     """That of a shipped task, by name in any case, or else the path given."""
-    name, tasks = os.fspath(task), shipped_tasks()
+    name = os.fspath(task)
+    tasks = shipped_tasks()
     short = name.lower().removeprefix("carlarl/").removesuffix("-v0")
     path = next((path for known, path in tasks.items() if known.lower() == short), None)
     if path is None:

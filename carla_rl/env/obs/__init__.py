@@ -25,7 +25,8 @@ SPEED, ACCELERATION, DISTANCE = 10.0, 10.0, 25.0  # the scales, in m/s, m/s² an
 
 STATE_SIZE = 8
 AHEAD = np.array([2.0, 4.0, 7.0, 10.0, 14.0, 18.0, 24.0, 30.0])
-NEIGHBOURS, NEIGHBOUR_SIZE = 4, 8
+NEIGHBOURS = 4
+NEIGHBOUR_SIZE = 8
 ARM_SIZE, NEAR = 4, 10.0  # the scale at a junction, m
 
 
@@ -50,7 +51,8 @@ def observation_space(task: TaskConfig) -> spaces.Space[Any]:
             + MAX_AGENTS * ARM_SIZE * bool(task.intersection)
             + extra
         )
-    camera, view = task.camera, task.view
+    camera = task.camera
+    view = task.view
     shape = (3, camera.height, camera.width) if task.obs == "camera" else (len(view.channels), view.size, view.size)
     return spaces.Dict({task.obs: spaces.Box(0, 255, shape, np.uint8), "state": _box(STATE_SIZE + extra)})
 
@@ -113,7 +115,8 @@ def _goal(extra: list[Column], state: EnvState) -> dict[str, np.ndarray]:
 def _arms(state: EnvState) -> np.ndarray:
     """For each seat of a meeting, from the car's own on: whether it is taken, the junction's middle in that car's axes,
     and its speed. Unlike the nearest road users, these keep their places."""
-    cars, found = state.scene.bodies[:, :MAX_AGENTS], np.zeros((len(state.frenet), MAX_AGENTS, ARM_SIZE))
+    cars = state.scene.bodies[:, :MAX_AGENTS]
+    found = np.zeros((len(state.frenet), MAX_AGENTS, ARM_SIZE))
     way = (
         (state.junction_centre[:, :1] - cars["x"] + 1j * (state.junction_centre[:, 1:] - cars["y"]))
         * np.exp(-1j * cars["yaw"])
@@ -157,9 +160,11 @@ def _fill_state(
 ) -> None:
     for world, row in enumerate(state):
         for axis in range(2):
-            row[axis], row[2 + axis] = velocity[world, axis] / SPEED, acceleration[world, axis] / ACCELERATION
+            row[axis] = velocity[world, axis] / SPEED
+            row[2 + axis] = acceleration[world, axis] / ACCELERATION
             row[5 + axis] = action[world, axis]
-        row[4], row[7] = bodies[world, 0].yaw_rate, target / SPEED
+        row[4] = bodies[world, 0].yaw_rate
+        row[7] = target / SPEED
         for i in range(STATE_SIZE):
             row[i] = min(max(row[i], -BOUND), BOUND)
 
@@ -171,7 +176,8 @@ def _seen_from_ego(state: EnvState, x: np.ndarray, y: np.ndarray) -> tuple[np.nd
 
 
 def _road_ahead(state: EnvState) -> tuple[np.ndarray, ...]:
-    points, ego = state.route_set.points[state.route_set.ahead(state.frenet, AHEAD)], state.scene.bodies[:, :1]
+    points = state.route_set.points[state.route_set.ahead(state.frenet, AHEAD)]
+    ego = state.scene.bodies[:, :1]
     _, right = _seen_from_ego(state, points["x"] - ego["x"], points["y"] - ego["y"])
     turn = points["yaw"] - state.route_set.points["yaw"][state.frenet["index"]][:, None]
     return right / AHEAD, turn, 10 * points["curvature"]
@@ -183,12 +189,18 @@ def _neighbours(state: EnvState) -> np.ndarray:
 
 @kernel
 def _nearest(bodies: np.ndarray, vehicle: int, walker: int, level_gap: float) -> np.ndarray:
-    found, distances = np.zeros((len(bodies), NEIGHBOURS, NEIGHBOUR_SIZE)), np.empty(NEIGHBOURS)
+    found = np.zeros((len(bodies), NEIGHBOURS, NEIGHBOUR_SIZE))
+    distances = np.empty(NEIGHBOURS)
     for world in range(len(bodies)):
-        ego, rows = bodies[world, 0], found[world]
-        cos, sin, distances[:] = math.cos(ego.yaw), math.sin(ego.yaw), SIGHT**2
+        ego = bodies[world, 0]
+        rows = found[world]
+        cos = math.cos(ego.yaw)
+        sin = math.sin(ego.yaw)
+        distances[:] = SIGHT**2
         for other in bodies[world, 1:]:
-            dx, dy, row = other.x - ego.x, other.y - ego.y, NEIGHBOURS - 1
+            dx = other.x - ego.x
+            dy = other.y - ego.y
+            row = NEIGHBOURS - 1
             if other.kind == 0 or dx * dx + dy * dy >= distances[row] or abs(other.z - ego.z) >= level_gap:
                 continue
             while row and dx * dx + dy * dy < distances[row - 1]:
@@ -196,20 +208,28 @@ def _nearest(bodies: np.ndarray, vehicle: int, walker: int, level_gap: float) ->
                 for column in range(NEIGHBOUR_SIZE):
                     rows[row, column] = rows[row - 1, column]
                 row -= 1
-            distances[row], vx, vy = dx * dx + dy * dy, other.vx - ego.vx, other.vy - ego.vy
-            rows[row, 0], rows[row, 1] = other.kind == vehicle, other.kind == walker
-            rows[row, 2], rows[row, 3] = (dx * cos + dy * sin) / DISTANCE, (dy * cos - dx * sin) / DISTANCE
-            rows[row, 4], rows[row, 5] = (vx * cos + vy * sin) / SPEED, (vy * cos - vx * sin) / SPEED
-            rows[row, 6], rows[row, 7] = math.cos(other.yaw - ego.yaw), math.sin(other.yaw - ego.yaw)
+            distances[row] = dx * dx + dy * dy
+            vx = other.vx - ego.vx
+            vy = other.vy - ego.vy
+            rows[row, 0] = other.kind == vehicle
+            rows[row, 1] = other.kind == walker
+            rows[row, 2] = (dx * cos + dy * sin) / DISTANCE
+            rows[row, 3] = (dy * cos - dx * sin) / DISTANCE
+            rows[row, 4] = (vx * cos + vy * sin) / SPEED
+            rows[row, 5] = (vy * cos - vx * sin) / SPEED
+            rows[row, 6] = math.cos(other.yaw - ego.yaw)
+            rows[row, 7] = math.sin(other.yaw - ego.yaw)
     return found
 
 
 def _next_light(state: EnvState) -> np.ndarray:
     """Whether it is red, yellow or green, and how far off; all 0 if no light in sight is on."""
-    point, found = state.route_set.points[state.frenet["index"]], np.zeros((len(state.frenet), 4))
+    point = state.route_set.points[state.frenet["index"]]
+    found = np.zeros((len(state.frenet), 4))
     worlds = np.flatnonzero(point["to_light"] < SIGHT)
     states = state.scene.lights[worlds, point["light"][worlds]]
-    worlds, states = worlds[states != Light.OFF], states[states != Light.OFF]
+    worlds = worlds[states != Light.OFF]
+    states = states[states != Light.OFF]
     found[worlds, states] = 1
     found[worlds, 3] = point["to_light"][worlds] / DISTANCE
     return found

@@ -91,10 +91,12 @@ def _copy_own(lights: np.ndarray, own: np.ndarray, route: np.ndarray, frenet: np
 
 @kernel
 def _centres(bodies: np.ndarray, ahead: float) -> tuple[np.ndarray, np.ndarray]:
-    x, y = np.empty(len(bodies)), np.empty(len(bodies))
+    x = np.empty(len(bodies))
+    y = np.empty(len(bodies))
     for world in range(len(bodies)):
         ego = bodies[world, 0]
-        x[world], y[world] = ego.x + ahead * math.cos(ego.yaw), ego.y + ahead * math.sin(ego.yaw)
+        x[world] = ego.x + ahead * math.cos(ego.yaw)
+        y[world] = ego.y + ahead * math.sin(ego.yaw)
     return x, y
 
 
@@ -119,10 +121,14 @@ def _draw(
     gap: float,
 ) -> None:
     """World by world, so that an image stays in the cache from its clearing to its last shape."""
-    size, words = images.shape[2], images.view(np.uint64)
-    changes, extents = np.zeros((size, size + 2), np.float32), np.zeros((size, 2), np.int64)
+    size = images.shape[2]
+    words = images.view(np.uint64)
+    changes = np.zeros((size, size + 2), np.float32)
+    extents = np.zeros((size, 2), np.int64)
     for world in range(len(images)):
-        image, ego, place = words[world], bodies[world, 0], frenet[world]
+        image = words[world]
+        ego = bodies[world, 0]
+        place = frenet[world]
         _clear(image.reshape(-1))
         camera = ego.x, ego.y, math.cos(ego.yaw) / pixel, math.sin(ego.yaw) / pixel, size / 2, size - behind / pixel
         near = shapes[slices[world, 0] : slices[world, 1]]
@@ -142,7 +148,8 @@ def _clear(pixels: np.ndarray) -> None:
 
 @inner
 def _project(camera: Camera, x: float, y: float) -> Corner:
-    dx, dy = x - camera[0], y - camera[1]
+    dx = x - camera[0]
+    dy = y - camera[1]
     return camera[4] + dy * camera[2] - dx * camera[3], camera[5] - dx * camera[2] - dy * camera[3]
 
 
@@ -151,7 +158,8 @@ def _lines(a: Corner, b: Corner, c: Corner, d: Corner, size: int, per_pixel: int
     """The range of sampling lines, `per_pixel` to a row, that cross a quad inside the image."""
     if max(a[0], b[0], c[0], d[0]) < 0 or min(a[0], b[0], c[0], d[0]) > size:
         return 0, 0
-    top, bottom = min(a[1], b[1], c[1], d[1]), max(a[1], b[1], c[1], d[1])
+    top = min(a[1], b[1], c[1], d[1])
+    bottom = max(a[1], b[1], c[1], d[1])
     return max(math.ceil(top * per_pixel - 0.5), 0), min(math.ceil(bottom * per_pixel - 0.5), size * per_pixel)
 
 
@@ -165,10 +173,12 @@ def _edge(a: Corner, b: Corner) -> tuple[float, float, float, float]:
 @inner
 def _span(edges: Any, y: float, size: int) -> tuple[float, float]:
     """Where the line at height `y` enters and leaves a quad, within the image."""
-    left, right = float(size), 0.0
+    left = float(size)
+    right = 0.0
     for top, bottom, intercept, slope in edges:
         x, crosses = intercept + y * slope, (top <= y) & (y < bottom)  # without branches, which would be mispredicted
-        left, right = x if crosses & (x < left) else left, x if crosses & (x > right) else right
+        left = x if crosses & (x < left) else left
+        right = x if crosses & (x > right) else right
     return left if left > 0 else 0.0, right if right < size else float(size)
 
 
@@ -181,7 +191,9 @@ def _fill(plane: np.ndarray, a: Corner, b: Corner, c: Corner, d: Corner) -> None
     edges = _edge(a, b), _edge(b, c), _edge(c, d), _edge(d, a)
     for row in range(first, end):
         left, right = _span(edges, row + 0.5, len(plane))
-        low, high, words = int(left + 0.5), int(right + 0.5), plane[np.uint64(row)]
+        low = int(left + 0.5)
+        high = int(right + 0.5)
+        words = plane[np.uint64(row)]
         for word in range(low >> 3, (high + 7) >> 3):
             words[np.uint64(word)] |= (
                 FILLED[np.uint64(min(high - 8 * word, 8))] & ~FILLED[np.uint64(max(low - 8 * word, 0))]
@@ -208,16 +220,21 @@ def _draw_town(
     pixel: float,
     gap: float,
 ) -> None:
-    half, heights, sizes = image.shape[1] / 2, measures[0], measures[1]
+    half = image.shape[1] / 2
+    heights = measures[0]
+    sizes = measures[1]
     for shape in shapes:
-        channel, quad = channels[shape], corners[shape]
-        a, reach = _project(camera, quad[0, 0], quad[0, 1]), half + sizes[shape]
+        channel = channels[shape]
+        quad = corners[shape]
+        a = _project(camera, quad[0, 0], quad[0, 1])
+        reach = half + sizes[shape]
         if abs(a[0] - half) > reach or abs(a[1] - half) > reach:
             continue
         if channel < 0:
             channel = light_channels[lights[-1 - channel]]
         if channel >= 0 and _on_level(ego, a[1], camera, pixel, heights[shape], gap):
-            b, c = _project(camera, quad[1, 0], quad[1, 1]), _project(camera, quad[2, 0], quad[2, 1])
+            b = _project(camera, quad[1, 0], quad[1, 1])
+            c = _project(camera, quad[2, 0], quad[2, 1])
             _fill(image[channel], a, b, c, _project(camera, quad[3, 0], quad[3, 1]))
 
 
@@ -228,26 +245,31 @@ def _draw_bodies(
     half = image.shape[1] / 2
     for body in bodies[1:]:
         x, y = _project(camera, body.x, body.y)
-        length, width = max(body.half_length / pixel, 0.75), max(body.half_width / pixel, 0.75)
+        length = max(body.half_length / pixel, 0.75)
+        width = max(body.half_width / pixel, 0.75)
         if max(abs(x - half), abs(y - half)) > half + length + width or channels[body.kind] < 0:
             continue
         if _on_level(ego, y, camera, pixel, body.z, gap):
-            cos, sin = math.cos(body.yaw - ego.yaw), math.sin(body.yaw - ego.yaw)
-            (ax, ay), (rx, ry) = (length * sin, -length * cos), (width * cos, width * sin)
+            cos = math.cos(body.yaw - ego.yaw)
+            sin = math.sin(body.yaw - ego.yaw)
+            (ax, ay) = (length * sin, -length * cos)
+            (rx, ry) = (width * cos, width * sin)
             front = (x + ax - rx, y + ay - ry), (x + ax + rx, y + ay + ry)
             _fill(image[channels[body.kind]], *front, (x - ax + rx, y - ay + ry), (x - ax - rx, y - ay - ry))
 
 
 @inner
 def _across(camera: Camera, point: Any) -> tuple[Corner, Corner]:
-    dx, dy = -ROUTE_WIDTH / 2 * math.sin(point.yaw), ROUTE_WIDTH / 2 * math.cos(point.yaw)
+    dx = -ROUTE_WIDTH / 2 * math.sin(point.yaw)
+    dy = ROUTE_WIDTH / 2 * math.cos(point.yaw)
     return _project(camera, point.x - dx, point.y - dy), _project(camera, point.x + dx, point.y + dy)
 
 
 @inner
 def _draw_route(plane: np.ndarray, camera: Camera, route: np.ndarray, changes: np.ndarray, extents: np.ndarray) -> None:
     """Coverage is gathered as its `changes` from column to column, within each row's `extents`. Both are left zero."""
-    size, i = len(plane), 0
+    size = len(plane)
+    i = 0
     a, b = _across(camera, route[0])
     while i < len(route) - 1:
         j = i + 1  # where the route is nearly straight, one quad serves for many points
@@ -267,7 +289,9 @@ def _draw_route(plane: np.ndarray, camera: Camera, route: np.ndarray, changes: n
             if left < right:
                 _cover(changes[line // SUBROWS], extents[line // SUBROWS], left, right, count)
             line += count
-        i, a, b = j, d, c
+        i = j
+        a = d
+        b = c
     _settle(plane, changes, extents)
 
 
@@ -282,12 +306,14 @@ def _cover(changes: np.ndarray, extent: np.ndarray, left: float, right: float, w
 
 @inner
 def _settle(plane: np.ndarray, changes: np.ndarray, extents: np.ndarray) -> None:
-    size, levels = len(plane), (1 << ROUTE_BITS) - 1
+    size = len(plane)
+    levels = (1 << ROUTE_BITS) - 1
     for row in range(size):
         coverage = 0.0
         for index in range(size - extents[row, 0], extents[row, 1]):
             column = np.uint64(index)
-            coverage, changes[row, column] = coverage + changes[row, column], 0
+            coverage = coverage + changes[row, column]
+            changes[row, column] = 0
             if index < size:
                 plane[row, column] = min(int(coverage * (levels / SUBROWS) + 0.5), levels) * (255 // levels)
         extents[row, 0] = extents[row, 1] = 0

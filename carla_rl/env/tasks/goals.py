@@ -43,7 +43,8 @@ def desired(state: EnvState) -> np.ndarray:
 def _as_goals(state: EnvState, poses: np.ndarray, speed: np.ndarray) -> np.ndarray:
     assert state.route_set.task.lot is not None
     origin, axis = frame(state.route_set.task.lot)
-    at, heading = (poses["x"] + 1j * poses["y"] - origin) / axis / SCALE, np.exp(1j * poses["yaw"]) / axis
+    at = (poses["x"] + 1j * poses["y"] - origin) / axis / SCALE
+    heading = np.exp(1j * poses["yaw"]) / axis
     return np.stack([at.real, at.imag, heading.real, heading.imag, speed / SCALE], 1, dtype=np.float32)
 
 

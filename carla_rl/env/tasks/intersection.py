@@ -96,25 +96,22 @@ class Gathering(EnvCore):
         return Junctions(task, task.intersection, town)
 
     def _draw(self, worlds: np.ndarray, generators: Sequence[np.random.Generator]) -> np.ndarray:
-        route_set, rules, leading = (
-            self.route_set,
-            self.task.intersection,
-            [generators[world] for world in worlds[::MAX_AGENTS]],
-        )
+        route_set = self.route_set
+        rules = self.task.intersection
+        leading = [generators[world] for world in worlds[::MAX_AGENTS]]
         assert rules is not None
         parties = np.array([route_set.draw_party(each, self.task.spawn.max_tries) for each in leading])
         draws = np.concatenate([each.random((MAX_AGENTS, 4)) for each in leading])
-        route, taken = np.where(parties < 0, parties[:, :1], parties).ravel(), parties.ravel() >= 0
+        route = np.where(parties < 0, parties[:, :1], parties).ravel()
+        taken = parties.ravel() >= 0
         metres = (
             (route_set.entries + route_set.exits)[route] / 2 - rules.distance + (2 * draws[:, 0] - 1) * rules.spread
         )
         draws[:, 3] = SLOWEST_START + (1 - SLOWEST_START) * draws[:, 3]
         metres = metres.clip(0, route_set.entries[route] - 2 * HOLD_BACK)  # a wide junction's middle is far inside
         self.state.frenet[worlds], starts = route_set.starts_at(route, metres.clip(0), draws[:, 1:])
-        self.state.agent_id[worlds], starts["kind"] = (
-            (worlds % MAX_AGENTS + 1) * taken,
-            np.where(taken, Kind.VEHICLE, Kind.NONE),
-        )
+        self.state.agent_id[worlds] = (worlds % MAX_AGENTS + 1) * taken
+        starts["kind"] = np.where(taken, Kind.VEHICLE, Kind.NONE)
         self.state.junction_centre[worlds] = route_set.middles[route]
         return starts[:, None]
 
@@ -132,7 +129,8 @@ class Gathering(EnvCore):
         self.terms = {name: np.where(resting, 0.0, term) for name, term in self.terms.items()}
 
     def _decide(self) -> None:
-        state, earlier = self.state, self.state.ending.copy()
+        state = self.state
+        earlier = self.state.ending.copy()
         super()._decide()
         np.copyto(state.ending, earlier, where=earlier > 0)
         spoilt = np.repeat(termination.failed(state).reshape(-1, MAX_AGENTS).any(1), MAX_AGENTS)
@@ -141,7 +139,8 @@ class Gathering(EnvCore):
     def _sense(self, reset: np.ndarray | None = None) -> None:
         """`limit` is for the expert alone, whose cars take turns by seat. Learners must agree among themselves."""
         super()._sense(reset)
-        route_set, frenet = self.route_set, self.state.frenet.reshape(-1, MAX_AGENTS)
+        route_set = self.route_set
+        frenet = self.state.frenet.reshape(-1, MAX_AGENTS)
         route = np.searchsorted(route_set.bounds, frenet["first"])
         there = self.state.scene.ego["kind"].reshape(-1, MAX_AGENTS) != Kind.NONE
         in_the_way = there[:, None] & (frenet["s"][:, None] < route_set.clears[route[:, :, None], route[:, None]])

@@ -14,7 +14,8 @@ class Caller:
     """One client's calls."""
 
     def __init__(self, engine: Engine) -> None:
-        self._engine, self._unheard = engine, ""
+        self._engine = engine
+        self._unheard = ""
 
     def answer(self, number: int, name: str, arguments: list[Any], waits: bool = True) -> bytes:
         """Every request gets a reply: the client leaks memory for those that do not. It ignores the reply to a call

@@ -8,7 +8,8 @@ from carla_rl.server.calls.registry import CALLS, FAILURES, call
 from carla_rl.server.engine import Engine
 from carla_rl.server.wire import Refusal
 
-SPAWN, CONSOLE = 0, 20
+SPAWN = 0
+CONSOLE = 20
 COMMANDS = {
     1: "destroy_actor",
     2: "apply_control_to_vehicle",

@@ -125,7 +125,8 @@ def get_traffic_manager_running(engine: Engine, port: int) -> list[Any]:
 
 @call
 def add_traffic_manager_running(engine: Engine, address: list[Any]) -> bool:
-    host, port = str(address[0]), int(address[1]) % 2**16
+    host = str(address[0])
+    port = int(address[1]) % 2**16
     is_new = port not in engine.managers
     engine.managers.setdefault(port, host)
     return is_new

@@ -44,7 +44,8 @@ def get_physics_control(engine: Engine, actor: int) -> list[Any]:
 
 @call
 def apply_physics_control(engine: Engine, actor: int, control: list[Any]) -> None:
-    slot, control = _car(engine, actor), physics.checked(control)
+    slot = _car(engine, actor)
+    control = physics.checked(control)
     engine.world.bodies.retune(slot, physics.gains(control), control[physics.MASS_AT])
     engine.world.actor(actor).physics = control
 

@@ -36,12 +36,11 @@ class Actors:
     def __init__(
         self, connection: Connection, blueprint_filter: str, actor_counts: ActorCounts, tick: float, cameras: Cameras
     ) -> None:
-        self._tick, self._cameras = tick, cameras
-        self._connection, self._library, self._actor_counts = (
-            connection,
-            connection.world.get_blueprint_library(),
-            actor_counts,
-        )
+        self._tick = tick
+        self._cameras = cameras
+        self._connection = connection
+        self._library = connection.world.get_blueprint_library()
+        self._actor_counts = actor_counts
         cars = [name for name in self._names(blueprint_filter) if name.startswith("vehicle.")]
         if not cars:
             raise CarlaRLError(
@@ -85,7 +84,8 @@ class Actors:
         self.remove(astray)
 
         self._launch({slot: starts[slot] for slot in range(self._actor_counts.cars) if self.ids[slot]})
-        self.collisions.since_frame, self._sent[:] = self._connection.world.get_snapshot().frame, np.nan
+        self.collisions.since_frame = self._connection.world.get_snapshot().frame
+        self._sent[:] = np.nan
         return True
 
     def _launch(self, cars: dict[int, np.void]) -> None:
@@ -97,9 +97,11 @@ class Actors:
         controls = {slot: carla.VehicleControl(manual_gear_shift=True, gear=self._gear(cars[slot])) for slot in cars}
         self._apply({slot: [command.ApplyVehicleControl(self.ids[slot], controls[slot])] for slot in cars})
         self._connection.tick()
-        speeds, launches = np.array([start["speed"] for start in cars.values()]), {}
+        speeds = np.array([start["speed"] for start in cars.values()])
+        launches = {}
         for (slot, start), pedal in zip(cars.items(), vehicle.pedal_for(0 * speeds, speeds), strict=True):
-            controls[slot].throttle, actor = max(pedal, 0.0), self.ids[slot]
+            controls[slot].throttle = max(pedal, 0.0)
+            actor = self.ids[slot]
             velocity = carla.Vector3D(math.cos(start["yaw"]), math.sin(start["yaw"]), start["slope"]) * start["speed"]
             launches[slot] = [
                 *([command.ApplyTransform(actor, poses[slot])] if slot in poses else []),
@@ -128,7 +130,8 @@ class Actors:
         for slot in slots:
             self._connection.spawned.discard(self.ids[slot])
             self.removed.append(self.ids[slot])
-            self.ids[slot], self._sent[slot] = 0, np.nan
+            self.ids[slot] = 0
+            self._sent[slot] = np.nan
 
     def _apply(self, commands: dict[int, list[Any]]) -> None:
         """Sends the commands of these slots in one batch. Only those for the ego must succeed."""
@@ -142,7 +145,8 @@ class Actors:
 
     def _teleport(self, slot: int, transform: Any) -> list[Any]:
         """A teleport alone would keep the velocity and the control."""
-        actor, still = self.ids[slot], carla.Vector3D()
+        actor = self.ids[slot]
+        still = carla.Vector3D()
         rest = [command.ApplyTargetVelocity(actor, still), command.ApplyTargetAngularVelocity(actor, still)]
         return [
             command.ApplyTransform(actor, transform),
@@ -207,12 +211,15 @@ class Actors:
         return state
 
     def control(self, controls: np.ndarray) -> None:
-        actor_counts, commands = self._actor_counts, {}
+        actor_counts = self._actor_counts
+        commands = {}
         due = [0]
         if actor_counts.size > 1:
             changed = ~(np.abs(controls - self._sent) < SAME_CONTROL).all(1)
-            changed[actor_counts.cars - actor_counts.managed : actor_counts.cars], changed[0] = False, True
-            self._sent[changed], due = controls[changed], np.flatnonzero(changed).tolist()
+            changed[actor_counts.cars - actor_counts.managed : actor_counts.cars] = False
+            changed[0] = True
+            self._sent[changed] = controls[changed]
+            due = np.flatnonzero(changed).tolist()
         for slot in due:
             first, second, third = controls[slot].tolist()
             if (actor := self.ids[slot]) and slot < actor_counts.cars:
@@ -227,6 +234,8 @@ class Actors:
 def _transform(start: np.void, tick: float) -> Any:
     """Where to put it down. The tick that sets a car's velocity also moves it."""
     x, y, z, yaw, slope, speed, kind = start.item()
-    x, y, z = x - speed * tick * math.cos(yaw), y - speed * tick * math.sin(yaw), z - speed * tick * slope
+    x = x - speed * tick * math.cos(yaw)
+    y = y - speed * tick * math.sin(yaw)
+    z = z - speed * tick * slope
     rotation = carla.Rotation(pitch=math.degrees(math.atan(slope)), yaw=math.degrees(yaw))
     return carla.Transform(carla.Location(x, y, z + (WALKER_LIFT if kind == Kind.WALKER else LIFT)), rotation)

@@ -42,7 +42,8 @@ class _Inbox:
 
 class Cameras:
     def __init__(self, connection: Connection, mounts: Mapping[str, CameraConfig]) -> None:
-        self._connection, self._mounts = connection, mounts
+        self._connection = connection
+        self._mounts = mounts
         self._inboxes = {name: _Inbox() for name in mounts}
 
     def attach(self) -> None:
@@ -53,7 +54,8 @@ class Cameras:
             if not len(found):
                 raise CarlaRLError(f"the server {connection.server} has no {RGB}. Use --obs bev.")
             # Every tick is captured: with a `sensor_tick`, images could fall between our decisions.
-            blueprint, wanted = found[0], {"image_size_x": mount.width, "image_size_y": mount.height, "fov": mount.fov}
+            blueprint = found[0]
+            wanted = {"image_size_x": mount.width, "image_size_y": mount.height, "fov": mount.fov}
             for key, value in {**wanted, "role_name": ROLE, "motion_blur_intensity": 0}.items():  # a reset would blur
                 if key in wanted or blueprint.has_attribute(key):
                     blueprint.set_attribute(key, str(value))

@@ -23,12 +23,16 @@ class Collisions:
     """Reports can be late, and then count in the next step. Their frames tell those of an earlier episode apart."""
 
     def __init__(self, connection: Connection, library: Any) -> None:
-        self._connection, self._library, self.since_frame = connection, library, 0
+        self._connection = connection
+        self._library = library
+        self.since_frame = 0
         self._sensors: dict[int, int] = {}  # by car
         self._hits: collections.deque[tuple[int, int, int, Kind]] = collections.deque(maxlen=1000)
 
     def watch(self, car: Any) -> None:
-        connection, hits, own = self._connection, self._hits, car.id
+        connection = self._connection
+        hits = self._hits
+        own = car.id
         blueprint = self._library.find("sensor.other.collision")
         blueprint.set_attribute("role_name", ROLE)
 
@@ -42,7 +46,8 @@ class Collisions:
 
     def release(self, car: int) -> None:
         """Before that car is destroyed."""
-        connection, wanted = self._connection, self._sensors.pop(car, None)
+        connection = self._connection
+        wanted = self._sensors.pop(car, None)
         for sensor in [each for each in connection.listening if each.id == wanted]:
             sensor.stop()
             connection.listening.remove(sensor)

@@ -30,7 +30,8 @@ class Connection:
         require_client()
         version = server.wait()
         check_version(server, version)
-        self.server, self.simulator = server, simulator_name(version)
+        self.server = server
+        self.simulator = simulator_name(version)
         self.client: Any = None
         self.world: Any = None
         self.actors: list[Any] = []  # the ego, then our sensors
@@ -77,15 +78,19 @@ class Connection:
                 self.client.apply_batch_sync(
                     [carla.command.DestroyActor(actor) for actor in sorted(left, reverse=True)]
                 )
-                self._settings.synchronous_mode, self._settings.fixed_delta_seconds = False, 0.0
+                self._settings.synchronous_mode = False
+                self._settings.fixed_delta_seconds = 0.0
                 self._settings.no_rendering_mode = False
                 self.world.freeze_all_traffic_lights(False)
 
     def synchronise(self, tick: float, renders: bool) -> None:
         with self.guard("changing to synchronous mode"):
             settings = self.world.get_settings()
-            settings.synchronous_mode, settings.fixed_delta_seconds = True, tick
-            settings.substepping, settings.max_substep_delta_time, settings.max_substeps = True, 0.01, 10
+            settings.synchronous_mode = True
+            settings.fixed_delta_seconds = tick
+            settings.substepping = True
+            settings.max_substep_delta_time = 0.01
+            settings.max_substeps = 10
             settings.no_rendering_mode = not renders  # the renderer is most of a tick's cost
             self.world.apply_settings(settings)
             self.client.set_timeout(self.server.timeouts.tick)
@@ -151,7 +156,10 @@ class Connection:
     def drop(self) -> None:
         with contextlib.suppress(RuntimeError):
             self._stop_sensors()
-        self.actors, self.listening, self.lights, self.spawned = [], [], [], set()
+        self.actors = []
+        self.listening = []
+        self.lights = []
+        self.spawned = set()
         self.manager = self.world = self.client = None
 
 

@@ -14,7 +14,8 @@ class Lights:
     """A stop line whose light the server lacks stays off."""
 
     def __init__(self, connection: Connection, town: Town) -> None:
-        self._connection, stops = connection, town.stop_lines
+        self._connection = connection
+        stops = town.stop_lines
         connection.lights = list(connection.world.get_actors().filter("traffic.traffic_light*"))
         connection.world.freeze_all_traffic_lights(True)
         numbers = {light.get_opendrive_id().encode(): number for number, light in enumerate(connection.lights)}

@@ -18,7 +18,8 @@ class Manager:
 
     def __init__(self, connection: Connection) -> None:
         with socket.create_server(("127.0.0.1", 0)) as probe:
-            self._connection, self._port = connection, probe.getsockname()[1]
+            self._connection = connection
+            self._port = probe.getsockname()[1]
         connection.manager = connection.client.get_trafficmanager(self._port)
         connection.manager.set_synchronous_mode(True)
 

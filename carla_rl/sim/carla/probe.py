@@ -40,7 +40,8 @@ class _Line:
 
 def probe(host: str, port: int, timeout: float) -> str | None:
     """The version of a server that has a world and is not hung, or else None."""
-    key, deadline = (os.getpid(), host, port), time.monotonic() + timeout
+    key = (os.getpid(), host, port)
+    deadline = time.monotonic() + timeout
     line = _kept.pop(key, None)
     reused = line is not None
     try:

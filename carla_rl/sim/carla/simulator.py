@@ -41,16 +41,20 @@ class CarlaSimulator:
         ticks: int = TICKS,
         cameras: Mapping[str, CameraConfig] | None = None,
     ) -> None:
-        self._ticks, self._mounts = ticks, cameras or {}
+        self._ticks = ticks
+        self._mounts = cameras or {}
         self._sky: EpisodeWeather | None = None
-        self._wanted, self._blueprint, self._actor_counts = (town, preferred_town), blueprint, actor_counts
+        self._wanted = (town, preferred_town)
+        self._blueprint = blueprint
+        self._actor_counts = actor_counts
         self._stack = contextlib.ExitStack()
         self._finaliser = weakref.finalize(self, self._stack.close)  # also at exit: a forgotten world would stand still
         try:
             self._server = self._stack.enter_context(server.claim())
             self._connection = Connection(self._server)
             self._stack.callback(self._connection.close)
-            self.name, self.town = self._connection.simulator, self._connect()
+            self.name = self._connection.simulator
+            self.town = self._connect()
         except BaseException:
             self.close()
             raise
@@ -88,7 +92,9 @@ class CarlaSimulator:
             if self._connect().digest != self.town.digest:
                 self._connection.close()
                 raise SimulatorError(f"the server {self._server} came back with another {self.town.name}.")
-        actor_counts, actors, manager = self._actor_counts, self._actors, self._manager
+        actor_counts = self._actor_counts
+        actors = self._actors
+        manager = self._manager
         managed = slice(actor_counts.cars - actor_counts.managed, actor_counts.cars)
         with self._connection.guard("starting an episode"):
             starts = self._clear_of_foreigners(starts[0])
@@ -157,7 +163,9 @@ class CarlaSimulator:
             self._lights.show(lights[0], afresh)
 
     def _read(self) -> None:
-        snapshot, row, size = self._connection.world.get_snapshot(), self.scene.bodies[0], self._actor_counts.size
+        snapshot = self._connection.world.get_snapshot()
+        row = self.scene.bodies[0]
+        size = self._actor_counts.size
         self._actors.find_ego(snapshot)
         own, foreign = self._survey(snapshot)
         if 0 not in own:
@@ -183,7 +191,9 @@ class CarlaSimulator:
         if len(snapshot) != len(self._shapes) or not all(states.values()) or self._surveys % RECOUNT == 0:
             self._learn_shapes([state.id for state in snapshot])
             states = {actor: snapshot.find(actor) for actor in self._users}
-        slots, own, foreign = {actor: slot for slot, actor in enumerate(self._actors.ids)}, {}, []
+        slots = {actor: slot for slot, actor in enumerate(self._actors.ids)}
+        own = {}
+        foreign = []
         for actor, state in states.items():
             if math.isfinite(sum(body := _body(state, self._shapes[actor]))):
                 if actor in slots:
@@ -208,7 +218,9 @@ class CarlaSimulator:
 
 def _body(state: Any, shape: Shape) -> tuple[float, ...]:
     """A BODY. This is where CARLA's degrees become radians."""
-    transform, velocity = state.get_transform(), state.get_velocity()
-    at, rotation = transform.location, transform.rotation
+    transform = state.get_transform()
+    velocity = state.get_velocity()
+    at = transform.location
+    rotation = transform.rotation
     pose = at.x, at.y, at.z + shape[3], math.radians(rotation.yaw), math.tan(math.radians(rotation.pitch))
     return *pose, velocity.x, velocity.y, math.radians(state.get_angular_velocity().z), *shape[:3]

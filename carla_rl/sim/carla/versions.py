@@ -36,7 +36,8 @@ def require_client() -> None:
 
 def check_version(server: Server, version: str) -> None:
     """A client of another release aborts its process as soon as it asks for the world."""
-    theirs, ours = release(version), client_version()
+    theirs = release(version)
+    ours = client_version()
     if theirs is None or ours is None or theirs == ours:
         return
     problem = f"the server {server} is CARLA {theirs}, but the installed client is {ours}."

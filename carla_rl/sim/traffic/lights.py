@@ -15,7 +15,8 @@ class Cycle:
     """Each group's phases take turns. A group with a single phase is red for as long as if it had two."""
 
     def __init__(self, town: Town, worlds: int, green_seconds: float) -> None:
-        self._group, self._phase = town.stop_lines["group"].copy(), town.stop_lines["phase"].copy()
+        self._group = town.stop_lines["group"].copy()
+        self._phase = town.stop_lines["phase"].copy()
         self._phases = np.full(self._group.max(initial=-1) + 1, 2)
         lit = self._group >= 0
         np.maximum.at(self._phases, self._group[lit], self._phase[lit] + 1)

@@ -40,8 +40,11 @@ class TrafficModel:
     def __init__(
         self, settings: TrafficConfig, town: Town, worlds: int, ego_speed: float, itineraries: np.ndarray
     ) -> None:
-        self.settings, self._ego_speed, self._itineraries = settings, ego_speed, itineraries
-        self.actor_counts, self._network = settings.actor_counts, network_of(town)
+        self.settings = settings
+        self._ego_speed = ego_speed
+        self._itineraries = itineraries
+        self.actor_counts = settings.actor_counts
+        self._network = network_of(town)
         self._nodes = pavements.pavements_of(town) if self.actor_counts.walkers else np.zeros(0, pavements.NODE)
         self._cycle = Cycle(town, worlds, settings.green_seconds)
         self._spots = np.flatnonzero(self._network.poses["spot"])
@@ -75,7 +78,8 @@ class TrafficModel:
         starts[:, : routed.shape[1]] = routed
         for row, world in enumerate(worlds.tolist()):
             self._draw_world(world, generators[world], starts[row], scripts[row])
-        bodies, count = np.zeros((len(self.cars), self.actor_counts.size), BODY), self.actor_counts.cars
+        bodies = np.zeros((len(self.cars), self.actor_counts.size), BODY)
+        count = self.actor_counts.cars
         bodies[worlds] = bodies_at(starts)
         bodies["vx"] = bodies["vy"] = 0
         lights = self.lights()
@@ -91,8 +95,10 @@ class TrafficModel:
         return starts
 
     def _draw_world(self, world: int, generator: np.random.Generator, starts: np.ndarray, scripts: np.ndarray) -> None:
-        network, cars = self._network, self.cars[world]
-        self._clock[world], self._crossing[world] = 0.0, False
+        network = self._network
+        cars = self.cars[world]
+        self._clock[world] = 0.0
+        self._crossing[world] = False
         self._cycle.offsets[world] = generator.random(self._cycle.offsets.shape[1])
         cars[:] = 0
         for name, (low, high) in CHARACTERS.items():
@@ -100,12 +106,16 @@ class TrafficModel:
         cars["desired"] *= self.settings.speed
         for name, value in {**EGO_CHARACTER, "desired": self._ego_speed}.items():
             cars[name][0] = value
-        cars["luck"], cars["active"] = generator.integers(1, 2**31 - 1, len(cars)), True
+        cars["luck"] = generator.integers(1, 2**31 - 1, len(cars))
+        cars["active"] = True
         cars["script"] = cars["halted_at"] = cars["stopping_for"] = -1
 
         for slot, script in enumerate(scripts.tolist()):
-            link, (x, y, z, yaw, *_) = self._itineraries[script], starts[slot].item()
-            self._paths[world, slot, 0], cars["links"][slot], cars["script"][slot] = link, 1, script + 1
+            link = self._itineraries[script]
+            (x, y, z, yaw, *_) = starts[slot].item()
+            self._paths[world, slot, 0] = link
+            cars["links"][slot] = 1
+            cars["script"][slot] = script + 1
             cars["s"][slot] = placing.nearest_s(network.links, network.poses, link, x, y, z, yaw)
         if self.settings.leader:
             self._scripts[world] = leader.draw_script(generator, cars["desired"][1])
@@ -116,7 +126,8 @@ class TrafficModel:
 
     def _rivals(self, script: int) -> np.ndarray:
         """The links that cross the rest of a route: those with the right of way, if there are any."""
-        links, rest = self._network.links, self._itineraries[script:]
+        links = self._network.links
+        rest = self._itineraries[script:]
         own = links[rest[: np.argmax(rest < 0)]]
         pairs = [
             (other, links["rank"][other] > link["rank"])
@@ -128,7 +139,8 @@ class TrafficModel:
     def _scatter(
         self, world: int, slots: np.ndarray, bodies: np.ndarray, spots: np.ndarray, targets: np.ndarray, away: float
     ) -> np.ndarray:
-        network, starts = self._network, np.zeros(len(slots), START)
+        network = self._network
+        starts = np.zeros(len(slots), START)
         found = placing.scatter(
             slots, bodies, self.cars[world], self._paths[world], network.links, network.poses, network.preceding,
             spots, targets, self.settings.reach, away,
@@ -136,7 +148,8 @@ class TrafficModel:
         poses = network.poses[found]
         for field in POSE:
             starts[field] = poses[field]
-        starts["yaw"], starts["kind"] = np.arctan2(poses["sin"], poses["cos"]), np.where(found >= 0, Kind.VEHICLE, 0)
+        starts["yaw"] = np.arctan2(poses["sin"], poses["cos"])
+        starts["kind"] = np.where(found >= 0, Kind.VEHICLE, 0)
         return starts
 
     def _draw_walkers(self, crowd: np.ndarray, generator: np.random.Generator, starts: np.ndarray) -> None:
@@ -167,7 +180,8 @@ class TrafficModel:
             np.copyto(scene.lights, np.where(obeyed, Light.GREEN, Light.RED), "unsafe", signs >= 0)
 
     def _look(self, worlds: np.ndarray, bodies: np.ndarray, lights: np.ndarray, seconds: float) -> None:
-        network, cars = self._network, self.cars
+        network = self._network
+        cars = self.cars
         paths.follow(
             worlds, bodies, cars, self._paths, self._ahead, network.links, network.poses, network.following,
             self._itineraries, vehicle.STEERING_PREVIEW, vehicle.REAR_AXLE,
@@ -180,7 +194,8 @@ class TrafficModel:
 
     def controls(self, scene: Scene) -> np.ndarray:
         """(worlds, slots, 3), as a simulator takes them. The ego's are left to the caller."""
-        controls, cars = np.zeros((len(self.cars), self.actor_counts.size, 3)), self.cars[:, 1:]
+        controls = np.zeros((len(self.cars), self.actor_counts.size, 3))
+        cars = self.cars[:, 1:]
         if cars.size:
             speed = np.maximum(cars["speed"], 0.0)
             wanted = np.minimum(np.minimum(cars["desired"], cars["bend_limit"]), cars["limit"])
@@ -188,10 +203,8 @@ class TrafficModel:
             if self.settings.leader:
                 acts = leader.present_acts(self._scripts, self._clock)
                 scripted = np.maximum((acts["speed"] - speed[:, 0]) / RESPONSE, -acts["braking"])
-                acceleration[:, 0], wanted[:, 0] = (
-                    np.minimum(acceleration[:, 0], scripted),
-                    np.minimum(wanted[:, 0], acts["speed"]),
-                )
+                acceleration[:, 0] = np.minimum(acceleration[:, 0], scripted)
+                wanted[:, 0] = np.minimum(wanted[:, 0], acts["speed"])
             pedal = vehicle.pedal_to_follow(
                 acceleration, speed, wanted, scene.bodies["slope"][:, 1 : self.actor_counts.cars]
             )
@@ -199,11 +212,9 @@ class TrafficModel:
                 cars["bend_soon"], cars["bend_behind"], cars["lateral"], cars["heading"], speed
             )
             driven = controls[:, 1 : self.actor_counts.cars]
-            driven[..., 0], driven[..., 1], driven[..., 2] = (
-                np.maximum(pedal, 0),
-                steer.clip(-1, 1),
-                np.maximum(-pedal, 0),
-            )
+            driven[..., 0] = np.maximum(pedal, 0)
+            driven[..., 1] = steer.clip(-1, 1)
+            driven[..., 2] = np.maximum(-pedal, 0)
         if self._walkers.size:
             chance = pavements.STRIDE / self.settings.crossing_every
             walkers.walk(
@@ -217,18 +228,22 @@ class TrafficModel:
         changes: list[tuple[int, int, np.void]] = []
         if not self.cars["finished"][:, 1:].any():
             return changes
-        links, poses = self._network.links, self._network.poses[self._spots]
+        links = self._network.links
+        poses = self._network.poses[self._spots]
         sources = self._spots[
             (links["previous_end"] == links["previous_first"])[poses["link"]] & (poses["s"] < 4 * AFTER)
         ]
         for world in np.flatnonzero(self.cars["finished"][:, 1:].any(1)).tolist():
-            cars, bodies = self.cars[world], scene.bodies[world]
+            cars = self.cars[world]
+            bodies = scene.bodies[world]
             slots = 1 + np.flatnonzero(cars["finished"][1:] & cars["active"][1:])
-            starts, back = np.zeros(len(slots), START), slots > self.settings.leader
+            starts = np.zeros(len(slots), START)
+            back = slots > self.settings.leader
             spots = sources if len(sources) else self._spots
             starts[back] = self._scatter(world, slots[back], bodies, spots, np.zeros(0, int), RETURN_DISTANCE)
             for slot, start in zip(slots.tolist(), starts, strict=True):
                 if start["kind"] or bodies["kind"][slot]:
                     changes.append((world, slot, start))
-                cars["finished"][slot], cars["claimed"][slot] = not start["kind"], 0
+                cars["finished"][slot] = not start["kind"]
+                cars["claimed"][slot] = 0
         return changes

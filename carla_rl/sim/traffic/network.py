@@ -103,7 +103,8 @@ def network_of(town: Town) -> Network:
 
 def _flatten(links: np.ndarray, name: str, lists: list[list[Any]], dtype: np.dtype) -> np.ndarray:
     bounds = np.cumsum([0, *map(len, lists)])
-    links[f"{name}_first"], links[f"{name}_end"] = bounds[:-1], bounds[1:]
+    links[f"{name}_first"] = bounds[:-1]
+    links[f"{name}_end"] = bounds[1:]
     return np.array(list(itertools.chain(*lists)), dtype)
 
 
@@ -115,7 +116,9 @@ def _chains(graph: LaneGraph) -> list[list[int]]:
         if len(options := graph.following[lane]) == 1 == len(graph.preceding[options[0]])
         and junction[lane] == junction[options[0]]
     }
-    chains, left, continuing = [], set(graph.lanes), set(onward.values())
+    chains = []
+    left = set(graph.lanes)
+    continuing = set(onward.values())
     for lane in sorted(graph.lanes, key=continuing.__contains__):  # what is left after the true starts are loops
         chain = []
         while lane in left:
@@ -128,7 +131,8 @@ def _chains(graph: LaneGraph) -> list[list[int]]:
 
 def _poses(graph: LaneGraph, chain: list[int], link: np.void, number: int) -> np.ndarray:
     """The link's poses, and those of the straightest way into it and out of it."""
-    lanes, lead = list(chain), 0.0
+    lanes = list(chain)
+    lead = 0.0
     while lead < BEFORE and (options := graph.preceding[lanes[0]]):
         lanes.insert(0, min(options, key=lambda lane: graph.turn[lane]))
         lead += max(graph.length[lanes[0]], 0.01)
@@ -144,7 +148,10 @@ def _poses(graph: LaneGraph, chain: list[int], link: np.void, number: int) -> np
     for field in ("x", "y", "z", "yaw", "slope", "curvature"):
         poses[field] = points[field]
     heading = points["yaw"] - np.arctan(REAR_AXLE * np.interp(s - REAR_AXLE, s, points["curvature"]))
-    poses["cos"], poses["sin"], poses["s"], poses["link"] = np.cos(heading), np.sin(heading), s, number
+    poses["cos"] = np.cos(heading)
+    poses["sin"] = np.sin(heading)
+    poses["s"] = s
+    poses["link"] = number
     poses["spot"] = points["width"] >= NARROWEST
     return poses
 
@@ -163,7 +170,8 @@ def _conflicts(
     pairs = {pair for group in [*members.values(), *preceding] for pair in itertools.combinations(sorted(group), 2)}
     onward = [{*options, *(far for near in options for far in following[near])} for options in following]
     found: list[list[tuple[float, float, int]]] = [[] for _ in links]
-    links["hold"], links["clear"] = np.inf, -np.inf
+    links["hold"] = np.inf
+    links["clear"] = -np.inf
     for a, b in sorted(pairs):
         merging = not set(following[a]).isdisjoint(following[b])
         if not merging and (a in onward[b] or b in onward[a] or not set(preceding[a]).isdisjoint(preceding[b])):
@@ -181,8 +189,12 @@ def _conflicts(
 
 def _touching(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     """Where neither axis of a car at `a` separates it from one at `b`."""
-    dx, dy, length, width = b["x"] - a["x"], b["y"] - a["y"], HALF_LENGTH + ROOM, HALF_WIDTH + ROOM
-    along, across = np.abs(a["cos"] * b["cos"] + a["sin"] * b["sin"]), np.abs(a["cos"] * b["sin"] - a["sin"] * b["cos"])
+    dx = b["x"] - a["x"]
+    dy = b["y"] - a["y"]
+    length = HALF_LENGTH + ROOM
+    width = HALF_WIDTH + ROOM
+    along = np.abs(a["cos"] * b["cos"] + a["sin"] * b["sin"])
+    across = np.abs(a["cos"] * b["sin"] - a["sin"] * b["cos"])
     return (
         (np.abs(dx * a["cos"] + dy * a["sin"]) < length + length * along + width * across)
         & (np.abs(dy * a["cos"] - dx * a["sin"]) < width + length * across + width * along)
@@ -194,7 +206,8 @@ def _lines(
     graph: LaneGraph, chains: list[list[int]], preceding: list[list[int]], signs: np.ndarray
 ) -> list[list[tuple[float, int, int]]]:
     """Each link's LINEs, in order."""
-    stops, lengths = graph.town.stop_lines, [sum(graph.length[lane] for lane in chain) for chain in chains]
+    stops = graph.town.stop_lines
+    lengths = [sum(graph.length[lane] for lane in chain) for chain in chains]
     every = []
     for chain in chains:
         starts = dict(zip(chain, itertools.accumulate([0.0, *(graph.length[lane] for lane in chain)]), strict=False))

@@ -32,7 +32,9 @@ def follow(
     horizon = STRIDE * ahead.shape[2]
     for world in worlds:
         for slot in range(cars.shape[1]):
-            car, body, path = cars[world, slot], bodies[world, slot], paths[world, slot]
+            car = cars[world, slot]
+            body = bodies[world, slot]
+            path = paths[world, slot]
             if not car.active or body.kind == 0:
                 continue
             left = _plan(cars[world], slot, path, links, following, itineraries, horizon)
@@ -40,10 +42,12 @@ def follow(
             for _ in range(2):
                 index, beyond = _pose_at(path, car.links, links, car.s)
                 pose = poses[index]
-                cos, sin = pose.cos, pose.sin
+                cos = pose.cos
+                sin = pose.sin
                 along = (body.x - pose.x) * cos + (body.y - pose.y) * sin
                 car.s += min(max(along - beyond, -3.0), 3.0)
-            car.moved, car.speed = car.s - before, body.vx * cos + body.vy * sin
+            car.moved = car.s - before
+            car.speed = body.vx * cos + body.vy * sin
             car.lateral = (body.y - pose.y) * cos - (body.x - pose.x) * sin
             car.heading = (body.yaw - pose.yaw - along * pose.curvature + math.pi) % (2 * math.pi) - math.pi
             car.finished = left < DEAD_END
@@ -57,7 +61,10 @@ def follow(
                 _pose_at(path, car.links, links, car.s + car.speed * preview - rear_axle)[0]
             ].curvature
 
-            i, s, slowest, link = 0, car.s, np.inf, links[path[0]]
+            i = 0
+            s = car.s
+            slowest = np.inf
+            link = links[path[0]]
             per_metre = 1 / link.spacing
             for k in range(ahead.shape[2]):
                 while i < car.links and s > link.length:
@@ -68,7 +75,8 @@ def follow(
                     point.pose = -1
                     break
                 point.pose = index = link.first + int(max(s, 0.0) * per_metre + 0.5)
-                point.distance, bend = k * STRIDE + poses[index].s - s, abs(poses[index].curvature)
+                point.distance = k * STRIDE + poses[index].s - s
+                bend = abs(poses[index].curvature)
                 if bend > 1e-5:
                     slowest = min(
                         slowest, SIDEWAYS / bend + car.braking * max(k - 1, 0) * STRIDE

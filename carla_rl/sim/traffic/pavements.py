@@ -59,7 +59,8 @@ def pavements_of(town: Town) -> np.ndarray:
 def _row(town: Town, lane: int) -> np.ndarray:
     line = town.centre_line(lane)
     count = math.ceil(line["s"][-1] / STRIDE)
-    s, row = (np.arange(count) + 0.5) * line["s"][-1] / count, np.zeros(count, NODE)
+    s = (np.arange(count) + 0.5) * line["s"][-1] / count
+    row = np.zeros(count, NODE)
     for field in "xyz":
         row[field] = np.interp(s, line["s"], line[field])
     row["room"] = np.minimum(np.interp(s, line["s"], line["width"]) / 2 - 0.5, 1.0)
@@ -78,9 +79,11 @@ def _join_ends(nodes: np.ndarray, ends: list[tuple[int, str]]) -> None:
         distance = _distances(at[i : i + 1], at[:i])[0]
         near += [(distance[j], i, j) for j in np.flatnonzero(distance < JOIN + STRIDE / 2).tolist()]
     for _, i, j in sorted(near):
-        (a, a_side), (b, b_side) = ends[i], ends[j]
+        (a, a_side) = ends[i]
+        (b, b_side) = ends[j]
         if a != b and nodes[a_side][a] < 0 and nodes[b_side][b] < 0 and b not in (nodes["a"][a], nodes["b"][a]):
-            nodes[a_side][a], nodes[b_side][b] = b, a
+            nodes[a_side][a] = b
+            nodes[b_side][b] = a
 
 
 def _pair(nodes: np.ndarray, ours: np.ndarray, theirs: np.ndarray) -> None:
@@ -101,8 +104,11 @@ def _distance_to_lanes(town: Town, nodes: np.ndarray, reach: float, in_junctions
         counts = slices[:, 1] - slices[:, 0]
         node = np.repeat(np.arange(len(nodes)), counts)
         piece = grid.items[np.arange(len(node)) + np.repeat(slices[:, 1] - counts.cumsum(), counts)]
-        at, a, b = nodes[node], town.points[piece], town.points[piece + 1]
-        dx, dy = b["x"] - a["x"], b["y"] - a["y"]
+        at = nodes[node]
+        a = town.points[piece]
+        b = town.points[piece + 1]
+        dx = b["x"] - a["x"]
+        dy = b["y"] - a["y"]
         share = np.clip(((at["x"] - a["x"]) * dx + (at["y"] - a["y"]) * dy) / (dx * dx + dy * dy + 1e-12), 0, 1)
         off = np.hypot(a["x"] + share * dx - at["x"], a["y"] + share * dy - at["y"]) - a["width"] / 2
         np.minimum.at(found, node, np.where(np.abs(at["z"] - a["z"]) < LEVEL_GAP, off, np.inf))

@@ -52,12 +52,17 @@ def obey(
 
     `entry` is where a car waits for room, before a link. `seconds` have passed since the last call.
     """
-    heads, firsts = np.full(len(links), -1, np.int32), np.empty(cars.shape[1] + 1, np.int32)
-    entries, stops = np.empty(cars.shape[1] * paths.shape[2], _ENTRY), np.empty(cars.shape[1])
+    heads = np.full(len(links), -1, np.int32)
+    firsts = np.empty(cars.shape[1] + 1, np.int32)
+    entries = np.empty(cars.shape[1] * paths.shape[2], _ENTRY)
+    stops = np.empty(cars.shape[1])
     for world in worlds:
-        count, fleet = 0, cars[world]
+        count = 0
+        fleet = cars[world]
         for slot in range(len(fleet)):
-            car, path, firsts[slot] = fleet[slot], paths[world, slot], count
+            car = fleet[slot]
+            path = paths[world, slot]
+            firsts[slot] = count
             if not car.active or bodies[world, slot].kind == 0:
                 continue
             nose = car.s + bodies[world, slot].half_length
@@ -67,11 +72,15 @@ def obey(
                 link = links[path[i]]
                 if at < link.clear:
                     new = entries[count]
-                    new.at, new.slot, new.index, new.next = at, slot, i, heads[path[i]]
+                    new.at = at
+                    new.slot = slot
+                    new.index = i
+                    new.next = heads[path[i]]
                     new.room = car.assured > (link.hold + 1 if link.circulating else link.clear) - at
                     new.eager = new.room or (car.speed > 2 and stops[slot] > link.clear - at)
                     car.claimed = max(car.claimed, i + 1) if at > link.hold else car.claimed
-                    heads[path[i]], count = count, count + 1
+                    heads[path[i]] = count
+                    count = count + 1
                 at -= link.length
         firsts[len(fleet)] = count
 
@@ -79,13 +88,17 @@ def obey(
             car = fleet[slot]
             if not car.active or bodies[world, slot].kind == 0:
                 continue
-            stop, waited = stops[slot], 0.0
+            stop = stops[slot]
+            waited = 0.0
             for k in range(firsts[slot], firsts[slot + 1]):
-                own, link = entries[k], links[paths[world, slot, entries[k].index]]
-                to_hold, speed = link.hold - own.at, max(car.speed, 0.0)
+                own = entries[k]
+                link = links[paths[world, slot, entries[k].index]]
+                to_hold = link.hold - own.at
+                speed = max(car.speed, 0.0)
                 if own.index < car.claimed and to_hold < speed * speed / (2 * FIRM) + 0.2 * speed:
                     continue
-                pace, room = max(speed, car.desired), own.room or car.waited > GIVE_UP
+                pace = max(speed, car.desired)
+                room = own.room or car.waited > GIVE_UP
                 near = to_hold < pace * pace / (2 * car.braking) + pace * (STOP_LAG + 0.3) + 3
                 if near and room and _may_enter(entries, k, heads, fleet, paths[world], links, conflicts):
                     car.claimed = max(car.claimed, own.index + 1)
@@ -107,7 +120,8 @@ def obey(
             stuck = (car.speed < HALTED and car.limit > 2) or abs(car.lateral) > ASTRAY
             car.stuck = car.stuck + seconds if stuck and slot else 0.0
             if car.stuck > WRECKED:
-                car.finished, car.stuck = 1, 0.0
+                car.finished = 1
+                car.stuck = 0.0
         for k in range(count):
             heads[paths[world, entries[k].slot, entries[k].index]] = -1
 
@@ -137,9 +151,11 @@ def _signal_stop(
                     car.halted_at = line.sign
                 stops = signs_count and car.halted_at != line.sign
                 if crossed:
-                    car.ran, car.halted_at = STOP_SIGN * stops, -1
+                    car.ran = STOP_SIGN * stops
+                    car.halted_at = -1
             else:
-                red, yellow = lights[line.stop_line] == 0, lights[line.stop_line] == 1
+                red = lights[line.stop_line] == 0
+                yellow = lights[line.stop_line] == 1
                 stops = red or (yellow and (car.stopping_for == k or car.speed**2 < 2 * FIRM * (distance - 0.3)))
                 if yellow and stops:
                     car.stopping_for = k
@@ -164,16 +180,19 @@ def _may_enter(
     conflicts: np.ndarray,
 ) -> bool:
     own = entries[k]
-    car, link = fleet[own.slot], links[paths[own.slot, own.index]]
+    car = fleet[own.slot]
+    link = links[paths[own.slot, own.index]]
     pace = max(min(car.desired, math.sqrt(SIDEWAYS * link.radius)), 1.0)
     delay = max(pace - car.speed, 0.0) ** 2 / (2 * min(car.acceleration, 2.0) * pace)
     seniority = car.waited if car.waited > PATIENCE else 0.0
     for c in range(link.conflict_first, link.conflict_end):
         conflict = conflicts[c]
-        theirs, following = links[conflict.other], heads[conflict.other]
+        theirs = links[conflict.other]
+        following = heads[conflict.other]
         while following >= 0 and own.at < conflict.own_end:
             entry = entries[following]
-            other, following = fleet[entry.slot], entry.next
+            other = fleet[entry.slot]
+            following = entry.next
             if entry.slot == own.slot or entry.at > conflict.other_end:
                 continue
             lingers = entry.slot == 0 and theirs.hold - entry.at > 2 + SOON * other.speed

@@ -10,7 +10,8 @@ from carla_rl.jit import inner, kernel
 
 CELL = 32.0  # of the grid that finds neighbours
 WIDEST = 8.0  # no body that matters has its centre further from the path
-CAR_MARGIN, WALKER_MARGIN = 0.15, 0.6
+CAR_MARGIN = 0.15
+WALKER_MARGIN = 0.6
 WALKER_SECONDS = 3.0  # a walker who crosses blocks the way that it covers in this time
 FAR = 200.0
 SLACK = 6.0  # for the margins, the stride of the poses ahead, and a car that is off its path
@@ -30,49 +31,72 @@ def scan(
     """Sets each car's `limit`, `clearance` and `assured`. `crossing` marks the bodies that walk across a road."""
     slots = bodies.shape[1]
     buckets = 2 * slots + 1
-    heads, behind = np.empty(buckets, np.int32), np.empty(slots, np.int32)
-    cells, headings = np.empty((slots, 2), np.int64), np.empty((slots, 2))
+    heads = np.empty(buckets, np.int32)
+    behind = np.empty(slots, np.int32)
+    cells = np.empty((slots, 2), np.int64)
+    headings = np.empty((slots, 2))
     for world in worlds:
         heads[:] = -1
         for slot in range(slots):
             body = bodies[world, slot]
             if body.kind != 0:
-                cells[slot, 0], cells[slot, 1] = math.floor(body.x / CELL), math.floor(body.y / CELL)
+                cells[slot, 0] = math.floor(body.x / CELL)
+                cells[slot, 1] = math.floor(body.y / CELL)
                 bucket = (cells[slot, 0] * 7919 + cells[slot, 1]) % buckets
-                behind[slot], heads[bucket] = heads[bucket], slot
-                headings[slot, 0], headings[slot, 1] = math.cos(body.yaw), math.sin(body.yaw)
+                behind[slot] = heads[bucket]
+                heads[bucket] = slot
+                headings[slot, 0] = math.cos(body.yaw)
+                headings[slot, 1] = math.sin(body.yaw)
 
         for slot in range(cars.shape[1]):
-            car, own, points = cars[world, slot], bodies[world, slot], ahead[world, slot]
+            car = cars[world, slot]
+            own = bodies[world, slot]
+            points = ahead[world, slot]
             if not car.active or own.kind == 0:
                 continue
-            car.limit, car.clearance, car.assured = np.inf, np.inf, FAR
+            car.limit = np.inf
+            car.clearance = np.inf
+            car.assured = FAR
             matters = np.inf  # nothing further off than this could lower any of the three
-            count, west, east, north, south = 0, own.x, own.x, own.y, own.y
+            count = 0
+            west = own.x
+            east = own.x
+            north = own.y
+            south = own.y
             while count < len(points) and points[count].pose >= 0:
                 pose = poses[points[count].pose]
-                west, east, north, south = min(west, pose.x), max(east, pose.x), min(north, pose.y), max(south, pose.y)
+                west = min(west, pose.x)
+                east = max(east, pose.x)
+                north = min(north, pose.y)
+                south = max(south, pose.y)
                 count += 1
-            west, east, north, south = west - WIDEST, east + WIDEST, north - WIDEST, south + WIDEST
+            west = west - WIDEST
+            east = east + WIDEST
+            north = north - WIDEST
+            south = south + WIDEST
 
             for column in range(math.floor(west / CELL), math.floor(east / CELL) + 1):
                 for row in range(math.floor(north / CELL), math.floor(south / CELL) + 1):
                     following = heads[(column * 7919 + row) % buckets]
                     while following >= 0:
-                        other, following = following, behind[following]
+                        other = following
+                        following = behind[following]
                         body = bodies[world, other]
                         if other == slot or cells[other, 0] != column or cells[other, 1] != row:
                             continue
                         if not (west < body.x < east and north < body.y < south):
                             continue
-                        cos, sin, walks = headings[other, 0], headings[other, 1], body.kind == walker_kind
+                        cos = headings[other, 0]
+                        sin = headings[other, 1]
+                        walks = body.kind == walker_kind
                         reach = own.half_length + own.half_width + body.half_length + body.half_width + SLACK
                         reach += math.hypot(body.vx, body.vy) * WALKER_SECONDS if crossing[world, other] else 0.0
                         reach += matters * (1 if walks or abs(body.vx) + abs(body.vy) < 1 else 2)
                         if (body.x - own.x) ** 2 + (body.y - own.y) ** 2 > reach * reach:
                             continue
                         margin = WALKER_MARGIN if walks else CAR_MARGIN
-                        gap, aligned = -1.0, 0.0
+                        gap = -1.0
+                        aligned = 0.0
                         for seconds in (WALKER_SECONDS * crossing[world, other], 0.0):
                             # Once a walker's way is beside the car and not ahead, only the walker itself counts.
                             half = seconds / 2
@@ -87,7 +111,8 @@ def scan(
                             continue
                         speed = 0.0 if walks else (body.vx * cos + body.vy * sin) * aligned
                         gap *= 0.5 if speed < -1 else 1.0  # an oncoming car needs its share of the way
-                        speed, room = max(speed, 0.0), gap - car.standoff
+                        speed = max(speed, 0.0)
+                        room = gap - car.standoff
                         lag = car.braking * car.headway
                         safe = math.sqrt(max(lag * lag + speed * speed + 2 * car.braking * room, 0.0)) - lag
                         car.limit, car.clearance = min(car.limit, max(safe, 0.0)), min(car.clearance, gap)
@@ -115,15 +140,19 @@ def _gap(
     level_gap: float,
 ) -> tuple[float, float]:
     """How far a car gets along `points` before it touches a box, and the cosine between them there. Sizes are half."""
-    k, reach = 0, math.hypot(own_length, own_width) + math.hypot(length, width)
+    k = 0
+    reach = math.hypot(own_length, own_width) + math.hypot(length, width)
     while k < count:
         pose = poses[points[k].pose]
-        dx, dy = x - pose.x, y - pose.y
+        dx = x - pose.x
+        dy = y - pose.y
         apart = math.sqrt(dx * dx + dy * dy) - reach
         if apart < 0 and abs(z - pose.z) < level_gap:
             aligned = pose.cos * cos + pose.sin * sin
-            along, across = abs(aligned), abs(pose.cos * sin - pose.sin * cos)
-            forward, depth = dx * pose.cos + dy * pose.sin, own_length + length * along + width * across
+            along = abs(aligned)
+            across = abs(pose.cos * sin - pose.sin * cos)
+            forward = dx * pose.cos + dy * pose.sin
+            depth = own_length + length * along + width * across
             if (
                 abs(forward) < depth
                 and abs(dy * pose.cos - dx * pose.sin) < own_width + length * across + width * along

@@ -40,9 +40,11 @@ def walk(
         count = 0
         for slot in range(bodies.shape[1]):
             if bodies[world, slot].kind == vehicle_kind:
-                cars[count], count = slot, count + 1
+                cars[count] = slot
+                count = count + 1
         for n in range(walkers.shape[1]):
-            walker, body = walkers[world, n], bodies[world, first + n]
+            walker = walkers[world, n]
+            body = bodies[world, first + n]
             if body.kind == 0:
                 crossing[world, first + n] = False
                 continue
@@ -55,29 +57,37 @@ def walk(
                 else:
                     walker.mode, walker.node = STROLLING, walker.came
             elif math.hypot(dx, dy) < ARRIVED:
-                node, walker.luck = nodes[walker.node], walker.luck * 48271 % 2147483647
+                node = nodes[walker.node]
+                walker.luck = walker.luck * 48271 % 2147483647
                 if walker.mode == STROLLING and node.across >= 0 and walker.luck < chance * 2147483647:
-                    walker.mode, onward = AT_KERB, node.across
+                    walker.mode = AT_KERB
+                    onward = node.across
                 else:
                     to_a = walker.came == node.b or (walker.came != node.a and walker.luck % 2 == 0)
-                    walker.mode, onward = STROLLING, node.a if (to_a and node.a >= 0) or node.b < 0 else node.b
+                    walker.mode = STROLLING
+                    onward = node.a if (to_a and node.a >= 0) or node.b < 0 else node.b
                 walker.came, walker.node = walker.node, onward if onward >= 0 else walker.node
             dx, dy = _to_node(nodes, walker.came, walker.node, walker.side, body.x, body.y)
-            distance, speed = math.hypot(dx, dy) + 1e-9, walker.pace
+            distance = math.hypot(dx, dy) + 1e-9
+            speed = walker.pace
             if walker.mode == AT_KERB and _safe(bodies[world], cars[:count], body.x, body.y, body.z, dx, dy):
-                walker.mode, walker.stalled = CROSSING, 0.0
-            x, y = body.x + ELBOW * dx / distance, body.y + ELBOW * dy / distance
+                walker.mode = CROSSING
+                walker.stalled = 0.0
+            x = body.x + ELBOW * dx / distance
+            y = body.y + ELBOW * dy / distance
             if walker.mode == AT_KERB or (walker.mode == CROSSING and _hit(bodies[world], cars[:count], x, y, body.z)):
                 speed = 0.0
             control = controls[world, first + n]
-            control[0], control[1] = min(speed, distance / seconds), math.atan2(dy, dx)
+            control[0] = min(speed, distance / seconds)
+            control[1] = math.atan2(dy, dx)
             crossing[world, first + n] = walker.mode == CROSSING
 
 
 @inner
 def _to_node(nodes: np.ndarray, came: int, to: int, side: float, x: float, y: float) -> tuple[float, float]:
     node = nodes[to]
-    dx, dy = node.x - nodes[came].x, node.y - nodes[came].y
+    dx = node.x - nodes[came].x
+    dy = node.y - nodes[came].y
     shift = side * node.room / (math.hypot(dx, dy) + 1e-9)
     return node.x - shift * dy - x, node.y + shift * dx - y
 
@@ -103,10 +113,14 @@ def _hit(bodies: np.ndarray, cars: np.ndarray, x: float, y: float, z: float) -> 
     """Whether a car is at (x, y), or will be in a moment."""
     for slot in cars:
         car = bodies[slot]
-        dx, dy = x - car.x, y - car.y
+        dx = x - car.x
+        dy = y - car.y
         if abs(dx) < 15 and abs(dy) < 15 and abs(car.z - z) < 3:
-            cos, sin, speed = math.cos(car.yaw), math.sin(car.yaw), math.hypot(car.vx, car.vy)
-            along, across = dx * cos + dy * sin, abs(dy * cos - dx * sin)
+            cos = math.cos(car.yaw)
+            sin = math.sin(car.yaw)
+            speed = math.hypot(car.vx, car.vy)
+            along = dx * cos + dy * sin
+            across = abs(dy * cos - dx * sin)
             beside = -car.half_length - ELBOW < along < car.half_length + ELBOW + 0.6 * speed
             if beside and across < car.half_width + ELBOW:
                 return True

@@ -47,7 +47,8 @@ FOREIGN_DEFAULTS: dict[str, Any] = {
 
 def fresh_config(flags: Mapping[str, Any], assignments: Sequence[str]) -> Config:
     stored, source = _read_config(Path(flags["config"]).expanduser()) if flags.get("config") else ({}, None)
-    named, start = named_env(flags), merge(stored, _given(flags, assignments)).get("init_from")
+    named = named_env(flags)
+    start = merge(stored, _given(flags, assignments)).get("init_from")
     learnt = policy_notes(str(start)) if start else {}
     if "task" in named:
         source = flags.get("task") or flags["env"]
@@ -94,10 +95,8 @@ def _inherited(learnt: Mapping[str, Any], drives: bool) -> dict[str, Any]:
 
 
 def _fitted_to(config: Config, learnt: Mapping[str, Any]) -> Config:
-    own, theirs = (
-        PolicySpec.of(config.algo, env_spec_from(config.as_dict()).space_spec(), config.agent),
-        PolicySpec.from_notes(learnt),
-    )
+    own = PolicySpec.of(config.algo, env_spec_from(config.as_dict()).space_spec(), config.agent)
+    theirs = PolicySpec.from_notes(learnt)
     for part, name in (
         ("space_spec", "observation and actions"),
         ("network", "agent.network"),
@@ -127,7 +126,8 @@ def _fit_for(method: str, values: Mapping[str, Any]) -> dict[str, Any]:
 
 def resumed_config(folder: RunFolder, flags: Mapping[str, Any], assignments: Sequence[str]) -> Config:
     """The run's own config, with changes. A budget that is given replaces both of the old ones."""
-    stored, named = _read_config(folder.config)[0], named_env(flags)
+    stored = _read_config(folder.config)[0]
+    named = named_env(flags)
     if named and (asked := env_spec_from(named).name) != (learnt := env_spec_from(stored).name):
         raise CarlaRLError(f"{folder.path} learns {learnt}, not {asked}. Leave out --task and --env.")
     check_trust(stored, folder.path, flags["trust_code"] or _code_in(named) == _code_in(stored))
@@ -143,7 +143,8 @@ def _as_changes(task: Mapping[str, Any]) -> Mapping[str, Any]:
 
 def _read_config(path: Path) -> tuple[dict[str, Any], str | None]:
     """Its values, and the task that it names, if it does not spell one out."""
-    values, source = Config.with_current_names(read_toml(path, "config file"), str(path)), None
+    values = Config.with_current_names(read_toml(path, "config file"), str(path))
+    source = None
     if isinstance(name := values.get("task"), str):
         values["task"] = read_task(source := beside(path, name))
     if isinstance(name := values.get("env"), str):

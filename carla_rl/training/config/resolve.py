@@ -86,7 +86,8 @@ def default_replay_size(bytes_each: int) -> int:
 
 def make_plan(config: Config, warn: Callable[[str], None]) -> Plan:
     env_spec = env_spec_from(config.as_dict())
-    space_spec, nodes = env_spec.space_spec(), survey(config.ray) if config.ray else []
+    space_spec = env_spec.space_spec()
+    nodes = survey(config.ray) if config.ray else []
     servers = [] if config.env else _servers(config, nodes)
     defaults = FOREIGN if config.env else SERVERS if servers else BUILTIN
     actors = config.actors or _default_actors(config, env_spec.num_towns, len(servers), nodes)
@@ -175,8 +176,11 @@ def _default_actors(config: Config, num_towns: int, servers: int, nodes: Sequenc
 
 
 def _check_sizes(plan: Plan) -> None:
-    config, each = plan.config, transition_bytes(plan.space_spec)
-    size, warmup, fitting = plan.replay_size, config.collect.warmup or 0, resources.memory() // each
+    config = plan.config
+    each = transition_bytes(plan.space_spec)
+    size = plan.replay_size
+    warmup = config.collect.warmup or 0
+    fitting = resources.memory() // each
     rows = max(LEAST_ROWS, 2 * (config.agent.observation.steps_back[-1] + config.agent.n_step))
     if size < max(config.agent.batch_size, rows * plan.actors * plan.worlds):
         raise CarlaRLError(

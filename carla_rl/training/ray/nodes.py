@@ -68,7 +68,8 @@ def _look_around() -> tuple[str, list[int]]:
 
 def main() -> None:
     ray = connect(sys.argv[1])
-    here, alive = ray.get_runtime_context().get_node_id(), [node for node in ray.nodes() if node["Alive"]]
+    here = ray.get_runtime_context().get_node_id()
+    alive = [node for node in ray.nodes() if node["Alive"]]
     look = ray.remote(num_cpus=0)(_look_around)
     answers = ray.get(
         [look.options(resources={f"node:{node['NodeManagerAddress']}": 0.001}).remote() for node in alive]

@@ -25,18 +25,25 @@ from carla_rl.training.shared_state import SharedState
 
 class ActorProxy:
     def __init__(self, shared: SharedState, index: int, heartbeat: Heartbeat) -> None:
-        self._shared, self._index, self._heartbeat, self._plan = shared, index, heartbeat, shared.plan
-        self._shard, self._version = shared.replay.shards[index], 0
+        self._shared = shared
+        self._index = index
+        self._heartbeat = heartbeat
+        self._plan = shared.plan
+        self._shard = shared.replay.shards[index]
+        self._version = 0
         self._remote: Any = None
         self.metrics: MetricValues = collections.defaultdict(list)
 
     def open(self) -> Ready:
         """Waits for as long as the cluster has no room, or the server's node is away."""
-        plan, config, bundle = self._plan, self._plan.config, self._bundle()
+        plan = self._plan
+        config = self._plan.config
+        bundle = self._bundle()
         files = filter(plugins.is_file, config.task.plugins if config.task else ())
         code = {name: Path(name).read_bytes() for name in files}
         self._ray = connect(config.ray)
-        server, options = plan.server_of(self._index), dict[str, Any](num_cpus=1, scheduling_strategy="SPREAD")
+        server = plan.server_of(self._index)
+        options = dict[str, Any](num_cpus=1, scheduling_strategy="SPREAD")
         if server is not None and (ip := self._node_of(server.machine)):
             options["resources"] = {f"node:{ip}": 0.001}
             server = dataclasses.replace(server, host="127.0.0.1")
@@ -65,7 +72,9 @@ class ActorProxy:
         return MapBundle(path.stem, catalog.read(path), catalog.load(path).as_bytes())
 
     def step(self) -> None:
-        shared, plan, config = self._shared, self._plan, self._plan.config
+        shared = self._shared
+        plan = self._plan
+        config = self._plan.config
         policy = None
         if shared.policy.version != self._version:
             self._version, policy = shared.policy.read()
@@ -93,6 +102,7 @@ class ActorProxy:
     def close(self) -> None:
         """If this process is killed instead, Ray ends the outpost by itself."""
         if self._remote is not None:
-            remote, self._remote = self._remote, None
+            remote = self._remote
+            self._remote = None
             self._ray.wait([remote.close.remote()], timeout=3)
             self._ray.kill(remote)

@@ -66,8 +66,13 @@ class RemoteActor:
     """A Ray actor. To the Actor inside, it is the ActorContext."""
 
     def __init__(self, plan: Plan, index: int, head: int) -> None:
-        self.plan, self.policy, self.warming_up, self.progress = plan, VersionedBuffer(), True, 0.0
-        self._index, self._sent, self._stack = index, head, contextlib.ExitStack()
+        self.plan = plan
+        self.policy = VersionedBuffer()
+        self.warming_up = True
+        self.progress = 0.0
+        self._index = index
+        self._sent = head
+        self._stack = contextlib.ExitStack()
         self._shard = Shard(plan.space_spec, MOST_ROWS + 2, plan.worlds)
         self._shard.begin_at(head)  # so that its seeds follow its predecessor's
 
@@ -110,7 +115,8 @@ class RemoteActor:
 
     def _take(self, server: Server) -> Server:
         """Claims the server, and brings it back if it is lost: the supervisor cannot reach it."""
-        faults, deadline = self.plan.config.faults, time.monotonic() + CLAIM_SECONDS
+        faults = self.plan.config.faults
+        deadline = time.monotonic() + CLAIM_SECONDS
         while not server.claimed:
             try:
                 server = self._stack.enter_context(server.claim())
@@ -133,12 +139,15 @@ class RemoteActor:
         """Takes up to `rows` steps in every world. `policy` is None if the version here is still the newest."""
         if policy is not None:
             self.policy.publish(policy)
-        self.warming_up, self.progress, deadline = warming_up, progress, time.monotonic() + DELIVERY_SECONDS
+        self.warming_up = warming_up
+        self.progress = progress
+        deadline = time.monotonic() + DELIVERY_SECONDS
         for _ in range(min(rows, MOST_ROWS)):
             self._actor.step()
             if time.monotonic() > deadline:
                 break
-        (_, delivery), self._sent = self._shard.read(self._sent, self._shard.head), self._shard.head
+        (_, delivery) = self._shard.read(self._sent, self._shard.head)
+        self._sent = self._shard.head
         metrics = dict(self._actor.metrics)
         self._actor.metrics.clear()
         return delivery, metrics

@@ -8,7 +8,8 @@ from typing import Any
 
 class Interrupts:
     def __init__(self) -> None:
-        self.count, self.signal = 0, 0
+        self.count = 0
+        self.signal = 0
         self._before: dict[int, Any] = {}
 
     def __enter__(self) -> Interrupts:
@@ -22,4 +23,5 @@ class Interrupts:
             signal.signal(number, handler)
 
     def _note(self, number: int, frame: object) -> None:
-        self.count, self.signal = self.count + 1, number
+        self.count = self.count + 1
+        self.signal = number

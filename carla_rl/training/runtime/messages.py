@@ -87,7 +87,8 @@ class Channel:
     """Messages over a socket pair that only a parent and its child hold. Reading never blocks on half a message."""
 
     def __init__(self, connection: socket.socket) -> None:
-        self.connection, self.closed = connection, False
+        self.connection = connection
+        self.closed = False
         self._buffer = bytearray()
 
     def send(self, message: object) -> None:

@@ -34,13 +34,12 @@ class Process:
                 pass_fds=[theirs.fileno(), *job.shared.descriptors],
                 start_new_session=True,  # Ctrl-C reaches only the supervisor, which stops the others in order
             )
-        self.pid, self.channel = self._child.pid, Channel(ours)
+        self.pid = self._child.pid
+        self.channel = Channel(ours)
         self.ready = False
         self.last_words: Failed | None = None
-        self._patience, self.heard = (
-            STARTING_SECONDS + job.shared.plan.config.faults.heartbeat_timeout,
-            time.monotonic(),
-        )
+        self._patience = STARTING_SECONDS + job.shared.plan.config.faults.heartbeat_timeout
+        self.heard = time.monotonic()
         self.channel.send(job)
 
     def receive(self) -> list[Any]:

@@ -51,7 +51,9 @@ def keep_freed_memory() -> None:
     """Stops glibc from unmapping each large array when it is freed, and faulting its pages in again for the next."""
     if sys.platform == "linux":
         with contextlib.suppress(OSError, AttributeError):
-            mallopt, trim_threshold, mmap_threshold = ctypes.CDLL(None).mallopt, -1, -3
+            mallopt = ctypes.CDLL(None).mallopt
+            trim_threshold = -1
+            mmap_threshold = -3
             mallopt(mmap_threshold, 32 << 20)
             mallopt(trim_threshold, 512 << 20)
 
@@ -63,7 +65,8 @@ def end_with_parent() -> None:
     So the parent's death sends SIGUSR1, whose handler is C's `alarm`, which takes the signal's number as seconds.
     """
     if sys.platform == "linux":
-        libc, set_parent_death_signal = ctypes.CDLL(None), 1
+        libc = ctypes.CDLL(None)
+        set_parent_death_signal = 1
         signal.signal(signal.SIGALRM, signal.SIG_DFL)
         libc.signal(signal.SIGUSR1, libc.alarm)
         libc.prctl(set_parent_death_signal, ctypes.c_ulong(signal.SIGUSR1))
@@ -84,7 +87,8 @@ def choose_devices(device: str, gpus: Sequence[int], learners: int, warn: Callab
         raise CarlaRLError(f"--gpus cannot go with --device {device}. Leave out one of them.")
     if device == "cpu":
         return ("cpu",) * learners
-    installed, insisted = installed_gpus(), device != "auto" or bool(gpus)
+    installed = installed_gpus()
+    insisted = device != "auto" or bool(gpus)
     count = usable_gpus() if installed or insisted else 0
     wanted = [int(device[5:])] if ":" in device else sorted(set(gpus)) or list(range(count))
     if not count:

@@ -39,7 +39,9 @@ def _in_background(work: Callable[[], Result]) -> Future[Result]:
 
 class WorkerSlot:
     def __init__(self, job: Job, server: Server | None, logger: RunLogger) -> None:
-        self.job, self.server, self._logger = job, server, logger
+        self.job = job
+        self.server = server
+        self._logger = logger
         self._faults = job.shared.plan.config.faults
         self.name = f"actor {job.index}" if job.role == "actor" else f"the {job.role}"
         self.name += f" (server {server})" if server else ""
@@ -47,13 +49,15 @@ class WorkerSlot:
             self.server = None  # it is on another node, where the actor's successor brings it back
         self.group: ProcessGroup | None = ProcessGroup(job)
         self.request: Evaluate | None = None  # not yet answered; a successor is asked again
-        self._failures, self._evaluated_steps = 0, 0
+        self._failures = 0
+        self._evaluated_steps = 0
         self._progress_at_failure = self._steps_at_restart = self._progress()
         self._weighed = time.monotonic()
         self._weighing: Future[float] | None = None
         self._recovery: Future[None] | None = None
         self._leaving = threading.Event()
-        self._address, self._server_lost = server and str(server), False
+        self._address = server and str(server)
+        self._server_lost = False
 
     def describe(self) -> dict[str, Any]:
         """For run.json."""
@@ -85,7 +89,8 @@ class WorkerSlot:
         messages = self.group.receive()
         for message in messages:
             if isinstance(message, Evaluated):
-                self.request, self._failures = None, 0
+                self.request = None
+                self._failures = 0
                 self._evaluated_steps += message.steps_driven
         if fault := self.group.fault():
             self._replace(self.group, fault)
@@ -103,7 +108,8 @@ class WorkerSlot:
 
     def _worn_out(self) -> str | None:
         """Why the server should be restarted although it works. One that has done nothing yet is left alone."""
-        faults, steps = self._faults, self._progress() - self._steps_at_restart
+        faults = self._faults
+        steps = self._progress() - self._steps_at_restart
         if self.server is None or not steps or not (faults.recycle_steps or faults.recycle_megabytes):
             return None
         if 0 < faults.recycle_steps <= steps and control.is_ours(self.server):

@@ -23,7 +23,10 @@ class _Interrupted(BaseException):
 
 class SerialRun:
     def __init__(self, logger: RunLogger, interrupts: Interrupts) -> None:
-        self._logger, self._interrupts, self._shared, self._plan = logger, interrupts, logger.shared, logger.shared.plan
+        self._logger = logger
+        self._interrupts = interrupts
+        self._shared = logger.shared
+        self._plan = logger.shared.plan
         torch.set_num_threads(self._plan.learner_threads)
         torch.backends.cudnn.deterministic = True
         resources.keep_freed_memory()

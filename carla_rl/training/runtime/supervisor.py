@@ -20,7 +20,9 @@ SUSPENDED_SECONDS = 5.0  # a gap this long in our own loop means that we were no
 
 class Supervisor:
     def __init__(self, logger: RunLogger, interrupts: Interrupts) -> None:
-        self._logger, self._interrupts, self._shared = logger, interrupts, logger.shared
+        self._logger = logger
+        self._interrupts = interrupts
+        self._shared = logger.shared
         self._slots: list[WorkerSlot] = []
         self._saver = ThreadPoolExecutor(1)
         self._saving: Future[bool] | None = None
@@ -29,7 +31,9 @@ class Supervisor:
 
     def run(self) -> None:
         """Trains to the end or until interrupted. On return or on an error, no child is left."""
-        shared, plan, logger = self._shared, self._shared.plan, self._logger
+        shared = self._shared
+        plan = self._shared.plan
+        logger = self._logger
         try:
             learner = self._add_slot("learner")
             actors = [self._add_slot("actor", index) for index in range(plan.actors)]
@@ -59,7 +63,8 @@ class Supervisor:
 
     def _check_cluster(self) -> None:
         """An actor that has no node waits for one, which is no failure while others drive."""
-        shared, wait = self._shared, self._shared.plan.config.faults.wait
+        shared = self._shared
+        wait = self._shared.plan.config.faults.wait
         if shared.replay.steps != self._last_step[0] or not shared.actors_may_step:
             self._last_step = shared.replay.steps, time.monotonic()
         elif time.monotonic() > self._last_step[1] + wait:
@@ -77,7 +82,8 @@ class Supervisor:
         logger = self._logger
         while not self._interrupts.count and not done():
             time.sleep(POLL_SECONDS)
-            suspended, self._tended = time.monotonic() > self._tended + SUSPENDED_SECONDS, time.monotonic()
+            suspended = time.monotonic() > self._tended + SUSPENDED_SECONDS
+            self._tended = time.monotonic()
             for slot in self._slots:
                 if suspended and slot.group:
                     slot.group.excuse_silence()

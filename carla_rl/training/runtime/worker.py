@@ -48,8 +48,11 @@ class _Stopped(BaseException):
 
 class Worker:
     def __init__(self, channel: Channel, job: Job, inbox: list[object]) -> None:
-        self._channel, self._job, self._inbox = channel, job, inbox
-        self._shared, self._plan = job.shared, job.shared.plan
+        self._channel = channel
+        self._job = job
+        self._inbox = inbox
+        self._shared = job.shared
+        self._plan = job.shared.plan
         self._pending: MetricValues = {}
         self._last_beat = self._last_probe = self._more_patience = 0.0
         signal.signal(signal.SIGTERM, lambda *_: self._inbox.append(Stop()))
@@ -89,7 +92,8 @@ class Worker:
 
     def _actor(self) -> tuple[Actor | ActorProxy, Server | None]:
         """The actor, and its server if that is this process's to watch."""
-        shared, index = self._shared, self._job.index
+        shared = self._shared
+        index = self._job.index
         if self._plan.config.ray:
             from carla_rl.training.ray.proxy import ActorProxy
 
@@ -125,7 +129,9 @@ class Worker:
         from carla_rl.agents.distributed import DistributedContext
         from carla_rl.training.learner import Learner
 
-        shared, config, rank = self._shared, self._plan.config, self._job.index
+        shared = self._shared
+        config = self._plan.config
+        rank = self._job.index
         if self._plan.servers and self._plan.devices[rank] == "cpu":
             os.nice(5)  # where cores are few, no server should wait for its actor
         self._more_patience = COMPILING_SECONDS if config.agent.compile else 0.0
@@ -135,7 +141,9 @@ class Worker:
         learner = Learner(shared, distributed)
         self._pending = learner.metrics
         self._channel.send(Ready())
-        saved_at, saved_updates, done = time.monotonic(), learner.algorithm.updates, 0
+        saved_at = time.monotonic()
+        saved_updates = learner.algorithm.updates
+        done = 0
         while True:
             try:
                 self._heartbeat(wait=0.005 if rank == 0 and not shared.update_is_due else 0.0)
@@ -152,7 +160,8 @@ class Worker:
                     self._more_patience = 0.0
             if rank == 0 and shared.updates > saved_updates and time.monotonic() > saved_at + SNAPSHOT_SECONDS:
                 learner.snapshot()
-                saved_at, saved_updates = time.monotonic(), shared.updates
+                saved_at = time.monotonic()
+                saved_updates = shared.updates
         if rank == 0:
             learner.publish()
             learner.snapshot()
@@ -175,7 +184,8 @@ def main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     resources.end_with_parent()
     resources.keep_freed_memory()
-    channel, status = Channel(socket.socket(fileno=int(sys.argv[-1]))), 0
+    channel = Channel(socket.socket(fileno=int(sys.argv[-1])))
+    status = 0
     try:
         inbox: list[object] = []
         while not inbox and not channel.closed:
@@ -183,7 +193,8 @@ def main() -> None:
         if inbox and isinstance(job := inbox.pop(0), Job):
             Worker(channel, job, inbox).run()
     except Exception as error:
-        failure, status = Failed.of(error), 1
+        failure = Failed.of(error)
+        status = 1
         channel.send(failure)
         if failure.kind is Exception:
             traceback.print_exc()
