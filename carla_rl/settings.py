@@ -14,6 +14,7 @@ import pydantic
 import tomli_w
 from pydantic.fields import FieldInfo
 
+from carla_rl import former_names
 from carla_rl.errors import CarlaRLError, unknown
 from carla_rl.files import check_format, read_text
 
@@ -25,7 +26,7 @@ else:
 FORMAT = 2
 """The newest version of task and config files. A file without a `format` key is version 1.
 
-Version 2 has the keys that replaced `FORMER_NAMES`. A file of either version may use either name."""
+Version 2 has the keys that replaced those in former_names.py. A file of either version may use either name."""
 
 S = TypeVar("S", bound="Settings")
 
@@ -43,8 +44,8 @@ class Settings(pydantic.BaseModel):
     FILE_FORMAT: ClassVar[int] = 1
     """The version that `as_toml` writes: the oldest that has all of the group's keys."""
 
-    FORMER_NAMES: ClassVar[Mapping[str, str]] = {}
-    """For each of this class's own fields that had another name in 0.1.0, that name. It keeps working."""
+    KEY: ClassVar[str | None] = None
+    """Where the group stands in a run's config, if it is parsed or stored by itself and has former names."""
 
     @classmethod
     def variants(cls) -> Sequence[type[Settings]]:
@@ -57,20 +58,17 @@ class Settings(pydantic.BaseModel):
         return {name: field for variant in cls.variants() for name, field in variant.model_fields.items()}
 
     @classmethod
-    def former_names(cls) -> dict[str, str]:
-        """The `FORMER_NAMES` of every variant and its bases."""
-        bases = [base for variant in cls.variants() for base in variant.__mro__]
-        return {name: former for base in bases for name, former in vars(base).get("FORMER_NAMES", {}).items()}
-
-    @classmethod
     def with_current_names(cls, values: Mapping[str, Any], source: str = "") -> dict[str, Any]:
-        """The values with every former key replaced, at any depth. Layers go through this before they are merged."""
-        return _rename(cls, values, to_former=False, prefix=f"{source}: " if source else "")
+        """The values with the keys of 0.1.0 replaced."""
+        if cls.KEY is None:
+            return dict(values)
+        return former_names.with_current_names(values, cls.KEY, source)
 
     @classmethod
     def with_former_names(cls, values: Mapping[str, Any]) -> dict[str, Any]:
-        """The reverse. Policies, checkpoints and episodes keep the names of their format's first version."""
-        return _rename(cls, values, to_former=True)
+        if cls.KEY is None:
+            return dict(values)
+        return former_names.with_former_names(values, cls.KEY)
 
     @pydantic.field_validator("*", mode="before")
     @classmethod
@@ -93,8 +91,10 @@ class Settings(pydantic.BaseModel):
 
         `partial` tells validators that more layers will follow.
         """
+        if isinstance(values, Mapping):  # pydantic explains anything else
+            values = cls.with_current_names(values, source)
         try:
-            return cls.model_validate(cls.with_current_names(values, source), context=partial)
+            return cls.model_validate(values, context=partial)
         except pydantic.ValidationError as error:
             # An entry that fails also makes its list count as too short.
             found = [e for e in error.errors() if e["type"] != "too_short"] or error.errors()
@@ -177,22 +177,6 @@ def merge(*layers: Mapping[str, Any]) -> dict[str, Any]:
             both_tables = isinstance(value, Mapping) and isinstance(merged.get(key), Mapping)
             merged[key] = merge(merged[key], value) if both_tables else value
     return merged
-
-
-def _rename(group: type[Settings], values: Mapping[str, Any], to_former: bool, prefix: str = "") -> dict[str, Any]:
-    former_names = group.former_names()
-    current_names = {former: name for name, former in former_names.items()}
-    fields = group.all_fields()
-    renamed: dict[str, Any] = {}
-    for key, value in values.items():
-        name = current_names.get(key, key)
-        if name != key and name in values:
-            raise CarlaRLError(f"{prefix}{key} is the former name of {name}, and both are given. Leave out {key}.")
-        inner = _group(fields[name]) if name in fields else None
-        if inner is not None and isinstance(value, Mapping):
-            value = _rename(inner, value, to_former, f"{prefix}{name}.")
-        renamed[former_names.get(name, name) if to_former else name] = value
-    return renamed
 
 
 def _toml_key(key: str) -> str:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import ClassVar, Literal
+from typing import Literal
 
 from carla_rl.agents.names import DETERMINISTIC, OFF_POLICY, SOFT
 from carla_rl.settings import Settings, setting
@@ -19,7 +19,7 @@ USED_ONLY_BY = {
 
 
 class NetworkConfig(Settings):
-    FORMER_NAMES: ClassVar = {"masked_channels": "blind_to"}
+    KEY = "agent.network"
 
     filters: int = setting(16, "Filters of the first convolution; the next two have twice as many", ge=1, le=256)
     features: int = setting(64, "Numbers that an image is reduced to", ge=1, le=2048)
@@ -43,8 +43,6 @@ class ObservationConfig(Settings):
 class ExplorationConfig(Settings):
     """Noise on the actions of deterministic methods, in half-ranges of the action."""
 
-    FORMER_NAMES: ClassVar = {"std": "scale", "final_fraction": "final_share"}
-
     kind: Literal["gaussian", "ou"] = setting("gaussian", "Independent noise, or Ornstein-Uhlenbeck")
     std: float = setting(0.1, "The noise's deviation, at the start", ge=0, le=2)
     final_fraction: float = setting(1.0, "Share of that left at the end, after a linear decay", ge=0, le=1)
@@ -52,30 +50,18 @@ class ExplorationConfig(Settings):
 
 
 class PriorityConfig(Settings):
-    FORMER_NAMES: ClassVar = {"alpha": "exponent", "beta": "correction"}
-
     enabled: bool = setting(False, "Draw transitions by their TD error rather than uniformly")
     alpha: float = setting(0.6, "How strongly the error counts", ge=0, le=1)
     beta: float = setting(0.4, "Exponent of the importance weights at the start; it rises to 1", ge=0, le=1)
 
 
 class HindsightConfig(Settings):
-    FORMER_NAMES: ClassVar = {"relabel_fraction": "share", "horizon": "reach"}
-
     enabled: bool = setting(False, "Learn also from goals that were reached in place of those that were set")
     relabel_fraction: float = setting(0.8, "Share of each batch that is given such a goal", gt=0, le=1)
     horizon: int = setting(100, "The goal is one reached within this many later steps of the episode", ge=1, le=1000)
 
 
 class PPOConfig(Settings):
-    FORMER_NAMES: ClassVar = {
-        "rollout_steps": "rollout",
-        "clip_range": "clip",
-        "entropy_coef": "entropy_weight",
-        "value_coef": "value_weight",
-        "max_grad_norm": "max_gradient",
-    }
-
     rollout_steps: int = setting(2048, "Steps that all actors together gather under one version of the weights", ge=2)
     epochs: int = setting(3, "Passes over each rollout", ge=1, le=100)
     clip_range: float = setting(0.2, "How far the ratio of probabilities may stray from 1", gt=0, le=1)
@@ -86,14 +72,7 @@ class PPOConfig(Settings):
 
 
 class AgentConfig(Settings):
-    FORMER_NAMES: ClassVar = {
-        "critic_warmup_updates": "held_updates",
-        "policy_delay": "delay",
-        "final_lr_fraction": "final_rate",
-        "temperature_learning_rate": "temperature_rate",
-        "target_policy_noise": "smoothing",
-        "target_noise_clip": "smoothing_clip",
-    }
+    KEY = "agent"
 
     batch_size: int = setting(128, "Transitions in each update, over all learners", ge=1, le=65_536)
     learning_rate: float = setting(1e-3, "Adam's rate for the networks, at the start", gt=0, le=1)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any, ClassVar, Literal
+from typing import Any, Literal
 
 import pydantic
 
@@ -55,8 +55,6 @@ class LotConfig(Settings):
 
 class IntersectionConfig(Settings):
     """Several learning cars come to one junction, each from an arm of its own."""
-
-    FORMER_NAMES: ClassVar = {"min_cars": "fewest", "max_cars": "most"}
 
     min_cars: int = setting(2, "The least number of cars in an episode", ge=2, le=MAX_AGENTS)
     max_cars: int = setting(4, "The greatest; a junction of three arms takes three", ge=2, le=MAX_AGENTS)
@@ -120,7 +118,7 @@ class TerminationConfig(Settings):
 
 
 class TaskConfig(Settings):
-    FORMER_NAMES: ClassVar = {"budget_multiplier": "effort", "listed_routes": "listed", "intersection": "meeting"}
+    KEY = "task"
 
     name: str = setting("", "The task's name in results; by default its file's name")
     towns: tuple[str, ...] = setting(("Grid",), "Towns to drive in, unless others are asked for", min_length=1)

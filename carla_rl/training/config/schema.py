@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import ClassVar, Literal
+from typing import Literal
 
 import pydantic
 
@@ -17,8 +17,6 @@ PACING = ("warmup", "steps_per_update", "max_updates_per_step", "replay_size")  
 
 
 class CollectConfig(Settings):
-    FORMER_NAMES: ClassVar = {"num_envs": "worlds", "max_updates_per_step": "spare_updates"}
-
     num_envs: int = setting(
         32, "Worlds or environments, shared out among the actors; a server has one", ge=1, le=65_536
     )
@@ -48,8 +46,6 @@ class CheckpointConfig(Settings):
 
 
 class FaultConfig(Settings):
-    FORMER_NAMES: ClassVar = {"heartbeat_timeout": "silence"}
-
     heartbeat_timeout: float = setting(60.0, "A process that reports nothing for this long is replaced, s", ge=1)
     retries: int = setting(5, "Failures of one part in a row, with no progress between, that are put up with", ge=0)
     wait: float = setting(300.0, "How long a lost server may take to come back, s", gt=0)
@@ -58,6 +54,7 @@ class FaultConfig(Settings):
 
 
 class Config(Settings):
+    KEY = ""
     FILE_FORMAT = 2
 
     algo: Method = setting("dsac", "The learning algorithm")
