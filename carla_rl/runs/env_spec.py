@@ -14,7 +14,7 @@ from carla_rl.agents.replay.her import GoalRewardFn
 from carla_rl.agents.spaces import SpaceSpec
 from carla_rl.env.config.files import read_task
 from carla_rl.env.config.gym_env import GymEnvConfig
-from carla_rl.env.config.task import TaskConfig
+from carla_rl.env.config.task import TaskConfig, policy_io_settings
 from carla_rl.env.gym_env import make_vector_env
 from carla_rl.env.obs import action_space, image_bits, observation_space
 from carla_rl.env.tasks import goals
@@ -41,6 +41,13 @@ class TaskEnvSpec:
     def notes(self) -> dict[str, Any]:
         """As policies, checkpoints and episodes store it."""
         return {"task": self.task.as_stored()}
+
+    def fixed_settings(self) -> dict[str, Any]:
+        """By dotted key, those that cannot change when a run is resumed."""
+        values = self.task.as_dict()
+        fixed = policy_io_settings(values)
+        fixed["lot"] = values.get("lot")  # the goals in replay, and their rewards, are in its terms
+        return {f"task.{key}": value for key, value in fixed.items()}
 
     def space_spec(self) -> SpaceSpec:
         space_spec = SpaceSpec.of(observation_space(self.task), action_space(), image_bits(self.task))
@@ -71,6 +78,9 @@ class GymEnvSpec:
 
     def notes(self) -> dict[str, Any]:
         return {"env": self.env.as_stored()}
+
+    def fixed_settings(self) -> dict[str, Any]:
+        return {}
 
     def space_spec(self) -> SpaceSpec:
         return SpaceSpec.of(*self.env.spaces(), {})
