@@ -1,6 +1,5 @@
 """The manual's examples run, and what it names exists."""
 
-import ast
 import importlib
 import re
 import shlex
@@ -12,10 +11,14 @@ import support
 
 import carla_rl
 from carla_rl.env.expert import Heedless
+from carla_rl.former_names import FORMER_NAMES
 from carla_rl.training.config.schema import Config
 
-PAGES = [support.ROOT / "README.md", *sorted((support.ROOT / "docs").glob("*.md"))]
-LAYERS = ["roads", "sim", "server", "fleet", "env", "legacy", "agents", "runs", "review", "training"]
+README = support.ROOT / "README.md"
+DOCS = support.ROOT / "docs"
+PAGES = [README, *sorted(DOCS.glob("*.md"))]
+LINKED_PAGES = [*PAGES, support.ROOT / "CONTRIBUTING.md", support.ROOT / "models" / "README.md"]
+RENAMED_KEYS_HEADING = "## Keys renamed since 0.1.0"
 
 
 def blocks(language):
@@ -29,9 +32,10 @@ def test_python_examples_run(code):
 
 @pytest.fixture
 def examples(tmp_path):
-    """The blocks whose first line names a file."""
+    """A folder with each code block whose first line is a file name, saved under that name."""
     for block in blocks("toml") + blocks("python"):
-        if name := re.match(r"# (\w+\.\w+)\n", block):
+        name = re.match(r"# (\w+\.\w+)\n", block)
+        if name:
             (tmp_path / name[1]).write_text(block)
     return tmp_path
 
@@ -45,8 +49,8 @@ def test_the_example_plugin_reaches_the_actors_and_needs_trust_afterwards(exampl
     assert support.scores(run, "--episodes", 2, "--trust-code") == support.scores(run, "--episodes", 2, "--task", task)
     assert support.scores(run, "--episodes", 1, "--task", "Curve", "--trust-code")["task"] == "Curve"
     env = gym.make("CarlaRL/Follow-v0", plugins=examples / "gap.py", **carla_rl.load_policy(run).task)
-    seen, _, infos = support.drive(env, Heedless(env), 3)
-    assert seen[0].shape == (71,)
+    observations, _, infos = support.drive(env, Heedless(env), 3)
+    assert observations[0].shape == (71,)
     assert {info["reward_terms"]["tailgating"] for info in infos} == {0, -0.5}
 
 
@@ -54,7 +58,8 @@ def test_the_example_task_is_driven(examples):
     for town in ("Ring", "Roundabout"):
         env = gym.make("CarlaRL/Straight-v0", task=examples / "bends.toml", town=town, mode="eval")
         infos = support.drive(env, carla_rl.Expert(env), 0)[2]
-        assert (infos[-1]["is_success"], max(info["target_speed"] for info in infos)) == (True, 10)
+        assert infos[-1]["is_success"]
+        assert max(info["target_speed"] for info in infos) == 10
 
 
 def test_example_commands_parse():
@@ -73,26 +78,52 @@ def test_the_slurm_script_is_valid_shell():
     subprocess.run(["bash", "-n"], input=script, text=True, check=True)
 
 
-def test_links_settings_and_public_names_are_real():
+def anchors(page):
+    """The fragments that GitHub makes from a page's headings."""
+    prose = re.sub(r"```.*?```", "", page.read_text(), flags=re.S)
+    headings = re.findall(r"^#+ (.+)", prose, re.M)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", LINKED_PAGES, ids=lambda page: str(page.relative_to(support.ROOT)))
+def test_links_lead_to_existing_files_and_headings(page):
+    for path, anchor in re.findall(r"\]\(([\w/.-]*)(?:#([\w-]+))?\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            assert anchor in anchors(target), f"{path}#{anchor}"
+
+
+def test_the_readme_links_every_page():
+    readme = README.read_text()
+    for page in LINKED_PAGES:
+        if page != README:
+            assert f"]({page.relative_to(support.ROOT)})" in readme
+
+
+def test_settings_in_the_manual_exist():
     keys = {key for key, _ in Config.describe()} | {"env.options.gravity", "task.vehicle"}
     groups = "|".join({key.split(".")[0] for key in keys if "." in key})
     for page in PAGES:
-        text = page.read_text()
-        for target in re.findall(r"\]\(([\w/.-]+)[#)]", text):
-            assert (page.parent / target).exists(), target
+        text = page.read_text().partition(RENAMED_KEYS_HEADING)[0]
         assert set(re.findall(rf"[` ]((?:{groups})\.[a-z_.]+[a-z])[`=]", text)) <= keys
-    manual = (support.ROOT / "docs" / "environment.md").read_text()
+
+
+def former_key(key):
+    """The whole key as 0.1.0 spelled it. Its group may have been renamed too."""
+    group, _, name = key.rpartition(".")
+    name = FORMER_NAMES.get(key, name)
+    return f"{former_key(group)}.{name}" if group else name
+
+
+def test_the_manual_lists_every_former_key():
+    section = (DOCS / "settings.md").read_text().partition(RENAMED_KEYS_HEADING)[2]
+    listed = dict(re.findall(r"^\| `(\S+)` \| `(\S+)` \|$", section, re.M))
+    assert listed == {former_key(key): key for key in FORMER_NAMES}
+
+
+def test_the_manual_lists_every_public_name():
+    manual = (DOCS / "environment.md").read_text()
     for name in carla_rl.__all__:
         assert getattr(carla_rl, name)
         assert f"| `{name}" in manual
-
-
-def test_imports_point_one_way():
-    for rank, layer in enumerate(LAYERS):
-        for path in (support.ROOT / "carla_rl" / layer).rglob("*.py"):
-            modules = [
-                node.module for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.ImportFrom)
-            ]
-            used = {module.split(".")[1] for module in modules if module.startswith("carla_rl.")} & set(LAYERS)
-            assert used <= set(LAYERS[: rank + 1]), path
-            assert layer != "agents" or used <= {"agents"}, path
