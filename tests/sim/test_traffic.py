@@ -14,7 +14,7 @@ from carla_rl.env.expert import Heedless
 from carla_rl.roads import catalog
 from carla_rl.sim import vehicle
 from carla_rl.sim.scene import Kind, Light
-from carla_rl.sim.traffic import rules, sight
+from carla_rl.sim.traffic import car_following, rules
 from carla_rl.sim.traffic.lights import Cycle
 from carla_rl.sim.traffic.settings import TrafficConfig
 
@@ -38,7 +38,7 @@ def test_traffic_flows_without_collisions_or_jams(town, real_map):
 def test_the_census_sees_what_goes_wrong(monkeypatch):
     settings = TrafficConfig(density="dense", signals=True, crossing_every=20)
     with monkeypatch.context() as patch:
-        patch.setattr(sight, "scan", lambda worlds, bodies, cars, *_: cars["limit"].fill(np.inf))
+        patch.setattr(car_following, "scan", lambda worlds, bodies, cars, *_: cars["limit"].fill(np.inf))
         patch.setattr(rules, "obey", lambda *_: None)
         blind = census("Grid", settings, 90)
     assert min(blind["car_collisions"], blind["walker_collisions"]) > 0

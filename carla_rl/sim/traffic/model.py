@@ -10,7 +10,7 @@ import numpy as np
 from carla_rl.roads.town import LEVEL_GAP, Town
 from carla_rl.sim import vehicle
 from carla_rl.sim.scene import BODY, POSE, START, STEP, Kind, Light, Scene, bodies_at
-from carla_rl.sim.traffic import leader, paths, pavements, placing, rules, sight, walkers
+from carla_rl.sim.traffic import car_following, leader, paths, rules, sidewalks, spawning, walkers
 from carla_rl.sim.traffic.cars import AHEAD, CAR, PATH_LINKS
 from carla_rl.sim.traffic.lights import Cycle
 from carla_rl.sim.traffic.network import AFTER, ENTRY, network_of
@@ -45,7 +45,7 @@ class TrafficModel:
         self._itineraries = itineraries
         self.actor_counts = settings.actor_counts
         self._network = network_of(town)
-        self._nodes = pavements.pavements_of(town) if self.actor_counts.walkers else np.zeros(0, pavements.NODE)
+        self._nodes = sidewalks.pavements_of(town) if self.actor_counts.walkers else np.zeros(0, sidewalks.NODE)
         self._cycle = Cycle(town, worlds, settings.green_seconds)
         self._spots = np.flatnonzero(self._network.poses["spot"])
         self._wanderers = np.arange(1 + settings.leader, self.actor_counts.cars)
@@ -116,7 +116,7 @@ class TrafficModel:
             self._paths[world, slot, 0] = link
             cars["links"][slot] = 1
             cars["script"][slot] = script + 1
-            cars["s"][slot] = placing.nearest_s(network.links, network.poses, link, x, y, z, yaw)
+            cars["s"][slot] = spawning.nearest_s(network.links, network.poses, link, x, y, z, yaw)
         if self.settings.leader:
             self._scripts[world] = leader.draw_script(generator, cars["desired"][1])
         targets = self._rivals(scripts[0]) if self.settings.placement == "crossing" else np.zeros(0, int)
@@ -141,7 +141,7 @@ class TrafficModel:
     ) -> np.ndarray:
         network = self._network
         starts = np.zeros(len(slots), START)
-        found = placing.scatter(
+        found = spawning.scatter(
             slots, bodies, self.cars[world], self._paths[world], network.links, network.poses, network.preceding,
             spots, targets, self.settings.reach, away,
         )  # fmt: skip
@@ -186,7 +186,7 @@ class TrafficModel:
             worlds, bodies, cars, self._paths, self._ahead, network.links, network.poses, network.following,
             self._itineraries, vehicle.STEERING_PREVIEW, vehicle.REAR_AXLE,
         )  # fmt: skip
-        sight.scan(worlds, bodies, cars, self._ahead, self._crossing, network.poses, int(Kind.WALKER), LEVEL_GAP)
+        car_following.scan(worlds, bodies, cars, self._ahead, self._crossing, network.poses, int(Kind.WALKER), LEVEL_GAP)
         rules.obey(
             worlds, bodies, lights, cars, self._paths, network.links, network.conflicts, network.lines,
             self.settings.signals, ENTRY, seconds,
@@ -216,7 +216,7 @@ class TrafficModel:
             driven[..., 1] = steer.clip(-1, 1)
             driven[..., 2] = np.maximum(-pedal, 0)
         if self._walkers.size:
-            chance = pavements.STRIDE / self.settings.crossing_every
+            chance = sidewalks.STRIDE / self.settings.crossing_every
             walkers.walk(
                 scene.bodies, self._walkers, self.actor_counts.cars, self._nodes, chance, STEP, controls, self._crossing,
                 int(Kind.VEHICLE),
