@@ -1,4 +1,4 @@
-"""Walking the lane graph, and laying evenly spaced points along the way."""
+"""The lane graph: searching it, and sampling evenly spaced points along consecutive lanes."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import functools
 import heapq
 import math
 from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,142 +14,200 @@ from carla_rl.errors import CarlaRLError
 from carla_rl.roads.town import Surface, Town
 
 SPACING = 0.5  # metres between the points of a path
-NARROWEST = 2.4  # the least lane width that a car uses
-LONGEST_ROUNDABOUT = 250.0
-ROUNDNESS = 0.25  # how much a roundabout's radius may vary, as a share of its mean; a square's varies by 0.36
+NARROWEST = 2.4  # the least lane width that a car uses, m
+MIN_LANE_LENGTH = 0.01  # a shorter lane counts as this long, so that a search always advances
+MAX_ROUNDABOUT_LENGTH = 250.0
+MAX_RADIUS_SPREAD = 0.25  # of a roundabout, as a fraction of its mean radius; a square's is 0.36
+MAX_LANES_PER_TURN = 20  # that one way through a junction may be split into
+DERIVATIVE_WINDOW = 3.0  # metres over which curvature and slope are measured, which hides the steps between lanes
+SNAP_DISTANCE = 3.0  # how far a pose may be from its lane's centre, m
+SNAP_ANGLE = math.radians(45)  # and from its lane's direction
 
 ROUTE_POINT = np.dtype(
-    [(name, "f8") for name in ("x", "y", "z", "yaw", "width", "curvature", "slope", "to_light")]
-    + [("lane", "i4"), ("light", "i4")]
+    [
+        ("x", "f8"),
+        ("y", "f8"),
+        ("z", "f8"),
+        ("yaw", "f8"),  # unwrapped
+        ("width", "f8"),
+        ("curvature", "f8"),
+        ("slope", "f8"),
+        ("to_light", "f8"),  # metres to the next stop line
+        ("lane", "i4"),
+        ("light", "i4"),  # the index of that stop line, or -1 if there is none
+    ]
 )
-"""`light` is the next stop line (-1 if none), `to_light` metres ahead. Yaw has no jumps."""
+
+
+class LanePosition(NamedTuple):
+    s: float  # metres along the lane
+    offset: float  # metres from its centre line
 
 
 class LaneGraph:
-    """The lanes that a car fits on."""
+    """The driving lanes that a car fits on. Lanes are indices of `town.lanes`."""
 
     def __init__(self, town: Town) -> None:
         self.town = town
         self.length: list[float] = town.lanes["length"].tolist()
         self.lanes = [int(lane) for lane in town.driving_lanes if town.centre_line(lane)["width"].max() >= NARROWEST]
-        fits = set(self.lanes)
-        self.following = [[lane for lane in lanes if lane in fits] for lanes in town.successors]
-        self.preceding: list[list[int]] = [[] for _ in town.lanes]
+        usable = set(self.lanes)
+        self.successors = [[lane for lane in lanes if lane in usable] for lanes in town.successors]
+        self.predecessors: list[list[int]] = [[] for _ in town.lanes]
         for lane in self.lanes:
-            for successor in self.following[lane]:
-                self.preceding[successor].append(lane)
-        self.turn = np.abs(town.points["yaw"][town.lanes["end"] - 1] - town.points["yaw"][town.lanes["first"]])
+            for successor in self.successors[lane]:
+                self.predecessors[successor].append(lane)
+        yaw = town.points["yaw"]
+        self.yaw_change = yaw[town.lanes["end"] - 1] - yaw[town.lanes["first"]]  # positive to the right
+
+    def total_length(self, lanes: Sequence[int]) -> float:
+        return sum(self.length[lane] for lane in lanes)
 
     @functools.cached_property
-    def circulating(self) -> frozenset[int]:
+    def roundabout_lanes(self) -> frozenset[int]:
         """The lanes that go round a roundabout: a short, round loop that can be joined and left."""
         found: set[int] = set()
         for lane in self.lanes:
-            if lane not in found and len(self.preceding[lane]) > 1 and (loop := self._shortest_loop(lane)):
-                path = self.trace(loop)
-                radius = np.hypot(path["x"] - path["x"].mean(), path["y"] - path["y"].mean())
-                found.update(loop if np.ptp(radius) < ROUNDNESS * radius.mean() else ())
+            if lane in found or len(self.predecessors[lane]) < 2:
+                continue
+            loop = self._shortest_loop(lane)
+            if loop and self._is_round(loop):
+                found.update(loop)
         return frozenset(found)
 
+    def touches_roundabout(self, lanes: Sequence[int]) -> bool:
+        return not self.roundabout_lanes.isdisjoint(lanes)
+
     def _shortest_loop(self, start: int) -> list[int]:
+        """The shortest way from a lane back into itself. Empty if it would be too long for a roundabout."""
         queue = [(self.length[start], [start])]
-        seen = set()
-        while queue and queue[0][0] < LONGEST_ROUNDABOUT:
+        visited = set()
+        while queue and queue[0][0] < MAX_ROUNDABOUT_LENGTH:
             length, lanes = heapq.heappop(queue)
-            if start in self.following[lanes[-1]]:
+            last = lanes[-1]
+            if start in self.successors[last]:
                 return lanes
-            if lanes[-1] not in seen:
-                seen.add(lanes[-1])
-                for lane in self.following[lanes[-1]]:
+            if last not in visited:
+                visited.add(last)
+                for lane in self.successors[last]:
                     heapq.heappush(queue, (length + self.length[lane], [*lanes, lane]))
         return []
 
-    def ways(self, lanes: list[int], inside: Callable[[int], bool]) -> Iterator[list[int]]:
-        """Every continuation of `lanes`, with no lane twice, up to and including the first that is not `inside`."""
-        for lane in self.following[lanes[-1]]:
-            if not inside(lane):
-                yield [*lanes, lane]
+    def _is_round(self, loop: list[int]) -> bool:
+        path = self.path_along(loop)
+        radius = np.hypot(path["x"] - path["x"].mean(), path["y"] - path["y"].mean())
+        return bool(np.ptp(radius) < MAX_RADIUS_SPREAD * radius.mean())
+
+    def ways_through(self, lanes: list[int], is_inside: Callable[[int], bool]) -> Iterator[list[int]]:
+        """Every continuation of `lanes` through a region, with no lane twice: once for each lane that it leaves by."""
+        for lane in self.successors[lanes[-1]]:
+            if not is_inside(lane):
+                yield list(lanes)
             elif lane not in lanes:
-                yield from self.ways([*lanes, lane], inside)
+                yield from self.ways_through([*lanes, lane], is_inside)
 
-    def starts(self, rng: np.random.Generator, tries: int, repeat: bool) -> list[int]:
-        """Lanes to start from, long ones first more often. With `repeat`, a small town's come up several times."""
+    def shuffled_lanes(self, rng: np.random.Generator) -> list[int]:
+        """The lanes in a random order, in which long ones tend to come first."""
         lanes = np.array(self.lanes, int)
-        order = lanes[np.argsort(rng.exponential(size=len(lanes)) / (self.town.lanes["length"][lanes] + 1e-6))]
-        return np.tile(order, 4 if repeat else 1)[:tries].tolist()
+        keys = rng.exponential(size=len(lanes)) / (self.town.lanes["length"][lanes] + 1e-6)
+        return lanes[np.argsort(keys)].tolist()
 
-    def walk(self, lanes: list[int], length: float, rng: np.random.Generator | None) -> list[int]:
-        """Extends `lanes` to `length` metres or a dead end, by random ways or else the straightest."""
-        total = sum(self.length[lane] for lane in lanes)
-        while total < length and (options := self.following[lanes[-1]]):
+    def extend(self, lanes: Sequence[int], length: float, rng: np.random.Generator | None = None) -> list[int]:
+        """`lanes`, continued to `length` metres in all or a dead end: at random with an `rng`, else straight on."""
+        lanes = list(lanes)
+        total = self.total_length(lanes)
+        while total < length and self.successors[lanes[-1]]:
+            options = self.successors[lanes[-1]]
             lane = min(options, key=self._turn_ahead) if rng is None else options[rng.integers(len(options))]
             lanes.append(lane)
-            total += max(self.length[lane], 0.01)
+            total += max(self.length[lane], MIN_LANE_LENGTH)
         return lanes
+
+    def extend_backwards(self, lanes: Sequence[int], length: float) -> tuple[list[int], float]:
+        """`lanes` after the straightest `length` metres that lead into them, if the road is that long. Also returns
+        the length that was added, in whole lanes."""
+        lanes = list(lanes)
+        added = 0.0
+        while added < length and self.predecessors[lanes[0]]:
+            straightest = min(self.predecessors[lanes[0]], key=lambda lane: abs(self.yaw_change[lane]))
+            lanes.insert(0, straightest)
+            added += max(self.length[straightest], MIN_LANE_LENGTH)
+        return lanes, added
 
     def _turn_ahead(self, lane: int) -> float:
         """How far a way through a junction turns. Some files split such a way into several lanes."""
-        turn = self.turn[lane]
+        turn = abs(self.yaw_change[lane])
         road = self.town.lanes["road"][lane]
-        for _ in range(20):
-            options = self.following[lane]
+        for _ in range(MAX_LANES_PER_TURN):
+            options = self.successors[lane]
             if len(options) != 1 or self.town.lanes["road"][options[0]] != road:
                 break
             lane = options[0]
-            turn += self.turn[lane]
+            turn += abs(self.yaw_change[lane])
         return float(turn)
 
-    def trace(self, lanes: list[int]) -> np.ndarray:
-        """Points SPACING apart along consecutive lanes, up to where they get too narrow."""
-        path = self.sample(lanes, np.arange(0.0, max(sum(self.length[lane] for lane in lanes), 2.5 * SPACING), SPACING))
-        wide = path["width"] >= NARROWEST
-        path = path[np.argmax(wide) :] if not wide[0] and wide.any() else path
+    def path_along(self, lanes: list[int]) -> np.ndarray:
+        """ROUTE_POINTs SPACING apart along consecutive lanes: the first stretch that is wide enough for a car."""
+        length = max(self.total_length(lanes), 2.5 * SPACING)  # at least three points
+        path = self.sample(lanes, np.arange(0.0, length, SPACING))
+        first_wide = np.argmax(path["width"] >= NARROWEST)
+        path = path[first_wide:]
         narrow = np.flatnonzero(path["width"] < NARROWEST)
-        return path[: max(int(narrow[0]), 1)] if len(narrow) else path
-
-    def sample(self, lanes: list[int], s: np.ndarray) -> np.ndarray:
-        """A ROUTE_POINT at each of these rising distances along consecutive lanes."""
-        lines = [self.town.centre_line(lane) for lane in lanes]
-        offsets = np.cumsum([0.0] + [self.length[lane] for lane in lanes])
-        line = np.concatenate(lines)
-        along = line["s"] + np.repeat(offsets[:-1], [len(part) for part in lines])
-        path = np.zeros(len(s), ROUTE_POINT)
-        line["yaw"] = np.unwrap(line["yaw"])
-        for field in ("x", "y", "z", "yaw", "width"):
-            path[field] = np.interp(s, along, line[field])
-        path["lane"] = np.array(lanes)[np.searchsorted(offsets, s, "right").clip(1, len(lanes)) - 1]
-        for field, source in (("curvature", "yaw"), ("slope", "z")):  # over 3 m, which hides the steps at joints
-            ahead = np.minimum(s + 1.5, s[-1])
-            behind = np.maximum(s - 1.5, s[0])
-            path[field] = (np.interp(ahead, s, path[source]) - np.interp(behind, s, path[source])) / (ahead - behind)
-
-        stops = self.town.stop_lines
-        which_lane, light = np.nonzero(np.array(lanes)[:, None] == stops["lane"])
-        at = offsets[which_lane] + stops["s"][light]
-        order = np.argsort(at)
-        following = np.searchsorted(at[order], s)
-        path["light"] = np.append(light[order], -1)[following]
-        path["to_light"] = np.append(at[order], np.inf)[following] - s
+        if len(narrow):
+            return path[: max(int(narrow[0]), 1)]
         return path
 
-    def snap(self, pose: Sequence[float], role: str) -> dict[int, tuple[float, float]]:
-        """The lanes within 3 m of a pose that point its way: how far along each it is, and how far off its centre."""
+    def sample(self, lanes: list[int], s: np.ndarray) -> np.ndarray:
+        """A ROUTE_POINT at each of these increasing distances along consecutive lanes."""
+        lane_starts = np.cumsum([0.0] + [self.length[lane] for lane in lanes])
+        lines = [self.town.centre_line(lane) for lane in lanes]
+        line = np.concatenate(lines)
+        line["s"] += np.repeat(lane_starts[:-1], [len(part) for part in lines])
+        line["yaw"] = np.unwrap(line["yaw"])
+
+        path = np.zeros(len(s), ROUTE_POINT)
+        for field in ("x", "y", "z", "yaw", "width"):
+            path[field] = np.interp(s, line["s"], line[field])
+        lane_index = np.searchsorted(lane_starts, s, "right").clip(1, len(lanes)) - 1
+        path["lane"] = np.array(lanes)[lane_index]
+        path["curvature"] = _derivative(s, path["yaw"])
+        path["slope"] = _derivative(s, path["z"])
+
+        stop_lines = self.town.stop_lines
+        lane_index, stop_line = np.nonzero(np.array(lanes)[:, None] == stop_lines["lane"])
+        stop_s = lane_starts[lane_index] + stop_lines["s"][stop_line]
+        order = np.argsort(stop_s)
+        next_stop = np.searchsorted(stop_s[order], s)
+        path["light"] = np.append(stop_line[order], -1)[next_stop]
+        path["to_light"] = np.append(stop_s[order], np.inf)[next_stop] - s
+        return path
+
+    def snap(self, pose: Sequence[float], role: str) -> dict[int, LanePosition]:
+        """Where a pose (x, y, yaw in degrees) is on each nearby lane that points its way. `role` names it in errors."""
         x, y, yaw = pose
         pieces = self.town.pieces(Surface.DRIVING)
-        a = self.town.points[pieces]
-        b = self.town.points[pieces + 1]
-        dx = b["x"] - a["x"]
-        dy = b["y"] - a["y"]
-        share = np.clip(((x - a["x"]) * dx + (y - a["y"]) * dy) / (dx * dx + dy * dy + 1e-12), 0, 1)
-        off = np.hypot(a["x"] + share * dx - x, a["y"] + share * dy - y)
-        aligned = np.cos(a["yaw"] + share * (b["yaw"] - a["yaw"]) - math.radians(yaw)) > math.cos(math.radians(45))
-        found: dict[int, tuple[float, float]] = {}
-        for i in sorted(np.flatnonzero(aligned & (off < 3)), key=lambda i: off[i]):
-            s = a["s"][i] + share[i] * (b["s"][i] - a["s"][i])
-            found.setdefault(int(self.town.lane_of_point[pieces[i]]), (float(s), float(off[i])))
-        if not found:
+        start = self.town.points[pieces]
+        end = self.town.points[pieces + 1]
+        fraction, offset = self.town.project(pieces, x, y)
+        lane_yaw = start["yaw"] + fraction * (end["yaw"] - start["yaw"])
+        is_aligned = np.cos(lane_yaw - math.radians(yaw)) > math.cos(SNAP_ANGLE)
+        candidates = np.flatnonzero(is_aligned & (offset < SNAP_DISTANCE))
+
+        positions: dict[int, LanePosition] = {}
+        for i in sorted(candidates, key=lambda i: offset[i]):
+            lane = int(self.town.lane_of_point[pieces[i]])
+            s = start["s"][i] + fraction[i] * (end["s"][i] - start["s"][i])
+            positions.setdefault(lane, LanePosition(float(s), float(offset[i])))
+        if not positions:
             raise CarlaRLError(
-                f"in {self.town.name}, no lane within 3 m of the {role} {tuple(pose)} points that way. Give CARLA's "
-                "x, y and yaw in degrees (y and yaw are the negatives of OpenDRIVE's); `carla-rl maps show` draws them."
+                f"in {self.town.name}, no lane within {SNAP_DISTANCE:g} m of the {role} {tuple(pose)} points that way. "
+                "Give CARLA's x, y and yaw in degrees (y and yaw are the negatives of OpenDRIVE's); "
+                "`carla-rl maps show` draws them."
             )
-        return found
+        return positions
+
+
+def _derivative(s: np.ndarray, values: np.ndarray) -> np.ndarray:
+    ahead = np.minimum(s + DERIVATIVE_WINDOW / 2, s[-1])
+    behind = np.maximum(s - DERIVATIVE_WINDOW / 2, s[0])
+    return (np.interp(ahead, s, values) - np.interp(behind, s, values)) / (ahead - behind)

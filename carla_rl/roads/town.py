@@ -101,6 +101,18 @@ class Town:
             )
         return np.stack(corners, 1)
 
+    def project(
+        self, pieces: np.ndarray, x: np.ndarray | float, y: np.ndarray | float
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The nearest point to (x, y) on each piece's centre line: its fraction of the way along, and its distance."""
+        start = self.points[pieces]
+        end = self.points[pieces + 1]
+        dx = end["x"] - start["x"]
+        dy = end["y"] - start["y"]
+        fraction = np.clip(((x - start["x"]) * dx + (y - start["y"]) * dy) / (dx * dx + dy * dy + 1e-12), 0, 1)
+        distance = np.hypot(start["x"] + fraction * dx - x, start["y"] + fraction * dy - y)
+        return fraction, distance
+
     @functools.cached_property
     def ground(self) -> Grid:
         """Finds the pieces of lane under and just beside a position."""

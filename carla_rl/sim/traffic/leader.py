@@ -1,31 +1,41 @@
-"""The script of the car that the ego follows: cruise, brake, wait, and again."""
+"""The speed profile of the car that the ego follows: cruise, brake, wait, and again."""
 
 from __future__ import annotations
 
 import numpy as np
 
-ROUNDS = 6  # after which the script repeats
+CYCLES = 6  # of cruising and braking, after which the profile repeats
 CRUISE_SECONDS = (3.0, 7.0)
 SLOW_SECONDS = (1.0, 3.0)
-BRAKING = (3.0, 6.0)  # m/s²
-STOPPING = 0.6  # the share of rounds that end at rest; the first always does
+SLOW_SPEED_FRACTION = (0.2, 0.5)  # of the cruising speed
+DECELERATION = (3.0, 6.0)  # m/s²
+FULL_STOP_PROBABILITY = 0.6  # that a cycle ends at rest; the first always does
 
-ACT = np.dtype([(name, "f8") for name in ("until", "speed", "braking")])
-
-
-def draw_script(generator: np.random.Generator, cruising: float) -> np.ndarray:
-    """ACTs, two for each round."""
-    script = np.zeros((ROUNDS, 2), ACT)
-    slow = generator.uniform(0.2, 0.5, ROUNDS) * (generator.random(ROUNDS) > STOPPING) * (np.arange(ROUNDS) > 0)
-    script["speed"][:, 0] = cruising
-    script["speed"][:, 1] = cruising * slow
-    script["braking"] = generator.uniform(*BRAKING, (ROUNDS, 1))
-    slowing = cruising * (1 - slow) / script["braking"][:, 0] + generator.uniform(*SLOW_SECONDS, ROUNDS)
-    script["until"] = np.stack([generator.uniform(*CRUISE_SECONDS, ROUNDS), slowing], 1).cumsum().reshape(ROUNDS, 2)
-    return script.reshape(-1)
+SEGMENT = np.dtype([("until", "f8"), ("speed", "f8"), ("braking", "f8")])
+"""Up to `until` seconds into the profile, the leader aims for `speed`, and slows by at most `braking` m/s²."""
 
 
-def present_acts(scripts: np.ndarray, clock: np.ndarray) -> np.ndarray:
-    """The ACT that each world is in."""
-    done = scripts["until"] <= (clock % scripts["until"][:, -1])[:, None]
-    return scripts[np.arange(len(scripts)), done.sum(1)]
+def draw_profile(rng: np.random.Generator, cruising_speed: float) -> np.ndarray:
+    """Two SEGMENTs for each cycle: a cruising one and a slow one."""
+    slow_fraction = rng.uniform(*SLOW_SPEED_FRACTION, CYCLES)
+    stops = rng.random(CYCLES) <= FULL_STOP_PROBABILITY
+    stops[0] = True
+    slow_fraction[stops] = 0.0
+    deceleration = rng.uniform(*DECELERATION, CYCLES)
+    braking_seconds = cruising_speed * (1 - slow_fraction) / deceleration
+    slow_seconds = braking_seconds + rng.uniform(*SLOW_SECONDS, CYCLES)
+    cruise_seconds = rng.uniform(*CRUISE_SECONDS, CYCLES)
+
+    profile = np.zeros(2 * CYCLES, SEGMENT)
+    profile["speed"][0::2] = cruising_speed
+    profile["speed"][1::2] = cruising_speed * slow_fraction
+    profile["braking"] = np.repeat(deceleration, 2)
+    profile["until"] = np.stack([cruise_seconds, slow_seconds], 1).cumsum()
+    return profile
+
+
+def current_segments(profiles: np.ndarray, clock: np.ndarray) -> np.ndarray:
+    """The SEGMENT that each world's leader is in, `clock` seconds into the episode. `profiles` has a row a world."""
+    period = profiles["until"][:, -1]
+    is_over = profiles["until"] <= (clock % period)[:, None]
+    return profiles[np.arange(len(profiles)), is_over.sum(1)]

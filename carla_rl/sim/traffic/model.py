@@ -1,4 +1,4 @@
-"""The traffic of a batch of worlds: where everybody starts, and what each does next."""
+"""The traffic of a batch of worlds: where every road user spawns, and what each does next."""
 
 from __future__ import annotations
 
@@ -11,239 +11,314 @@ from carla_rl.roads.town import LEVEL_GAP, Town
 from carla_rl.sim import vehicle
 from carla_rl.sim.scene import BODY, POSE, START, STEP, Kind, Light, Scene, bodies_at
 from carla_rl.sim.traffic import car_following, leader, paths, rules, sidewalks, spawning, walkers
-from carla_rl.sim.traffic.cars import AHEAD, CAR, PATH_LINKS
-from carla_rl.sim.traffic.lights import Cycle
-from carla_rl.sim.traffic.network import AFTER, ENTRY, network_of
+from carla_rl.sim.traffic.cars import CAR, LOOKAHEAD_POINT, MAX_PATH_LINKS
+from carla_rl.sim.traffic.lights import LightCycle
+from carla_rl.sim.traffic.network import ENTRY_S, LEAD_OUT, network_of
 from carla_rl.sim.traffic.settings import TrafficConfig
+from carla_rl.sim.traffic.stored import STORED_CAR, STORED_WALKER
 
-# The ranges that characters are drawn from. `desired` is a share of the setting `speed`.
-CHARACTERS = {
-    "desired": (0.8, 1.15),
-    "headway": (0.9, 1.6),
-    "standoff": (1.5, 3.0),
+# The ranges that drivers' profiles are drawn from. `desired_speed` is a multiple of the setting `speed`.
+DRIVER_RANGES = {
+    "desired_speed": (0.8, 1.15),
+    "time_headway": (0.9, 1.6),
+    "min_gap": (1.5, 3.0),
     "acceleration": (1.5, 2.8),
-    "braking": (2.8, 3.6),
+    "deceleration": (2.8, 3.6),
 }
-EGO_CHARACTER = {"headway": 0.9, "standoff": 2.5, "acceleration": 3.0, "braking": 3.5}
-WALKING = (1.0, 1.8)  # m/s
-RESPONSE = 0.2  # seconds in which a car closes a speed error
-RETURN_DISTANCE = 50.0  # a car that has left at a dead end comes back no closer to the ego
+EGO_DRIVER = {"time_headway": 0.9, "min_gap": 2.5, "acceleration": 3.0, "deceleration": 3.5}
+SPAWN_SPEED_FRACTION = (0.5, 1.0)  # of a car's desired speed
+WALKING_SPEED = (1.0, 1.8)  # m/s
+WALKER_OFFSET_FRACTION = (0.4, 1.0)
+
+RESPONSE_SECONDS = 0.2  # in which a car closes a speed error
+LOOKAHEAD_SECONDS = 2.0  # cars look ahead by their braking distance, the distance driven in this time,
+LOOKAHEAD_MARGIN = 30.0  # and this many metres
+MIN_RESPAWN_DISTANCE = 50.0  # from the ego, m
+SOURCE_LENGTH = 4 * LEAD_OUT  # cars respawn within this many metres of where a road enters the map
+
+_MAX_RNG_STATE = 2**31 - 1  # exclusive
+_NO_LINKS = np.zeros(0, int)
 
 
 class TrafficModel:
-    """Slot 0 is the ego, which is tracked like any car but not driven: its `limit` is what hazards allow it. Then come
-    the leader if there is one, the other cars and the walkers.
+    """Drives the background cars, the walkers and the lights of every world.
 
-    `itineraries` lists the links of every route, each followed by -1.
+    Slot 0 is the ego, which is tracked like any car but not driven: its `limit` is the speed that hazards allow it.
+    Then come the leader if there is one, the other cars and the walkers.
+
+    `itineraries` lists the links of every route, each route followed by -1.
     """
 
     def __init__(
-        self, settings: TrafficConfig, town: Town, worlds: int, ego_speed: float, itineraries: np.ndarray
+        self, config: TrafficConfig, town: Town, num_worlds: int, ego_speed: float, itineraries: np.ndarray
     ) -> None:
-        self.settings = settings
+        self.config = config
+        self.actor_counts = config.actor_counts
         self._ego_speed = ego_speed
         self._itineraries = itineraries
-        self.actor_counts = settings.actor_counts
-        self._network = network_of(town)
-        self._nodes = sidewalks.pavements_of(town) if self.actor_counts.walkers else np.zeros(0, sidewalks.NODE)
-        self._cycle = Cycle(town, worlds, settings.green_seconds)
-        self._spots = np.flatnonzero(self._network.poses["spot"])
-        self._wanderers = np.arange(1 + settings.leader, self.actor_counts.cars)
-        self._everywhere = np.arange(worlds)
+        self._all_worlds = np.arange(num_worlds)
+        self._background_slots = np.arange(1 + config.leader, self.actor_counts.cars)
 
-        fastest = max(ego_speed, settings.speed * CHARACTERS["desired"][1])
-        horizon = fastest**2 / (2 * CHARACTERS["braking"][0]) + 2 * fastest + 30
-        self.cars = np.zeros((worlds, self.actor_counts.cars), CAR)
-        self._paths = np.zeros((*self.cars.shape, PATH_LINKS), np.int32)
-        self._ahead = np.zeros((*self.cars.shape, math.ceil(horizon / paths.STRIDE)), AHEAD)
-        self._walkers = np.zeros((worlds, self.actor_counts.walkers), walkers.WALKER)
-        self._crossing = np.zeros((worlds, self.actor_counts.slots), bool)
-        self._scripts = np.zeros((worlds, 2 * leader.ROUNDS), leader.ACT)
-        self._clock = np.zeros(worlds)
+        network = network_of(town)
+        self._network = network
+        self._path_network = paths.PathNetwork(network.links, network.waypoints, network.successors, itineraries)
+        self._rule_network = rules.RuleNetwork(network.links, network.conflicts, network.stop_lines, ENTRY_S)
+        self._spawn_network = spawning.SpawnNetwork(network.links, network.waypoints, network.predecessors)
+        self._spawn_points = np.flatnonzero(network.waypoints["is_spawn_point"])
+        self._respawn_area = spawning.SpawnArea(self._respawn_points(), _NO_LINKS, config.reach, MIN_RESPAWN_DISTANCE)
+        self._is_stop_sign = network.signs >= 0
+        self._shows_stop_signs = config.signals and self._is_stop_sign.any()
+        self._nodes = sidewalks.sidewalk_nodes(town) if self.actor_counts.walkers else np.zeros(0, sidewalks.NODE)
+        self._walk_parameters = walkers.WalkParameters(
+            first_slot=self.actor_counts.cars,
+            crossing_probability=sidewalks.NODE_SPACING / config.crossing_every,
+            dt=STEP,
+            vehicle_kind=int(Kind.VEHICLE),
+        )
+
+        num_cars = self.actor_counts.cars
+        self.cars = np.zeros((num_worlds, num_cars), CAR)
+        self._paths = np.zeros((num_worlds, num_cars, MAX_PATH_LINKS), np.int32)
+        self._lookahead = np.zeros((num_worlds, num_cars, self._num_lookahead_points()), LOOKAHEAD_POINT)
+        self._walkers = np.zeros((num_worlds, self.actor_counts.walkers), walkers.WALKER)
+        self._crossing = np.zeros((num_worlds, self.actor_counts.slots), bool)
+        self._leader_profiles = np.zeros((num_worlds, 2 * leader.CYCLES), leader.SEGMENT)
+        self._light_cycle = LightCycle(town, num_worlds, config.green_seconds)
+        self._clock = np.zeros(num_worlds)
+
+    def _num_lookahead_points(self) -> int:
+        top_speed = max(self._ego_speed, self.config.speed * DRIVER_RANGES["desired_speed"][1])
+        braking_distance = top_speed**2 / (2 * DRIVER_RANGES["deceleration"][0])
+        horizon = braking_distance + LOOKAHEAD_SECONDS * top_speed + LOOKAHEAD_MARGIN
+        return math.ceil(horizon / paths.LOOKAHEAD_SPACING)
+
+    def _respawn_points(self) -> np.ndarray:
+        """The spawn points where a road enters the map, or all of them if no road does."""
+        links = self._network.links
+        waypoints = self._network.waypoints[self._spawn_points]
+        is_source = links["predecessor_end"] == links["predecessor_first"]
+        at_source = is_source[waypoints["link"]] & (waypoints["s"] < SOURCE_LENGTH)
+        return self._spawn_points[at_source] if at_source.any() else self._spawn_points
 
     def state(self) -> list[np.ndarray]:
-        """The live arrays that decide all that follows."""
-        return [self.cars, self._paths, self._walkers, self._crossing, self._scripts, self._clock, self._cycle.offsets]
+        """Writable views of the arrays that decide all that follows, in the order and dtypes of a checkpoint."""
+        return [
+            self.cars.view(STORED_CAR),
+            self._paths,
+            self._walkers.view(STORED_WALKER),
+            self._crossing,
+            self._leader_profiles,
+            self._clock,
+            self._light_cycle.offsets,
+        ]
 
     def lights(self, later: float = 0.0) -> np.ndarray | None:
-        """What the lights should show, `later` seconds from now."""
-        return self._cycle.states(self._clock + later) if self.settings.signals else None
+        """Every stop line's Light, (worlds, lines), `later` seconds from now. None if signals are off."""
+        return self._light_cycle.states(self._clock + later) if self.config.signals else None
 
     def populate(
-        self, worlds: np.ndarray, generators: Sequence[np.random.Generator], routed: np.ndarray, scripts: np.ndarray
+        self,
+        worlds: np.ndarray,
+        generators: Sequence[np.random.Generator],
+        route_starts: np.ndarray,
+        itinerary_indices: np.ndarray,
     ) -> np.ndarray:
-        """Draws new episodes, and returns every slot's START. `routed` has those of the ego and the leader, and
-        `scripts` the place of each in the itineraries. Nobody starts faster than it could stop from."""
+        """Draws new episodes for these worlds, and returns every slot's START: (len(worlds), slots).
+
+        `route_starts` has the STARTs of the ego and the leader, and `itinerary_indices` where each is in the
+        itineraries.
+        """
         starts = np.zeros((len(worlds), self.actor_counts.size), START)
-        starts[:, : routed.shape[1]] = routed
+        starts[:, : route_starts.shape[1]] = route_starts
         for row, world in enumerate(worlds.tolist()):
-            self._draw_world(world, generators[world], starts[row], scripts[row])
-        bodies = np.zeros((len(self.cars), self.actor_counts.size), BODY)
-        count = self.actor_counts.cars
-        bodies[worlds] = bodies_at(starts)
-        bodies["vx"] = bodies["vy"] = 0
-        lights = self.lights()
-        unlit = np.full((len(bodies), len(self._network.signs)), Light.OFF, np.int8)
-        self._look(worlds, bodies, unlit if lights is None else lights, 0.0)
-        cars = self.cars[worlds]
-        cars["bend_limit"][:, 0] = np.inf  # the ego's start already suits its own bends
-        speeds = np.minimum(starts["speed"][:, :count], np.minimum(cars["limit"], cars["bend_limit"]))
-        starts["speed"][:, :count] = speeds
-        self.cars["halted_at"][worlds] = self.cars["stopping_for"][worlds] = -1
-        self.cars["claimed"][worlds] = 0
-        self.cars["active"][worlds, count - self.actor_counts.managed :] = False
+            self._reset_world(world, generators[world], starts[row], itinerary_indices[row])
+        self._cap_start_speeds(worlds, starts)
+        first_managed = self.actor_counts.cars - self.actor_counts.managed
+        self.cars["active"][worlds, first_managed:] = False
         return starts
 
-    def _draw_world(self, world: int, generator: np.random.Generator, starts: np.ndarray, scripts: np.ndarray) -> None:
-        network = self._network
+    def _cap_start_speeds(self, worlds: np.ndarray, starts: np.ndarray) -> None:
+        """Lets no car start faster than it could stop from, by a trial update with every body at rest."""
+        bodies = np.zeros((len(self.cars), self.actor_counts.size), BODY)
+        bodies[worlds] = bodies_at(starts)
+        bodies["vx"] = 0
+        bodies["vy"] = 0
+        lights = self.lights()
+        if lights is None:
+            lights = np.full((len(bodies), len(self._network.signs)), Light.OFF, np.int8)
+        self._update_cars(worlds, bodies, lights, 0.0)
+
+        cars = self.cars[worlds]  # a copy
+        cars["curve_speed"][:, 0] = np.inf  # the ego's start already suits its own curves
+        speeds = starts["speed"][:, : self.actor_counts.cars]
+        speeds[:] = np.minimum(speeds, np.minimum(cars["limit"], cars["curve_speed"]))
+
+        # Forget what the cars decided in the trial.
+        self.cars["obeyed_sign"][worlds] = -1
+        self.cars["yellow_line"][worlds] = -1
+        self.cars["reserved_links"][worlds] = 0
+
+    def _reset_world(
+        self, world: int, rng: np.random.Generator, starts: np.ndarray, itinerary_indices: np.ndarray
+    ) -> None:
+        """Draws one world's episode, and fills in its `starts`."""
         cars = self.cars[world]
+        num_cars = len(cars)
         self._clock[world] = 0.0
         self._crossing[world] = False
-        self._cycle.offsets[world] = generator.random(self._cycle.offsets.shape[1])
+        self._light_cycle.offsets[world] = rng.random(self._light_cycle.offsets.shape[1])
+        self._draw_drivers(cars, rng)
+        for slot, itinerary_index in enumerate(itinerary_indices.tolist()):
+            self._put_on_itinerary(world, slot, itinerary_index, starts[slot])
+        if self.config.leader:
+            self._leader_profiles[world] = leader.draw_profile(rng, cars["desired_speed"][1])
+
+        targets = self._crossing_links(itinerary_indices[0]) if self.config.placement == "crossing" else _NO_LINKS
+        area = spawning.SpawnArea(self._spawn_points, targets, self.config.reach, min_ego_distance=0.0)
+        starts[self._background_slots] = self._spawn(world, self._background_slots, bodies_at(starts), area)
+        starts["speed"][1:num_cars] = cars["desired_speed"][1:] * rng.uniform(*SPAWN_SPEED_FRACTION, num_cars - 1)
+        self._draw_walkers(self._walkers[world], rng, starts[num_cars:])
+
+    def _draw_drivers(self, cars: np.ndarray, rng: np.random.Generator) -> None:
         cars[:] = 0
-        for name, (low, high) in CHARACTERS.items():
-            cars[name] = generator.uniform(low, high, len(cars))
-        cars["desired"] *= self.settings.speed
-        for name, value in {**EGO_CHARACTER, "desired": self._ego_speed}.items():
+        for name, (low, high) in DRIVER_RANGES.items():
+            cars[name] = rng.uniform(low, high, len(cars))
+        cars["desired_speed"] *= self.config.speed
+        cars["desired_speed"][0] = self._ego_speed
+        for name, value in EGO_DRIVER.items():
             cars[name][0] = value
-        cars["luck"] = generator.integers(1, 2**31 - 1, len(cars))
+        cars["rng_state"] = rng.integers(1, _MAX_RNG_STATE, len(cars))
         cars["active"] = True
-        cars["script"] = cars["halted_at"] = cars["stopping_for"] = -1
+        cars["itinerary_index"] = -1
+        cars["obeyed_sign"] = -1
+        cars["yellow_line"] = -1
 
-        for slot, script in enumerate(scripts.tolist()):
-            link = self._itineraries[script]
-            (x, y, z, yaw, *_) = starts[slot].item()
-            self._paths[world, slot, 0] = link
-            cars["links"][slot] = 1
-            cars["script"][slot] = script + 1
-            cars["s"][slot] = spawning.nearest_s(network.links, network.poses, link, x, y, z, yaw)
-        if self.settings.leader:
-            self._scripts[world] = leader.draw_script(generator, cars["desired"][1])
-        targets = self._rivals(scripts[0]) if self.settings.placement == "crossing" else np.zeros(0, int)
-        starts[self._wanderers] = self._scatter(world, self._wanderers, bodies_at(starts), self._spots, targets, 0.0)
-        starts["speed"][1 : len(cars)] = cars["desired"][1:] * generator.uniform(0.5, 1.0, len(cars) - 1)
-        self._draw_walkers(self._walkers[world], generator, starts[len(cars) :])
+    def _put_on_itinerary(self, world: int, slot: int, itinerary_index: int, start: np.void) -> None:
+        network = self._network
+        link = self._itineraries[itinerary_index]
+        self._paths[world, slot, 0] = link
+        car = self.cars[world, slot]
+        car["link_count"] = 1
+        car["itinerary_index"] = itinerary_index + 1
+        car["s"] = spawning.nearest_s(
+            network.links, network.waypoints, link, start["x"], start["y"], start["z"], start["yaw"]
+        )
 
-    def _rivals(self, script: int) -> np.ndarray:
+    def _crossing_links(self, itinerary_index: int) -> np.ndarray:
         """The links that cross the rest of a route: those with the right of way, if there are any."""
         links = self._network.links
-        rest = self._itineraries[script:]
-        own = links[rest[: np.argmax(rest < 0)]]
-        pairs = [
-            (other, links["rank"][other] > link["rank"])
-            for link in own
-            for other in self._network.conflicts["other"][link["conflict_first"] : link["conflict_end"]]
-        ]
-        return np.array([other for other, prior in pairs if prior] or [other for other, _ in pairs], int)
+        rest = self._itineraries[itinerary_index:]
+        route_end = np.argmax(rest < 0)
+        crossing = []
+        with_right_of_way = []
+        for link in links[rest[:route_end]]:
+            for other in self._network.conflicts["other_link"][link["conflict_first"] : link["conflict_end"]]:
+                crossing.append(other)
+                if links["priority"][other] > link["priority"]:
+                    with_right_of_way.append(other)
+        return np.array(with_right_of_way if with_right_of_way else crossing, int)
 
-    def _scatter(
-        self, world: int, slots: np.ndarray, bodies: np.ndarray, spots: np.ndarray, targets: np.ndarray, away: float
-    ) -> np.ndarray:
-        network = self._network
+    def _spawn(self, world: int, slots: np.ndarray, bodies: np.ndarray, area: spawning.SpawnArea) -> np.ndarray:
+        """A START for each of these cars, clear of `bodies`. Its kind is NONE where no spawn point was free."""
+        chosen = spawning.spawn(slots, bodies, self.cars[world], self._paths[world], self._spawn_network, area)
+        waypoints = self._network.waypoints[chosen]
         starts = np.zeros(len(slots), START)
-        found = spawning.scatter(
-            slots, bodies, self.cars[world], self._paths[world], network.links, network.poses, network.preceding,
-            spots, targets, self.settings.reach, away,
-        )  # fmt: skip
-        poses = network.poses[found]
         for field in POSE:
-            starts[field] = poses[field]
-        starts["yaw"] = np.arctan2(poses["sin"], poses["cos"])
-        starts["kind"] = np.where(found >= 0, Kind.VEHICLE, 0)
+            starts[field] = waypoints[field]
+        starts["yaw"] = np.arctan2(waypoints["sin"], waypoints["cos"])
+        starts["kind"] = np.where(chosen >= 0, Kind.VEHICLE, 0)
         return starts
 
-    def _draw_walkers(self, crowd: np.ndarray, generator: np.random.Generator, starts: np.ndarray) -> None:
-        count = min(len(crowd), len(self._nodes))
-        if count:
-            crowd[:] = 0
-            crowd["node"][:count] = crowd["came"][:count] = generator.choice(len(self._nodes), count, replace=False)
-            crowd["pace"], crowd["side"] = (
-                generator.uniform(*WALKING, len(crowd)),
-                generator.uniform(0.4, 1, len(crowd)),
-            )
-            crowd["luck"] = generator.integers(1, 2**31 - 1, len(crowd))
-            for field in "xyz":
-                starts[field][:count] = self._nodes[field][crowd["node"][:count]]
-            starts["kind"][:count] = Kind.WALKER
+    def _draw_walkers(self, states: np.ndarray, rng: np.random.Generator, starts: np.ndarray) -> None:
+        """Puts each walker on a node of its own, for as long as there are nodes."""
+        count = min(len(states), len(self._nodes))
+        if count == 0:
+            return
+        nodes = rng.choice(len(self._nodes), count, replace=False)
+        states[:] = 0
+        states["previous_node"][:count] = nodes
+        states["target_node"][:count] = nodes
+        states["walking_speed"] = rng.uniform(*WALKING_SPEED, len(states))
+        states["offset_fraction"] = rng.uniform(*WALKER_OFFSET_FRACTION, len(states))
+        states["rng_state"] = rng.integers(1, _MAX_RNG_STATE, len(states))
+        for axis in "xyz":
+            starts[axis][:count] = self._nodes[axis][nodes]
+        starts["kind"][:count] = Kind.WALKER
 
     def look(self, scene: Scene, worlds: np.ndarray | None = None) -> None:
-        """Takes in the scene: of every world after a step, or of these `worlds` after their reset.
+        """Updates the model from the scene: of every world after a step, or of these `worlds` after their reset.
 
-        It also writes the stop signs into the scene as the ego sees them: red until it has halted there, then green.
+        It also writes the stop signs into the scene as the ego sees them: red until it has stopped there, then green.
         """
-        seconds, worlds = (STEP, self._everywhere) if worlds is None else (0.0, worlds)
-        self._clock[worlds] += seconds
-        self._look(worlds, scene.bodies, scene.lights, seconds)
-        signs = self._network.signs
-        if self.settings.signals and (signs >= 0).any():
-            obeyed = signs == self.cars["halted_at"][:, :1]
-            np.copyto(scene.lights, np.where(obeyed, Light.GREEN, Light.RED), "unsafe", signs >= 0)
+        dt = 0.0
+        if worlds is None:
+            worlds = self._all_worlds
+            dt = STEP
+        self._clock[worlds] += dt
+        self._update_cars(worlds, scene.bodies, scene.lights, dt)
+        if self._shows_stop_signs:
+            obeyed = self._network.signs == self.cars["obeyed_sign"][:, :1]
+            colours = np.where(obeyed, Light.GREEN, Light.RED)
+            np.copyto(scene.lights, colours, casting="unsafe", where=self._is_stop_sign)
 
-    def _look(self, worlds: np.ndarray, bodies: np.ndarray, lights: np.ndarray, seconds: float) -> None:
-        network = self._network
+    def _update_cars(self, worlds: np.ndarray, bodies: np.ndarray, lights: np.ndarray, dt: float) -> None:
         cars = self.cars
-        paths.follow(
-            worlds, bodies, cars, self._paths, self._ahead, network.links, network.poses, network.following,
-            self._itineraries, vehicle.STEERING_PREVIEW, vehicle.REAR_AXLE,
-        )  # fmt: skip
-        car_following.scan(worlds, bodies, cars, self._ahead, self._crossing, network.poses, int(Kind.WALKER), LEVEL_GAP)
-        rules.obey(
-            worlds, bodies, lights, cars, self._paths, network.links, network.conflicts, network.lines,
-            self.settings.signals, ENTRY, seconds,
-        )  # fmt: skip
+        lookahead = self._lookahead
+        waypoints = self._network.waypoints
+        preview = vehicle.STEERING_PREVIEW
+        walker_kind = int(Kind.WALKER)
+        paths.track(worlds, bodies, cars, self._paths, lookahead, self._path_network, preview, vehicle.REAR_AXLE)
+        car_following.limit_speeds(worlds, bodies, cars, lookahead, self._crossing, waypoints, walker_kind, LEVEL_GAP)
+        rules.obey(worlds, bodies, lights, cars, self._paths, self._rule_network, self.config.signals, dt)
 
     def controls(self, scene: Scene) -> np.ndarray:
         """(worlds, slots, 3), as a simulator takes them. The ego's are left to the caller."""
         controls = np.zeros((len(self.cars), self.actor_counts.size, 3))
-        cars = self.cars[:, 1:]
-        if cars.size:
-            speed = np.maximum(cars["speed"], 0.0)
-            wanted = np.minimum(np.minimum(cars["desired"], cars["bend_limit"]), cars["limit"])
-            acceleration = np.minimum((wanted - speed) / RESPONSE, cars["acceleration"])
-            if self.settings.leader:
-                acts = leader.present_acts(self._scripts, self._clock)
-                scripted = np.maximum((acts["speed"] - speed[:, 0]) / RESPONSE, -acts["braking"])
-                acceleration[:, 0] = np.minimum(acceleration[:, 0], scripted)
-                wanted[:, 0] = np.minimum(wanted[:, 0], acts["speed"])
-            pedal = vehicle.pedal_to_follow(
-                acceleration, speed, wanted, scene.bodies["slope"][:, 1 : self.actor_counts.cars]
-            )
-            steer = vehicle.steer_to_follow(
-                cars["bend_soon"], cars["bend_behind"], cars["lateral"], cars["heading"], speed
-            )
-            driven = controls[:, 1 : self.actor_counts.cars]
-            driven[..., 0] = np.maximum(pedal, 0)
-            driven[..., 1] = steer.clip(-1, 1)
-            driven[..., 2] = np.maximum(-pedal, 0)
+        num_cars = self.actor_counts.cars
+        if num_cars > 1:
+            self._drive(scene.bodies["slope"][:, 1:num_cars], controls[:, 1:num_cars])
         if self._walkers.size:
-            chance = sidewalks.STRIDE / self.settings.crossing_every
-            walkers.walk(
-                scene.bodies, self._walkers, self.actor_counts.cars, self._nodes, chance, STEP, controls, self._crossing,
-                int(Kind.VEHICLE),
-            )  # fmt: skip
+            walkers.walk(scene.bodies, self._walkers, self._nodes, controls, self._crossing, self._walk_parameters)
         return controls
 
+    def _drive(self, slope: np.ndarray, controls: np.ndarray) -> None:
+        """Writes the throttle, steer and brake of every car but the ego."""
+        cars = self.cars[:, 1:]
+        speed = np.maximum(cars["speed"], 0.0)
+        target_speed = np.minimum(np.minimum(cars["desired_speed"], cars["curve_speed"]), cars["limit"])
+        acceleration = np.minimum((target_speed - speed) / RESPONSE_SECONDS, cars["acceleration"])
+        if self.config.leader:
+            segments = leader.current_segments(self._leader_profiles, self._clock)
+            scripted = np.maximum((segments["speed"] - speed[:, 0]) / RESPONSE_SECONDS, -segments["braking"])
+            acceleration[:, 0] = np.minimum(acceleration[:, 0], scripted)
+            target_speed[:, 0] = np.minimum(target_speed[:, 0], segments["speed"])
+        pedal = vehicle.pedal_to_follow(acceleration, speed, target_speed, slope)
+        steer = vehicle.steer_to_follow(
+            cars["preview_curvature"], cars["rear_curvature"], cars["lateral_error"], cars["heading_error"], speed
+        )
+        controls[..., 0] = np.maximum(pedal, 0)
+        controls[..., 1] = steer.clip(-1, 1)
+        controls[..., 2] = np.maximum(-pedal, 0)
+
     def turnover(self, scene: Scene) -> list[tuple[int, int, np.void]]:
-        """The world, slot and new START of each car that is finished or comes back. The leader only leaves."""
+        """Respawns the cars that have finished. Returns the world, slot and new START of each that changes.
+
+        A car that finds no free spawn point is removed, and tries again at the next step. The leader is only removed.
+        """
         changes: list[tuple[int, int, np.void]] = []
-        if not self.cars["finished"][:, 1:].any():
+        finished = self.cars["finished"][:, 1:]
+        if not finished.any():
             return changes
-        links = self._network.links
-        poses = self._network.poses[self._spots]
-        sources = self._spots[
-            (links["previous_end"] == links["previous_first"])[poses["link"]] & (poses["s"] < 4 * AFTER)
-        ]
-        for world in np.flatnonzero(self.cars["finished"][:, 1:].any(1)).tolist():
+        for world in np.flatnonzero(finished.any(1)).tolist():
             cars = self.cars[world]
             bodies = scene.bodies[world]
-            slots = 1 + np.flatnonzero(cars["finished"][1:] & cars["active"][1:])
+            slots = 1 + np.flatnonzero(finished[world] & cars["active"][1:])
             starts = np.zeros(len(slots), START)
-            back = slots > self.settings.leader
-            spots = sources if len(sources) else self._spots
-            starts[back] = self._scatter(world, slots[back], bodies, spots, np.zeros(0, int), RETURN_DISTANCE)
+            respawns = slots > self.config.leader
+            starts[respawns] = self._spawn(world, slots[respawns], bodies, self._respawn_area)
             for slot, start in zip(slots.tolist(), starts, strict=True):
                 if start["kind"] or bodies["kind"][slot]:
                     changes.append((world, slot, start))
                 cars["finished"][slot] = not start["kind"]
-                cars["claimed"][slot] = 0
+                cars["reserved_links"][slot] = 0
         return changes

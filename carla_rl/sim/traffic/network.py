@@ -1,4 +1,4 @@
-"""A town as traffic sees it: links between forks and joins, and where their cars would touch."""
+"""A town as traffic sees it: links between forks and merges, their conflict zones, and their right of way."""
 
 from __future__ import annotations
 
@@ -16,183 +16,258 @@ from carla_rl.sim.scene import CAR_EXTENTS
 from carla_rl.sim.vehicle import REAR_AXLE
 
 HALF_LENGTH, HALF_WIDTH = CAR_EXTENTS[:2]
-ROOM = 0.25  # kept free around a car's box in a junction
-BEFORE, AFTER = 6.0, 3.0  # how far beyond its link a car's centre can be, and the car still be in another's way
-ENTRY = -HALF_LENGTH - 0.3  # where a car's centre is when its nose is about to enter a link
-STRAIGHT_ON = math.radians(35)
-SAME_SIGNAL = 20.0  # a signal's second line within this many metres repeats its first
+CONFLICT_MARGIN = 0.25  # kept free around a car's box in a junction, m
 
-POSE = np.dtype(
-    [(name, "f8") for name in ("x", "y", "z", "yaw", "slope", "curvature", "cos", "sin", "s")]
-    + [("link", "i4"), ("spot", "?")],
+# How far before and after its link a car's centre can be, with the car still in another's way, m.
+LEAD_IN = 6.0
+LEAD_OUT = 3.0
+
+MERGE_LENGTH = 60.0  # links that merge are checked for conflicts only over this many metres before their ends,
+MERGE_SLACK = 9.0  # and this many more
+ENTRY_S = -HALF_LENGTH - 0.3  # where a car's centre is when its front is about to enter a link
+MAX_STRAIGHT_TURN = math.radians(35)  # a link that turns less goes straight on
+DUPLICATE_LINE_DISTANCE = 20.0  # a signal's second stop line within this many metres repeats its first
+
+WAYPOINT = np.dtype(
+    [
+        ("x", "f8"),
+        ("y", "f8"),
+        ("z", "f8"),
+        ("yaw", "f8"),
+        ("slope", "f8"),
+        ("curvature", "f8"),
+        ("cos", "f8"),  # of a car's heading here, which in a curve points outwards of `yaw`
+        ("sin", "f8"),
+        ("s", "f8"),  # metres into the link
+        ("link", "i4"),
+        ("is_spawn_point", "?"),
+    ],
     align=True,
 )
-"""A point `s` metres into a link. `cos` and `sin` are of a car's heading there, which in a bend points outwards of
-`yaw`. A car may start on a `spot`."""
 
-_RANGES = ("next", "previous", "conflict", "line")
 LINK = np.dtype(
-    [(name, "f8") for name in ("length", "spacing", "hold", "clear", "radius")]
-    + [(name, "i4") for name in ("first", "last", "rank", "circulating")]
-    + [(f"{name}_{end}", "i4") for name in _RANGES for end in ("first", "end")]
+    [
+        ("length", "f8"),
+        ("spacing", "f8"),  # of its waypoints
+        ("zone_start", "f8"),  # its conflict zone: a car whose centre is outside this range of s is in nobody's way
+        ("zone_end", "f8"),
+        ("min_radius", "f8"),
+        ("first_waypoint", "i4"),
+        ("last_waypoint", "i4"),  # inclusive
+        ("priority", "i4"),  # the higher has the right of way
+        ("in_roundabout", "i4"),
+        # Its slices of the Network's last four arrays.
+        ("successor_first", "i4"),
+        ("successor_end", "i4"),
+        ("predecessor_first", "i4"),
+        ("predecessor_end", "i4"),
+        ("conflict_first", "i4"),
+        ("conflict_end", "i4"),
+        ("stop_line_first", "i4"),
+        ("stop_line_end", "i4"),
+    ]
 )
-"""Lanes in a row, with no fork or join between them. Its poses are `first` to `last`, inclusive. If it has conflicts,
-a car whose centre is before `hold` or past `clear` is in nobody's way. A higher `rank` has the right of way."""
+"""Consecutive lanes with no fork or merge between them."""
 
-CONFLICT = np.dtype([("own_end", "f8"), ("other_end", "f8"), ("other", "i8")])
-"""Cars on a link and on `other` can touch, until either has passed its `end`."""
+CONFLICT = np.dtype([("own_end", "f8"), ("other_end", "f8"), ("other_link", "i8")])
+"""Cars on a link and on `other_link` can touch, until either has passed the s at which its side of the conflict ends."""
 
-LINE = np.dtype([("s", "f8"), ("stop_line", "i4"), ("sign", "i4")])
-"""One of the town's stop lines. `sign` numbers its stop sign, or is -1 for a light."""
+LINK_STOP_LINE = np.dtype([("s", "f8"), ("town_index", "i4"), ("sign", "i4")])
+"""`town.stop_lines[town_index]`, `s` metres into a link. `sign` numbers its stop sign, or is -1 for a light."""
+
+
+class _LinkStopLine(NamedTuple):
+    """A LINK_STOP_LINE while the network is being built."""
+
+    s: float
+    town_index: int
+    sign: int
 
 
 class Network(NamedTuple):
-    """Each of the last four arrays is cut into one range for each link."""
+    """Flat arrays that kernels can read. Each link has a slice of each of the last four."""
 
     links: np.ndarray  # LINK
-    poses: np.ndarray  # POSE
-    link_of_lane: np.ndarray
-    signs: np.ndarray  # for each of the town's stop lines, as LINE's `sign`
-    following: np.ndarray  # the links that traffic chooses from: those that lead on for ever, if there are any
-    preceding: np.ndarray
+    waypoints: np.ndarray  # WAYPOINT
+    link_of_lane: np.ndarray  # -1 for a lane that traffic does not use
+    signs: np.ndarray  # for each of the town's stop lines, its `sign` as in LINK_STOP_LINE
+    successors: np.ndarray  # the links that traffic chooses from: those that avoid dead ends, if there are any
+    predecessors: np.ndarray
     conflicts: np.ndarray  # CONFLICT
-    lines: np.ndarray  # LINE
+    stop_lines: np.ndarray  # LINK_STOP_LINE
 
 
 @functools.lru_cache(maxsize=8)
 def network_of(town: Town) -> Network:
+    """Builds a town's traffic network, once."""
     graph = LaneGraph(town)
-    chains = _chains(graph)
+    chains = _lane_chains(graph)
     link_of_lane = np.full(len(town.lanes), -1)
     for link, chain in enumerate(chains):
         link_of_lane[chain] = link
-    following = [link_of_lane[graph.following[chain[-1]]].tolist() for chain in chains]
-    preceding = [link_of_lane[graph.preceding[chain[0]]].tolist() for chain in chains]
+    successors = [link_of_lane[graph.successors[chain[-1]]].tolist() for chain in chains]
+    predecessors = [link_of_lane[graph.predecessors[chain[0]]].tolist() for chain in chains]
     junctions = town.lanes["junction"][[chain[0] for chain in chains]]
 
     links = np.zeros(len(chains), LINK)
-    links["length"] = [max(sum(graph.length[lane] for lane in chain), 0.01) for chain in chains]
+    links["length"] = [max(graph.total_length(chain), 0.01) for chain in chains]
     links["spacing"] = links["length"] / np.ceil(links["length"] / SPACING)
-    links["circulating"] = [not graph.circulating.isdisjoint(chain) for chain in chains]
-    swept = [_poses(graph, chain, links[link], link) for link, chain in enumerate(chains)]
-    own = [poses[(poses["s"] > -1e-6) & (poses["s"] < links["length"][poses["link"]] + 1e-6)] for poses in swept]
-    links["last"] = np.cumsum([len(poses) for poses in own]) - 1
-    links["first"] = np.append(0, links["last"][:-1] + 1)
-    links["radius"] = [1 / max(np.abs(poses["curvature"]).max(), 1e-6) for poses in own]
+    links["in_roundabout"] = [graph.touches_roundabout(chain) for chain in chains]
+    extended = [_extended_waypoints(graph, chain, links[link], link) for link, chain in enumerate(chains)]
+    link_waypoints = [_within_link(points, length) for points, length in zip(extended, links["length"], strict=True)]
+    links["last_waypoint"] = np.cumsum([len(points) for points in link_waypoints]) - 1
+    links["first_waypoint"] = np.append(0, links["last_waypoint"][:-1] + 1)
+    links["min_radius"] = [1 / max(np.abs(points["curvature"]).max(), 1e-6) for points in link_waypoints]
 
-    conflicts = _conflicts(links, swept, junctions, following, preceding)
-    stops = town.stop_lines
-    signs = np.where(stops["kind"] == Signal.STOP_SIGN, np.unique(stops["signal"], return_inverse=True)[1], -1)
-    lines = _lines(graph, chains, preceding, signs)
-    links["rank"] = _ranks(links, own, following, preceding, lines)
+    conflicts = _find_conflicts(links, extended, junctions, successors, predecessors)
+    _, signal_numbers = np.unique(town.stop_lines["signal"], return_inverse=True)
+    signs = np.where(town.stop_lines["kind"] == Signal.STOP_SIGN, signal_numbers, -1)
+    stop_lines = _link_stop_lines(graph, chains, predecessors, signs)
+    links["priority"] = _priorities(links, link_waypoints, successors, predecessors, stop_lines)
 
-    lasting = _lasting(following)
-    poses = np.concatenate(own)
-    open_road = (junctions < 0) & np.array([not each for each in conflicts]) & (lasting | ~lasting.any())
-    poses["spot"] &= open_road[poses["link"]] & (poses["s"] > AFTER + 1)
-    poses["spot"] &= poses["s"] < links["length"][poses["link"]] - BEFORE - 1
-    choices = [[link for link in options if lasting[link]] or options for options in following]
+    endless = _endless_links(successors)
+    allows_spawning = (junctions < 0) & np.array([not each for each in conflicts])
+    if endless.any():
+        allows_spawning &= endless
+    waypoints = np.concatenate(link_waypoints)
+    _restrict_spawn_points(waypoints, links, allows_spawning)
+    choices = [_prefer_endless(options, endless) for options in successors]
     return Network(
-        *(links, poses, link_of_lane, signs),
-        _flatten(links, "next", choices, np.dtype("i4")),
-        _flatten(links, "previous", preceding, np.dtype("i4")),
-        _flatten(links, "conflict", conflicts, CONFLICT),
-        _flatten(links, "line", lines, LINE),
+        links=links,
+        waypoints=waypoints,
+        link_of_lane=link_of_lane,
+        signs=signs,
+        successors=_flatten(links, "successor", choices, np.dtype("i4")),
+        predecessors=_flatten(links, "predecessor", predecessors, np.dtype("i4")),
+        conflicts=_flatten(links, "conflict", conflicts, CONFLICT),
+        stop_lines=_flatten(links, "stop_line", stop_lines, LINK_STOP_LINE),
     )
 
 
 def _flatten(links: np.ndarray, name: str, lists: list[list[Any]], dtype: np.dtype) -> np.ndarray:
+    """Joins a list for each link into one array, and sets the links' `NAME_first` and `NAME_end`."""
     bounds = np.cumsum([0, *map(len, lists)])
     links[f"{name}_first"] = bounds[:-1]
     links[f"{name}_end"] = bounds[1:]
-    return np.array(list(itertools.chain(*lists)), dtype)
+    return np.array(list(itertools.chain.from_iterable(lists)), dtype)
 
 
-def _chains(graph: LaneGraph) -> list[list[int]]:
+def _lane_chains(graph: LaneGraph) -> list[list[int]]:
+    """The lanes of each link."""
     junction = graph.town.lanes["junction"]
-    onward = {
-        lane: options[0]
-        for lane in graph.lanes
-        if len(options := graph.following[lane]) == 1 == len(graph.preceding[options[0]])
-        and junction[lane] == junction[options[0]]
-    }
+    next_in_chain = {}
+    for lane in graph.lanes:
+        if len(graph.successors[lane]) == 1:
+            successor = graph.successors[lane][0]
+            if len(graph.predecessors[successor]) == 1 and junction[lane] == junction[successor]:
+                next_in_chain[lane] = successor
+
     chains = []
-    left = set(graph.lanes)
-    continuing = set(onward.values())
-    for lane in sorted(graph.lanes, key=continuing.__contains__):  # what is left after the true starts are loops
+    unused = set(graph.lanes)
+    continuations = set(next_in_chain.values())
+    # The lanes that begin a chain come first. Whatever is unused after them is a closed loop.
+    for lane in sorted(graph.lanes, key=lambda lane: lane in continuations):
         chain = []
-        while lane in left:
-            left.remove(lane)
+        while lane in unused:
+            unused.remove(lane)
             chain.append(lane)
-            lane = onward.get(lane, -1)
-        chains += [chain] if chain else []
+            lane = next_in_chain.get(lane, -1)
+        if chain:
+            chains.append(chain)
     return chains
 
 
-def _poses(graph: LaneGraph, chain: list[int], link: np.void, number: int) -> np.ndarray:
-    """The link's poses, and those of the straightest way into it and out of it."""
-    lanes = list(chain)
-    lead = 0.0
-    while lead < BEFORE and (options := graph.preceding[lanes[0]]):
-        lanes.insert(0, min(options, key=lambda lane: graph.turn[lane]))
-        lead += max(graph.length[lanes[0]], 0.01)
+def _extended_waypoints(graph: LaneGraph, chain: list[int], link: np.void, link_index: int) -> np.ndarray:
+    """The link's waypoints, with those of the straightest way into it and out of it."""
+    lanes, lead_length = graph.extend_backwards(chain, LEAD_IN)
     s = np.concatenate(
         [
-            np.arange(-BEFORE, 0, SPACING),
+            np.arange(-LEAD_IN, 0, SPACING),
             np.linspace(0, link["length"], round(link["length"] / link["spacing"]) + 1),
-            link["length"] + np.arange(SPACING, AFTER + 0.1, SPACING),
+            link["length"] + np.arange(SPACING, LEAD_OUT + 0.1, SPACING),
         ]
     )
-    points = graph.sample(graph.walk(lanes, lead + s[-1], None), lead + s)
-    poses = np.zeros(len(s), POSE)
+    points = graph.sample(graph.extend(lanes, lead_length + s[-1]), lead_length + s)
+    waypoints = np.zeros(len(s), WAYPOINT)
     for field in ("x", "y", "z", "yaw", "slope", "curvature"):
-        poses[field] = points[field]
-    heading = points["yaw"] - np.arctan(REAR_AXLE * np.interp(s - REAR_AXLE, s, points["curvature"]))
-    poses["cos"] = np.cos(heading)
-    poses["sin"] = np.sin(heading)
-    poses["s"] = s
-    poses["link"] = number
-    poses["spot"] = points["width"] >= NARROWEST
-    return poses
+        waypoints[field] = points[field]
+    rear_curvature = np.interp(s - REAR_AXLE, s, points["curvature"])
+    heading = points["yaw"] - np.arctan(REAR_AXLE * rear_curvature)
+    waypoints["cos"] = np.cos(heading)
+    waypoints["sin"] = np.sin(heading)
+    waypoints["s"] = s
+    waypoints["link"] = link_index
+    waypoints["is_spawn_point"] = points["width"] >= NARROWEST
+    return waypoints
 
 
-def _conflicts(
+def _within_link(waypoints: np.ndarray, length: float) -> np.ndarray:
+    return waypoints[(waypoints["s"] > -1e-6) & (waypoints["s"] < length + 1e-6)]
+
+
+def _restrict_spawn_points(waypoints: np.ndarray, links: np.ndarray, allows_spawning: np.ndarray) -> None:
+    """Keeps the spawn points on these links that are a metre clear of any conflict zone of the links next to them."""
+    link = waypoints["link"]
+    waypoints["is_spawn_point"] &= allows_spawning[link]
+    waypoints["is_spawn_point"] &= waypoints["s"] > LEAD_OUT + 1
+    waypoints["is_spawn_point"] &= waypoints["s"] < links["length"][link] - LEAD_IN - 1
+
+
+def _find_conflicts(
     links: np.ndarray,
-    swept: list[np.ndarray],
+    extended: list[np.ndarray],
     junctions: np.ndarray,
-    following: list[list[int]],
-    preceding: list[list[int]],
+    successors: list[list[int]],
+    predecessors: list[list[int]],
 ) -> list[list[tuple[float, float, int]]]:
-    """Each link's CONFLICTs; also sets its `hold` and `clear`. Links that fork or follow one another have none."""
-    members = collections.defaultdict(list)
-    for link in np.flatnonzero(junctions >= 0).tolist():
-        members[junctions[link]].append(link)
-    pairs = {pair for group in [*members.values(), *preceding] for pair in itertools.combinations(sorted(group), 2)}
-    onward = [{*options, *(far for near in options for far in following[near])} for options in following]
-    found: list[list[tuple[float, float, int]]] = [[] for _ in links]
-    links["hold"] = np.inf
-    links["clear"] = -np.inf
-    for a, b in sorted(pairs):
-        merging = not set(following[a]).isdisjoint(following[b])
-        if not merging and (a in onward[b] or b in onward[a] or not set(preceding[a]).isdisjoint(preceding[b])):
+    """Each link's CONFLICTs; also sets its conflict zone. Links that fork or follow one another have no conflict."""
+    downstream = []  # the links within two steps of each
+    for options in successors:
+        downstream.append(set(options).union(*(successors[link] for link in options)))
+
+    conflicts: list[list[tuple[float, float, int]]] = [[] for _ in links]
+    links["zone_start"] = np.inf
+    links["zone_end"] = -np.inf
+    for a, b in _candidate_pairs(junctions, predecessors):
+        merge = not set(successors[a]).isdisjoint(successors[b])
+        fork = not set(predecessors[a]).isdisjoint(predecessors[b])
+        consecutive = a in downstream[b] or b in downstream[a]
+        if not merge and (consecutive or fork):
             continue
-        ours, theirs = (swept[link][swept[link]["s"] > (links["length"][link] - 60) * merging - 9] for link in (a, b))
-        rows, columns = np.nonzero(_touching(ours[:, None], theirs) & _touching(theirs, ours[:, None]))
-        if len(rows):
-            zones = {a: ours["s"][rows], b: theirs["s"][columns]}
-            for link, other in ((a, b), (b, a)):
-                found[link].append((zones[link].max(), zones[other].max(), other))
-                links["hold"][link] = min(links["hold"][link], zones[link].min() - SPACING)
-                links["clear"][link] = max(links["clear"][link], zones[link].max())
-    return found
+        points_a = _merging_part(extended[a], links["length"][a]) if merge else extended[a]
+        points_b = _merging_part(extended[b], links["length"][b]) if merge else extended[b]
+        rows, columns = np.nonzero(_overlap(points_a[:, None], points_b) & _overlap(points_b, points_a[:, None]))
+        if not len(rows):
+            continue
+        touching_s = {a: points_a["s"][rows], b: points_b["s"][columns]}
+        for link, other in ((a, b), (b, a)):
+            conflicts[link].append((touching_s[link].max(), touching_s[other].max(), other))
+            links["zone_start"][link] = min(links["zone_start"][link], touching_s[link].min() - SPACING)
+            links["zone_end"][link] = max(links["zone_end"][link], touching_s[link].max())
+    return conflicts
 
 
-def _touching(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    """Where neither axis of a car at `a` separates it from one at `b`."""
+def _candidate_pairs(junctions: np.ndarray, predecessors: list[list[int]]) -> list[tuple[int, int]]:
+    """The pairs of links that share a junction or lead into the same link."""
+    links_of_junction = collections.defaultdict(list)
+    for link in np.flatnonzero(junctions >= 0).tolist():
+        links_of_junction[junctions[link]].append(link)
+    pairs: set[tuple[int, int]] = set()
+    for group in itertools.chain(links_of_junction.values(), predecessors):
+        pairs.update(itertools.combinations(sorted(group), 2))
+    return sorted(pairs)
+
+
+def _merging_part(waypoints: np.ndarray, length: float) -> np.ndarray:
+    return waypoints[waypoints["s"] > length - MERGE_LENGTH - MERGE_SLACK]
+
+
+def _overlap(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """Where neither axis of a car at waypoint `a` separates it from one at `b`."""
     dx = b["x"] - a["x"]
     dy = b["y"] - a["y"]
-    length = HALF_LENGTH + ROOM
-    width = HALF_WIDTH + ROOM
+    length = HALF_LENGTH + CONFLICT_MARGIN
+    width = HALF_WIDTH + CONFLICT_MARGIN
     along = np.abs(a["cos"] * b["cos"] + a["sin"] * b["sin"])
     across = np.abs(a["cos"] * b["sin"] - a["sin"] * b["cos"])
     return (
@@ -202,47 +277,66 @@ def _touching(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     )
 
 
-def _lines(
-    graph: LaneGraph, chains: list[list[int]], preceding: list[list[int]], signs: np.ndarray
-) -> list[list[tuple[float, int, int]]]:
-    """Each link's LINEs, in order."""
-    stops = graph.town.stop_lines
-    lengths = [sum(graph.length[lane] for lane in chain) for chain in chains]
-    every = []
+def _link_stop_lines(
+    graph: LaneGraph, chains: list[list[int]], predecessors: list[list[int]], signs: np.ndarray
+) -> list[list[_LinkStopLine]]:
+    """Each link's stop lines in order, without those that repeat an earlier line of the same signal."""
+    town_lines = graph.town.stop_lines
+    lengths = [graph.total_length(chain) for chain in chains]
+    all_lines = []
     for chain in chains:
-        starts = dict(zip(chain, itertools.accumulate([0.0, *(graph.length[lane] for lane in chain)]), strict=False))
-        lines = np.flatnonzero(np.isin(stops["lane"], chain)).tolist()
-        every.append(sorted((starts[stops["lane"][i]] + stops["s"][i], i, signs[i]) for i in lines))
+        lines = []
+        lane_start = 0.0
+        for lane in chain:
+            for index in np.flatnonzero(town_lines["lane"] == lane).tolist():
+                lines.append(_LinkStopLine(lane_start + town_lines["s"][index], index, signs[index]))
+            lane_start += graph.length[lane]
+        all_lines.append(sorted(lines))
 
-    def repeats(link: int, s: float, line: int) -> bool:
-        earlier = [(at - lengths[other], i) for other in preceding[link] for at, i, _ in every[other]]
-        earlier += [(at, i) for at, i, _ in every[link] if (at, i) < (s, line)]
-        return any(s - at < SAME_SIGNAL and stops["signal"][i] == stops["signal"][line] for at, i in earlier)
+    def is_duplicate(link: int, line: _LinkStopLine) -> bool:
+        earlier = [other for other in all_lines[link] if other < line]
+        for predecessor in predecessors[link]:
+            earlier += [other._replace(s=other.s - lengths[predecessor]) for other in all_lines[predecessor]]
+        nearby = [other.town_index for other in earlier if line.s - other.s < DUPLICATE_LINE_DISTANCE]
+        return town_lines["signal"][line.town_index] in town_lines["signal"][nearby]
 
-    return [[line for line in lines if not repeats(link, *line[:2])] for link, lines in enumerate(every)]
+    return [[line for line in lines if not is_duplicate(link, line)] for link, lines in enumerate(all_lines)]
 
 
-def _ranks(
+def _priorities(
     links: np.ndarray,
-    poses: list[np.ndarray],
-    following: list[list[int]],
-    preceding: list[list[int]],
-    lines: list[list[tuple[float, int, int]]],
+    link_waypoints: list[np.ndarray],
+    successors: list[list[int]],
+    predecessors: list[list[int]],
+    stop_lines: list[list[_LinkStopLine]],
 ) -> np.ndarray:
-    """Circulating comes first, then having no stop sign, going straight, leaving a through road, and a short turn."""
-    straight = [abs(each["yaw"][-1] - each["yaw"][0]) < STRAIGHT_ON for each in poses]
+    """Ranks the links by right of way.
 
-    def merit(link: int) -> tuple[float, ...]:
-        signed = any(sign >= 0 for each in (link, *preceding[link]) for _, _, sign in lines[each])
-        through = any(straight[sibling] for before in preceding[link] for sibling in following[before])
-        return links["circulating"][link], not signed, straight[link], through, -links["length"][link]
+    Being in a roundabout counts most, then having no stop sign, going straight, leaving a through road, and being short.
+    """
+    is_straight = [abs(points["yaw"][-1] - points["yaw"][0]) < MAX_STRAIGHT_TURN for points in link_waypoints]
+    has_sign = [any(line.sign >= 0 for line in lines) for lines in stop_lines]
+    is_through_road = [any(is_straight[link] for link in options) for options in successors]
 
-    return np.argsort(sorted(range(len(links)), key=merit))
+    def sort_key(link: int) -> tuple[float, ...]:
+        must_stop = has_sign[link] or any(has_sign[other] for other in predecessors[link])
+        leaves_through_road = any(is_through_road[other] for other in predecessors[link])
+        in_roundabout = links["in_roundabout"][link]
+        return in_roundabout, not must_stop, is_straight[link], leaves_through_road, -links["length"][link]
+
+    return np.argsort(sorted(range(len(links)), key=sort_key))
 
 
-def _lasting(following: list[list[int]]) -> np.ndarray:
-    """The links from which a car can drive on for ever."""
-    lasting = np.ones(len(following), bool)
-    while ending := [link for link in np.flatnonzero(lasting) if not lasting[following[link]].any()]:
-        lasting[ending] = False
-    return lasting
+def _endless_links(successors: list[list[int]]) -> np.ndarray:
+    """Marks the links from which a car can drive on for ever."""
+    endless = np.ones(len(successors), bool)
+    while True:
+        dead_ends = [link for link in np.flatnonzero(endless) if not endless[successors[link]].any()]
+        if not dead_ends:
+            return endless
+        endless[dead_ends] = False
+
+
+def _prefer_endless(options: list[int], endless: np.ndarray) -> list[int]:
+    preferred = [link for link in options if endless[link]]
+    return preferred if preferred else options

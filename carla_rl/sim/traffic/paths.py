@@ -1,35 +1,53 @@
-"""Keeps each car on a path of links: finds it there, plans further, and lists the poses ahead of it."""
+"""Tracks each car along a path of links: locates it, extends the path, and lists the waypoints ahead of it."""
 
 from __future__ import annotations
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 
 from carla_rl.jit import inner
 
-STRIDE = 2.0  # metres between the poses ahead; less than a car's length, so that their boxes overlap
-TAIL = 4.0  # a link stays in the path until the car is this far past it
-SIDEWAYS = 2.5  # m/s² that traffic allows itself in bends
-DEAD_END = 4.0  # a car this close to the end of its last link has finished
+LOOKAHEAD_SPACING = 2.0  # metres; less than a car's length, so that its boxes at successive points overlap
+TRAILING_DISTANCE = 4.0  # a link stays in the path until the car is this far past it
+LATERAL_ACCELERATION = 2.5  # m/s² that traffic allows itself in curves
+DEAD_END_DISTANCE = 4.0  # a car this close to the end of its last link has finished
+MAX_CORRECTION = 3.0  # the most that one projection moves a car along its path, m
+MIN_CURVATURE = 1e-5  # below this, per metre, the road counts as straight
+
+# The MINSTD random number generator.
+_RNG_MULTIPLIER = 48271
+_RNG_MODULUS = 2**31 - 1
+
+
+class PathNetwork(NamedTuple):
+    """The arrays of a `Network` that paths run over, and the links of every route, each route followed by -1."""
+
+    links: np.ndarray
+    waypoints: np.ndarray
+    successors: np.ndarray
+    itineraries: np.ndarray
 
 
 @inner
-def follow(
+def track(
     worlds: np.ndarray,
     bodies: np.ndarray,
     cars: np.ndarray,
     paths: np.ndarray,
-    ahead: np.ndarray,
-    links: np.ndarray,
-    poses: np.ndarray,
-    following: np.ndarray,
-    itineraries: np.ndarray,
-    preview: float,
+    lookahead: np.ndarray,
+    network: PathNetwork,
+    preview_seconds: float,
     rear_axle: float,
 ) -> None:
-    """Updates `cars`, `paths` and `ahead` in these worlds. `preview` is how many seconds early steering must turn."""
-    horizon = STRIDE * ahead.shape[2]
+    """Updates `cars`, `paths` and `lookahead`, each indexed by world and slot, in these worlds.
+
+    Steering must turn `preview_seconds` early. The rear axle is `rear_axle` metres behind a car's centre.
+    """
+    links = network.links
+    waypoints = network.waypoints
+    horizon = LOOKAHEAD_SPACING * lookahead.shape[2]
     for world in worlds:
         for slot in range(cars.shape[1]):
             car = cars[world, slot]
@@ -37,91 +55,111 @@ def follow(
             path = paths[world, slot]
             if not car.active or body.kind == 0:
                 continue
-            left = _plan(cars[world], slot, path, links, following, itineraries, horizon)
-            before = car.s
-            for _ in range(2):
-                index, beyond = _pose_at(path, car.links, links, car.s)
-                pose = poses[index]
-                cos = pose.cos
-                sin = pose.sin
-                along = (body.x - pose.x) * cos + (body.y - pose.y) * sin
-                car.s += min(max(along - beyond, -3.0), 3.0)
-            car.moved = car.s - before
-            car.speed = body.vx * cos + body.vy * sin
-            car.lateral = (body.y - pose.y) * cos - (body.x - pose.x) * sin
-            car.heading = (body.yaw - pose.yaw - along * pose.curvature + math.pi) % (2 * math.pi) - math.pi
-            car.finished = left < DEAD_END
-            while car.links > 1 and car.s > links[path[0]].length + TAIL:
-                car.s -= links[path[0]].length
-                car.links, car.claimed = car.links - 1, max(car.claimed - 1, 0)
-                for i in range(car.links):
-                    path[i] = path[i + 1]
-            car.bend_behind = poses[_pose_at(path, car.links, links, car.s - rear_axle)[0]].curvature
-            car.bend_soon = poses[
-                _pose_at(path, car.links, links, car.s + car.speed * preview - rear_axle)[0]
-            ].curvature
+            to_dead_end = _extend_path(car, path, links, network.successors, network.itineraries, horizon)
+            car.finished = to_dead_end < DEAD_END_DISTANCE
+            _locate(car, body, path, links, waypoints)
+            _drop_passed_links(car, path, links)
 
-            i = 0
-            s = car.s
-            slowest = np.inf
-            link = links[path[0]]
-            per_metre = 1 / link.spacing
-            for k in range(ahead.shape[2]):
-                while i < car.links and s > link.length:
-                    s, i, link = s - link.length, i + 1, links[path[min(i + 1, car.links - 1)]]
-                    per_metre = 1 / link.spacing
-                point = ahead[world, slot, k]
-                if i == car.links:
-                    point.pose = -1
-                    break
-                point.pose = index = link.first + int(max(s, 0.0) * per_metre + 0.5)
-                point.distance = k * STRIDE + poses[index].s - s
-                bend = abs(poses[index].curvature)
-                if bend > 1e-5:
-                    slowest = min(
-                        slowest, SIDEWAYS / bend + car.braking * max(k - 1, 0) * STRIDE
-                    )  # at half its braking
-                s += STRIDE
-            car.bend_limit = math.sqrt(slowest)
+            rear, _ = _nearest_waypoint(path, car.link_count, links, car.s - rear_axle)
+            preview, _ = _nearest_waypoint(path, car.link_count, links, car.s + car.speed * preview_seconds - rear_axle)
+            car.rear_curvature = waypoints[rear].curvature
+            car.preview_curvature = waypoints[preview].curvature
+            car.curve_speed = _look_ahead(car, path, links, waypoints, lookahead[world, slot])
 
 
 @inner
-def _plan(
-    cars: np.ndarray,
-    slot: int,
-    path: np.ndarray,
-    links: np.ndarray,
-    following: np.ndarray,
-    itineraries: np.ndarray,
-    horizon: float,
+def _extend_path(
+    car: np.record, path: np.ndarray, links: np.ndarray, successors: np.ndarray, itineraries: np.ndarray, horizon: float
 ) -> float:
-    """Lengthens the path to the horizon. Returns the metres left before a dead end, or else infinity."""
-    car = cars[slot]
-    left = -car.s
-    for i in range(car.links):
-        left += links[path[i]].length
-    while left < horizon + 2 * TAIL and car.links < len(path):
-        last = links[path[car.links - 1]]
-        if car.script >= 0 and itineraries[car.script] >= 0:
-            path[car.links] = itineraries[car.script]
-            car.script += 1
-        elif last.next_end > last.next_first:
-            car.script, car.luck = -1, car.luck * 48271 % 2147483647
-            path[car.links] = following[last.next_first + car.luck % (last.next_end - last.next_first)]
+    """Extends the path to the horizon. Returns the metres left before a dead end, or else infinity."""
+    remaining = -car.s
+    for i in range(car.link_count):
+        remaining += links[path[i]].length
+    while remaining < horizon + 2 * TRAILING_DISTANCE and car.link_count < len(path):
+        last = links[path[car.link_count - 1]]
+        num_successors = last.successor_end - last.successor_first
+        if car.itinerary_index >= 0 and itineraries[car.itinerary_index] >= 0:
+            path[car.link_count] = itineraries[car.itinerary_index]
+            car.itinerary_index += 1
+        elif num_successors > 0:
+            car.itinerary_index = -1
+            car.rng_state = car.rng_state * _RNG_MULTIPLIER % _RNG_MODULUS
+            path[car.link_count] = successors[last.successor_first + car.rng_state % num_successors]
         else:
-            return left
-        left += links[path[car.links]].length
-        car.links += 1
+            return remaining
+        remaining += links[path[car.link_count]].length
+        car.link_count += 1
     return np.inf
 
 
 @inner
-def _pose_at(path: np.ndarray, count: int, links: np.ndarray, s: float) -> tuple[int, float]:
-    """The pose nearest to `s` metres along a path, and how far beyond it that is."""
+def _locate(car: np.record, body: np.record, path: np.ndarray, links: np.ndarray, waypoints: np.ndarray) -> None:
+    """Projects the body onto the path, and sets the car's `s`, speed and errors."""
+    previous_s = car.s
+    for _ in range(2):  # the second projection starts from the waypoint that the first one found
+        index, past_waypoint = _nearest_waypoint(path, car.link_count, links, car.s)
+        waypoint = waypoints[index]
+        dx = body.x - waypoint.x
+        dy = body.y - waypoint.y
+        along = dx * waypoint.cos + dy * waypoint.sin
+        car.s += min(max(along - past_waypoint, -MAX_CORRECTION), MAX_CORRECTION)
+    car.step_distance = car.s - previous_s
+    car.speed = body.vx * waypoint.cos + body.vy * waypoint.sin
+    car.lateral_error = dy * waypoint.cos - dx * waypoint.sin
+    heading_error = body.yaw - waypoint.yaw - along * waypoint.curvature
+    car.heading_error = (heading_error + math.pi) % (2 * math.pi) - math.pi
+
+
+@inner
+def _drop_passed_links(car: np.record, path: np.ndarray, links: np.ndarray) -> None:
+    while car.link_count > 1 and car.s > links[path[0]].length + TRAILING_DISTANCE:
+        car.s -= links[path[0]].length
+        car.link_count -= 1
+        car.reserved_links = max(car.reserved_links - 1, 0)
+        for i in range(car.link_count):
+            path[i] = path[i + 1]
+
+
+@inner
+def _look_ahead(
+    car: np.record, path: np.ndarray, links: np.ndarray, waypoints: np.ndarray, points: np.ndarray
+) -> float:
+    """Fills in the car's lookahead points. Returns the speed from which it can slow for every curve among them."""
+    link_count = car.link_count
+    deceleration = car.deceleration
+    s = car.s
+    path_index = 0
+    link = links[path[0]]
+    waypoints_per_metre = 1 / link.spacing
+    speed_squared = np.inf
+    for k in range(len(points)):
+        while path_index < link_count and s > link.length:
+            s -= link.length
+            path_index += 1
+            link = links[path[min(path_index, link_count - 1)]]
+            waypoints_per_metre = 1 / link.spacing
+        point = points[k]
+        if path_index == link_count:
+            point.waypoint = -1
+            break
+        index = link.first_waypoint + int(max(s, 0.0) * waypoints_per_metre + 0.5)
+        point.waypoint = index
+        point.distance = k * LOOKAHEAD_SPACING + waypoints[index].s - s
+        curvature = abs(waypoints[index].curvature)
+        if curvature > MIN_CURVATURE:
+            lost_by_braking = deceleration * max(k - 1, 0) * LOOKAHEAD_SPACING  # at half its deceleration
+            speed_squared = min(speed_squared, LATERAL_ACCELERATION / curvature + lost_by_braking)
+        s += LOOKAHEAD_SPACING
+    return math.sqrt(speed_squared)
+
+
+@inner
+def _nearest_waypoint(path: np.ndarray, link_count: int, links: np.ndarray, s: float) -> tuple[int, float]:
+    """The waypoint nearest to `s` metres along a path, and how far past that waypoint `s` is."""
     i = 0
-    while i < count - 1 and s > links[path[i]].length:
+    while i < link_count - 1 and s > links[path[i]].length:
         s -= links[path[i]].length
         i += 1
     link = links[path[i]]
-    steps = min(int(max(s, 0.0) / link.spacing + 0.5), link.last - link.first)
-    return link.first + steps, s - steps * link.spacing
+    steps = min(int(max(s, 0.0) / link.spacing + 0.5), link.last_waypoint - link.first_waypoint)
+    return link.first_waypoint + steps, s - steps * link.spacing

@@ -1,37 +1,92 @@
-"""The rules of the road: lights, stop signs, and who goes first at a junction.
+"""The rules of the road: traffic lights, stop signs, and right of way at junctions.
 
-A car enters a link that has conflicts only with a claim on it. It gets one when no conflicting link is claimed, no
-car with the right of way is about to come, and it is sure of room beyond. So a car with a claim waits for no car
-without one, and junctions cannot lock. The ego's claim sets its target speed, and others heed it only while
-it is about to use it. When it drives in without one, it takes one by force, and the others give up theirs if they can
-still stop.
+A car enters a link's conflict zone only with a reservation. It gets one when no conflicting link is reserved, no car
+with the right of way is about to arrive, and it is sure of room beyond. So a car with a reservation waits for no car
+without one, and junctions cannot deadlock. The ego's reservation sets its target speed, and others respect it only
+while the ego is about to use it. When the ego drives in without one, it takes one by force, and the others give up
+theirs if they can still stop.
 """
 
 from __future__ import annotations
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 
 from carla_rl.jit import inner, kernel
 
-LINE_GAP, HOLD_GAP = 1.0, 0.6  # how far short of a stop line, and of a link's `hold`, a car aims to stop
-STOP_LAG = 0.7  # seconds; eases a car into a stop
-FIRM = 4.0  # m/s² that a car brakes with for a yellow light, or to give up a claim
-HALTED, SIGN_ZONE = 0.1, 5.0  # a stop sign is obeyed below this speed, within this many metres of its line
-PATIENCE = 20.0  # seconds of waiting after which a car is let in
-REPLAN = 3.0  # seconds of waiting for room after which a car picks another way
-GIVE_UP = 60.0  # seconds of waiting after which a car edges past those that stand still
-SOON = 4.0  # seconds from a junction, beyond which the ego's claim counts for nothing
-WRECKED, ASTRAY = (
-    15.0,
-    3.0,
-)  # a car is taken away after this many seconds of not getting going, or this far off its path
-RED_LIGHT, STOP_SIGN = 1, 2  # what a car ran
-SIDEWAYS = 2.5  # m/s², for guessing how fast a car gets through a link
+# Values of a CAR's `ran`.
+RED_LIGHT = 1
+STOP_SIGN = 2
 
-_ENTRY = np.dtype([("at", "f8"), ("slot", "i4"), ("index", "i4"), ("next", "i4"), ("room", "i2"), ("eager", "i2")])
-"""A car that is `at` metres into link `index` of its path (negative before it). `next` is the link's next entry."""
+# Stopping.
+STOP_LINE_GAP = 1.0  # how far short of a stop line a car aims to stop, m
+ZONE_GAP = 0.6  # and short of a conflict zone
+STOP_LAG = 0.7  # seconds; eases a car into a stop
+FIRM_DECELERATION = 4.0  # m/s² that a car brakes with for a yellow light, or to give up a reservation
+YELLOW_MARGIN = 0.3  # a car brakes for a yellow light if it can stop this far short of the line, m
+STANDSTILL_SPEED = 0.1
+STOP_SIGN_ZONE = 5.0  # a stop sign is obeyed by a standstill within this many metres of its line
+
+# Reservations.
+REQUEST_SECONDS = STOP_LAG + 0.3  # a car asks for one this long before it would have to brake,
+REQUEST_MARGIN = 3.0  # and this many metres earlier still
+RELEASE_SECONDS = 0.2  # the reaction time of a car that gives one up
+ROUNDABOUT_ROOM = 1.0  # in a roundabout, a car needs room only for this far into the conflict zone, m
+ROLLING_SPEED = 2.0  # a faster car is expected to arrive; a slower one's arrival is estimated at this speed
+EGO_ARRIVAL_SECONDS = 4.0  # the ego's reservation is ignored while it is further than this from the zone,
+EGO_ARRIVAL_MARGIN = 2.0  # plus this many metres
+
+# For estimating how long a car takes to get through a conflict zone.
+LATERAL_ACCELERATION = 2.5  # m/s²
+MAX_START_ACCELERATION = 2.0
+MIN_CROSSING_SPEED = 1.0
+
+# Waiting at a junction.
+WAITING_SPEED = 0.5  # a car waits if it is slower than this,
+WAITING_DISTANCE = 3.0  # and this close to where it has to stop
+REROUTE_SECONDS = 3.0  # of waiting for room, after which a car picks another way, once a second
+PRIORITY_SECONDS = 20.0  # of waiting, after which a car is let in
+FORCE_SECONDS = 60.0  # of waiting, after which a car edges past those that stand still
+
+# A car is stuck while it stands although its limit is above STUCK_LIMIT, or is over MAX_LATERAL_ERROR off its path.
+STUCK_LIMIT = 2.0
+MAX_LATERAL_ERROR = 3.0
+MAX_STUCK_SECONDS = 15.0  # after which it respawns
+
+_RED, _YELLOW = range(2)  # as in Light; a kernel uses no constant from another file
+
+_APPROACH = np.dtype(
+    [
+        ("s", "f8"),  # how far into the link the car is; negative before it
+        ("slot", "i4"),
+        ("path_index", "i4"),  # of the link in the car's path
+        ("next_on_link", "i4"),  # the link's next approach, or -1
+        ("has_room", "?"),  # whether the car is sure to get through the conflict zone
+        ("is_expected", "?"),  # whether others must expect it to enter
+    ],
+    align=True,
+)
+"""A car that has yet to clear the conflict zone of one link of its path."""
+
+
+class RuleNetwork(NamedTuple):
+    """The arrays of a `Network` that the rules read."""
+
+    links: np.ndarray
+    conflicts: np.ndarray
+    stop_lines: np.ndarray
+    entry_s: float  # where a car waits for room, relative to the start of a link
+
+
+class _Approaches(NamedTuple):
+    """One world's approaches to conflict zones, listed by link and by car."""
+
+    records: np.ndarray  # _APPROACH
+    first_on_link: np.ndarray  # the head of each link's linked list, or -1
+    first_of_car: np.ndarray  # a car has `records[first_of_car[slot] : first_of_car[slot + 1]]`, the nearest first
+    signal_distances: np.ndarray  # how far each car may go before a signal stops it
 
 
 @kernel
@@ -41,168 +96,260 @@ def obey(
     lights: np.ndarray,
     cars: np.ndarray,
     paths: np.ndarray,
-    links: np.ndarray,
-    conflicts: np.ndarray,
-    lines: np.ndarray,
-    signs_count: bool,
-    entry: float,
-    seconds: float,
+    network: RuleNetwork,
+    stop_signs_apply: bool,
+    dt: float,
 ) -> None:
-    """Lowers each car's `limit` and `clearance` for signals and junctions, and sets its `free`.
+    """Lowers each car's `limit` and `clearance` for signals and junctions, and sets its `free_distance`.
 
-    `entry` is where a car waits for room, before a link. `seconds` have passed since the last call.
+    `dt` seconds have passed since the last call.
     """
-    heads = np.full(len(links), -1, np.int32)
-    firsts = np.empty(cars.shape[1] + 1, np.int32)
-    entries = np.empty(cars.shape[1] * paths.shape[2], _ENTRY)
-    stops = np.empty(cars.shape[1])
+    num_cars = cars.shape[1]
+    approaches = _Approaches(
+        records=np.empty(num_cars * paths.shape[2], _APPROACH),
+        first_on_link=np.full(len(network.links), -1, np.int32),
+        first_of_car=np.empty(num_cars + 1, np.int32),
+        signal_distances=np.empty(num_cars),
+    )
     for world in worlds:
-        count = 0
-        fleet = cars[world]
-        for slot in range(len(fleet)):
-            car = fleet[slot]
-            path = paths[world, slot]
-            firsts[slot] = count
-            if not car.active or bodies[world, slot].kind == 0:
-                continue
-            nose = car.s + bodies[world, slot].half_length
-            stops[slot] = _signal_stop(fleet, slot, nose, path, links, lines, lights[world], signs_count)
-            car.assured, at = min(car.assured, stops[slot]), car.s
-            for i in range(car.links):
-                link = links[path[i]]
-                if at < link.clear:
-                    new = entries[count]
-                    new.at = at
-                    new.slot = slot
-                    new.index = i
-                    new.next = heads[path[i]]
-                    new.room = car.assured > (link.hold + 1 if link.circulating else link.clear) - at
-                    new.eager = new.room or (car.speed > 2 and stops[slot] > link.clear - at)
-                    car.claimed = max(car.claimed, i + 1) if at > link.hold else car.claimed
-                    heads[path[i]] = count
-                    count = count + 1
-                at -= link.length
-        firsts[len(fleet)] = count
-
-        for slot in range(len(fleet)):
-            car = fleet[slot]
-            if not car.active or bodies[world, slot].kind == 0:
-                continue
-            stop = stops[slot]
-            waited = 0.0
-            for k in range(firsts[slot], firsts[slot + 1]):
-                own = entries[k]
-                link = links[paths[world, slot, entries[k].index]]
-                to_hold = link.hold - own.at
-                speed = max(car.speed, 0.0)
-                if own.index < car.claimed and to_hold < speed * speed / (2 * FIRM) + 0.2 * speed:
-                    continue
-                pace = max(speed, car.desired)
-                room = own.room or car.waited > GIVE_UP
-                near = to_hold < pace * pace / (2 * car.braking) + pace * (STOP_LAG + 0.3) + 3
-                if near and room and _may_enter(entries, k, heads, fleet, paths[world], links, conflicts):
-                    car.claimed = max(car.claimed, own.index + 1)
-                    continue
-                car.claimed = min(car.claimed, own.index)
-                outside = not room and entry - own.at > speed * speed / (2 * FIRM)
-                to_stop = (min(link.hold, entry) if outside else link.hold) - own.at - HOLD_GAP
-                waited = car.waited if speed < 0.5 else 0.0
-                if speed < 0.5 and to_stop < 3 and stop > link.clear - own.at:
-                    waited += seconds
-                    if outside and own.index and car.script < 0 and waited > REPLAN and waited % 1 < seconds:
-                        car.links = own.index
-                stop = min(stop, to_stop)
-                break
-            car.waited, car.free = waited, min(car.assured, stop)
-            lag = car.braking * STOP_LAG
-            car.limit = min(car.limit, math.sqrt(lag * lag + 2 * car.braking * max(stop, 0.0)) - lag)
-            car.clearance = min(car.clearance, stop)
-            stuck = (car.speed < HALTED and car.limit > 2) or abs(car.lateral) > ASTRAY
-            car.stuck = car.stuck + seconds if stuck and slot else 0.0
-            if car.stuck > WRECKED:
-                car.finished = 1
-                car.stuck = 0.0
-        for k in range(count):
-            heads[paths[world, entries[k].slot, entries[k].index]] = -1
+        world_bodies = bodies[world]
+        world_cars = cars[world]
+        world_paths = paths[world]
+        _list_approaches(approaches, world_bodies, lights[world], world_cars, world_paths, network, stop_signs_apply)
+        _limit_speeds(approaches, world_bodies, world_cars, world_paths, network, dt)
+        for k in range(approaches.first_of_car[num_cars]):  # empties the lists for the next world
+            approach = approaches.records[k]
+            approaches.first_on_link[world_paths[approach.slot, approach.path_index]] = -1
 
 
 @inner
-def _signal_stop(
-    fleet: np.ndarray,
-    slot: int,
-    nose: float,
+def _list_approaches(
+    approaches: _Approaches,
+    bodies: np.ndarray,
+    lights: np.ndarray,
+    cars: np.ndarray,
+    paths: np.ndarray,
+    network: RuleNetwork,
+    stop_signs_apply: bool,
+) -> None:
+    """Finds each car's next signal and the conflict zones ahead of it. A car inside a zone reserves it by force."""
+    records, first_on_link, first_of_car, signal_distances = approaches
+    links = network.links
+    count = 0
+    for slot in range(len(cars)):
+        car = cars[slot]
+        path = paths[slot]
+        first_of_car[slot] = count
+        if not car.active or bodies[slot].kind == 0:
+            continue
+        front_s = car.s + bodies[slot].half_length
+        to_signal = _distance_to_signal(car, front_s, path, links, network.stop_lines, lights, stop_signs_apply)
+        signal_distances[slot] = to_signal
+        car.assured_distance = min(car.assured_distance, to_signal)
+
+        s = car.s
+        for i in range(car.link_count):
+            link = links[path[i]]
+            if s < link.zone_end:
+                needed_s = link.zone_start + ROUNDABOUT_ROOM if link.in_roundabout else link.zone_end
+                is_rolling_in = car.speed > ROLLING_SPEED and to_signal > link.zone_end - s
+                approach = records[count]
+                approach.s = s
+                approach.slot = slot
+                approach.path_index = i
+                approach.has_room = car.assured_distance > needed_s - s
+                approach.is_expected = approach.has_room or is_rolling_in
+                approach.next_on_link = first_on_link[path[i]]
+                first_on_link[path[i]] = count
+                count += 1
+                if s > link.zone_start:
+                    car.reserved_links = max(car.reserved_links, i + 1)
+            s -= link.length
+    first_of_car[len(cars)] = count
+
+
+@inner
+def _distance_to_signal(
+    car: np.record,
+    front_s: float,
     path: np.ndarray,
     links: np.ndarray,
-    lines: np.ndarray,
+    stop_lines: np.ndarray,
     lights: np.ndarray,
-    signs_count: bool,
+    stop_signs_apply: bool,
 ) -> float:
-    """How far the car may go before a signal stops it. Also notes what it has just run."""
-    car = fleet[slot]
+    """How far the car may go before a signal stops it. Also sets its `ran`."""
     car.ran = 0
-    for i in range(car.links):
+    for i in range(car.link_count):
         link = links[path[i]]
-        for k in range(link.line_first, link.line_end):
-            line = lines[k]
-            distance = line.s - nose
-            crossed = -car.moved < distance <= 0
+        for k in range(link.stop_line_first, link.stop_line_end):
+            line = stop_lines[k]
+            distance = line.s - front_s
+            just_crossed = -car.step_distance < distance <= 0
             if line.sign >= 0:
-                if signs_count and 0 < distance < SIGN_ZONE and abs(car.speed) < HALTED:
-                    car.halted_at = line.sign
-                stops = signs_count and car.halted_at != line.sign
-                if crossed:
-                    car.ran = STOP_SIGN * stops
-                    car.halted_at = -1
+                must_stop = _handle_stop_sign(car, line.sign, distance, just_crossed, stop_signs_apply)
             else:
-                red = lights[line.stop_line] == 0
-                yellow = lights[line.stop_line] == 1
-                stops = red or (yellow and (car.stopping_for == k or car.speed**2 < 2 * FIRM * (distance - 0.3)))
-                if yellow and stops:
-                    car.stopping_for = k
-                elif car.stopping_for == k:
-                    car.stopping_for = -1
-                if crossed and red:
-                    car.ran = RED_LIGHT
-            if stops and distance > 0:
-                return distance - LINE_GAP
-        nose -= link.length
+                must_stop = _handle_light(car, k, lights[line.town_index], distance, just_crossed)
+            if must_stop and distance > 0:
+                return distance - STOP_LINE_GAP
+        front_s -= link.length
     return np.inf
 
 
 @inner
+def _handle_stop_sign(car: np.record, sign: int, distance: float, just_crossed: bool, applies: bool) -> bool:
+    """Records whether the car has obeyed or run this sign. Returns whether it still has to stop."""
+    if applies and 0 < distance < STOP_SIGN_ZONE and abs(car.speed) < STANDSTILL_SPEED:
+        car.obeyed_sign = sign
+    must_stop = applies and car.obeyed_sign != sign
+    if just_crossed:
+        car.ran = STOP_SIGN if must_stop else 0
+        car.obeyed_sign = -1
+    return must_stop
+
+
+@inner
+def _handle_light(car: np.record, line: int, light: int, distance: float, just_crossed: bool) -> bool:
+    """Records whether the car has run this light. Returns whether it has to stop.
+
+    A car that has begun to brake for a yellow light keeps to that decision.
+    """
+    if light == _YELLOW:
+        can_stop = car.speed**2 < 2 * FIRM_DECELERATION * (distance - YELLOW_MARGIN)
+        if can_stop:
+            car.yellow_line = line
+        return car.yellow_line == line
+    if car.yellow_line == line:
+        car.yellow_line = -1
+    if just_crossed and light == _RED:
+        car.ran = RED_LIGHT
+    return light == _RED
+
+
+@inner
+def _limit_speeds(
+    approaches: _Approaches, bodies: np.ndarray, cars: np.ndarray, paths: np.ndarray, network: RuleNetwork, dt: float
+) -> None:
+    """Slows each car for the nearer of its next signal and the first conflict zone that it cannot reserve."""
+    for slot in range(len(cars)):
+        car = cars[slot]
+        if not car.active or bodies[slot].kind == 0:
+            continue
+        to_stop = approaches.signal_distances[slot]
+        refused = _reserve(approaches, slot, cars, paths[slot], network)
+        if refused >= 0:
+            approach = approaches.records[refused]
+            link = network.links[paths[slot, approach.path_index]]
+            to_stop = min(to_stop, _give_way(car, approach, link, network.entry_s, to_stop, dt))
+        else:
+            car.wait_time = 0.0
+
+        reaction = car.deceleration * STOP_LAG  # m/s
+        safe_speed = math.sqrt(reaction * reaction + 2 * car.deceleration * max(to_stop, 0.0)) - reaction
+        car.limit = min(car.limit, safe_speed)
+        car.clearance = min(car.clearance, to_stop)
+        car.free_distance = min(car.assured_distance, to_stop)
+        if slot > 0:  # the ego never respawns
+            _update_stuck_time(car, dt)
+
+
+@inner
+def _reserve(approaches: _Approaches, slot: int, cars: np.ndarray, path: np.ndarray, network: RuleNetwork) -> int:
+    """Reserves the car's conflict zones in order. Returns its first approach that is left without one, or -1."""
+    car = cars[slot]
+    speed = max(car.speed, 0.0)
+    committed_distance = speed * speed / (2 * FIRM_DECELERATION) + RELEASE_SECONDS * speed
+    top_speed = max(speed, car.desired_speed)
+    request_distance = top_speed * top_speed / (2 * car.deceleration) + top_speed * REQUEST_SECONDS + REQUEST_MARGIN
+    for k in range(approaches.first_of_car[slot], approaches.first_of_car[slot + 1]):
+        approach = approaches.records[k]
+        link = network.links[path[approach.path_index]]
+        to_zone = link.zone_start - approach.s
+        if approach.path_index < car.reserved_links and to_zone < committed_distance:
+            continue
+        wants_to_enter = to_zone < request_distance and _has_room(car, approach)
+        if wants_to_enter and _may_enter(approach, link, approaches, cars, network):
+            car.reserved_links = max(car.reserved_links, approach.path_index + 1)
+        else:
+            car.reserved_links = min(car.reserved_links, approach.path_index)
+            return k
+    return -1
+
+
+@inner
+def _has_room(car: np.record, approach: np.record) -> bool:
+    return approach.has_room or car.wait_time > FORCE_SECONDS
+
+
+@inner
 def _may_enter(
-    entries: np.ndarray,
-    k: int,
-    heads: np.ndarray,
-    fleet: np.ndarray,
-    paths: np.ndarray,
-    links: np.ndarray,
-    conflicts: np.ndarray,
+    own: np.record, link: np.record, approaches: _Approaches, cars: np.ndarray, network: RuleNetwork
 ) -> bool:
-    own = entries[k]
-    car = fleet[own.slot]
-    link = links[paths[own.slot, own.index]]
-    pace = max(min(car.desired, math.sqrt(SIDEWAYS * link.radius)), 1.0)
-    delay = max(pace - car.speed, 0.0) ** 2 / (2 * min(car.acceleration, 2.0) * pace)
-    seniority = car.waited if car.waited > PATIENCE else 0.0
+    """Gap acceptance: whether no conflicting link is reserved, and no car with the right of way arrives too soon."""
+    car = cars[own.slot]
+    crossing_speed = max(min(car.desired_speed, math.sqrt(LATERAL_ACCELERATION * link.min_radius)), MIN_CROSSING_SPEED)
+    acceleration = min(car.acceleration, MAX_START_ACCELERATION)
+    start_delay = max(crossing_speed - car.speed, 0.0) ** 2 / (2 * acceleration * crossing_speed)
     for c in range(link.conflict_first, link.conflict_end):
-        conflict = conflicts[c]
-        theirs = links[conflict.other]
-        following = heads[conflict.other]
-        while following >= 0 and own.at < conflict.own_end:
-            entry = entries[following]
-            other = fleet[entry.slot]
-            following = entry.next
-            if entry.slot == own.slot or entry.at > conflict.other_end:
+        conflict = network.conflicts[c]
+        other_link = network.links[conflict.other_link]
+        next_approach = approaches.first_on_link[conflict.other_link]
+        while next_approach >= 0 and own.s < conflict.own_end:
+            approach = approaches.records[next_approach]
+            next_approach = approach.next_on_link
+            if approach.slot == own.slot or approach.s > conflict.other_end:
                 continue
-            lingers = entry.slot == 0 and theirs.hold - entry.at > 2 + SOON * other.speed
-            if entry.index < other.claimed and not lingers:
-                if car.waited < GIVE_UP or other.speed > 0.1:
+            other = cars[approach.slot]
+            other_to_zone = other_link.zone_start - approach.s
+            is_distant_ego = (
+                approach.slot == 0 and other_to_zone > EGO_ARRIVAL_MARGIN + EGO_ARRIVAL_SECONDS * other.speed
+            )
+            if approach.path_index < other.reserved_links and not is_distant_ego:
+                if car.wait_time < FORCE_SECONDS or other.speed > STANDSTILL_SPEED:
                     return False
-            elif entry.eager and own.index >= car.claimed:
-                their_seniority = other.waited if other.waited > PATIENCE else 0.0
-                if (their_seniority, theirs.rank) > (seniority, link.rank):
-                    needed = (conflict.own_end - own.at) / pace + delay + car.headway
-                    if (theirs.hold - entry.at) / max(other.speed, 2.0) < needed:
+            elif approach.is_expected and own.path_index >= car.reserved_links:
+                if _priority(other, other_link) > _priority(car, link):
+                    critical_gap = (conflict.own_end - own.s) / crossing_speed + start_delay + car.time_headway
+                    if other_to_zone / max(other.speed, ROLLING_SPEED) < critical_gap:
                         return False
     return True
+
+
+@inner
+def _priority(car: np.record, link: np.record) -> tuple[float, int]:
+    """The greater has the right of way: a car that has waited too long, and otherwise the link of higher priority."""
+    long_wait = car.wait_time if car.wait_time > PRIORITY_SECONDS else 0.0
+    return long_wait, link.priority
+
+
+@inner
+def _give_way(
+    car: np.record, approach: np.record, link: np.record, entry_s: float, to_signal: float, dt: float
+) -> float:
+    """Returns how far a car without a reservation may go. Counts its waiting time, and reroutes it if it lacks room."""
+    speed = max(car.speed, 0.0)
+    can_stop_outside = entry_s - approach.s > speed * speed / (2 * FIRM_DECELERATION)
+    waits_outside = can_stop_outside and not _has_room(car, approach)
+    stop_s = min(link.zone_start, entry_s) if waits_outside else link.zone_start
+    to_stop = stop_s - approach.s - ZONE_GAP
+
+    if speed >= WAITING_SPEED:
+        car.wait_time = 0.0
+    elif to_stop < WAITING_DISTANCE and to_signal > link.zone_end - approach.s:
+        car.wait_time += dt
+        can_reroute = waits_outside and approach.path_index > 0 and car.itinerary_index < 0
+        if can_reroute and car.wait_time > REROUTE_SECONDS and car.wait_time % 1 < dt:
+            car.link_count = approach.path_index  # the next step extends the path again, at random
+    return to_stop
+
+
+@inner
+def _update_stuck_time(car: np.record, dt: float) -> None:
+    fails_to_start = car.speed < STANDSTILL_SPEED and car.limit > STUCK_LIMIT
+    if fails_to_start or abs(car.lateral_error) > MAX_LATERAL_ERROR:
+        car.stuck_time += dt
+    else:
+        car.stuck_time = 0.0
+    if car.stuck_time > MAX_STUCK_SECONDS:
+        car.finished = 1
+        car.stuck_time = 0.0

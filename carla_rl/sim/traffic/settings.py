@@ -1,4 +1,4 @@
-"""Who and what shares the road with the ego."""
+"""The settings of the background traffic."""
 
 from __future__ import annotations
 
@@ -11,13 +11,15 @@ DENSITIES = {"empty": (0, 0), "regular": (20, 50), "dense": (100, 250)}  # NoCra
 
 
 class TrafficConfig(Settings):
+    """The cars, walkers and signals that share the road with the ego."""
+
     density: Literal["empty", "regular", "dense"] = setting("empty", "0 cars and 0 walkers, 20 and 50, or 100 and 250")
     vehicles: int | None = setting(None, "Cars, instead of the density's; fewer start if space is short", ge=0, le=2000)
-    walkers: int | None = setting(None, "Walkers, instead of the density's; they need pavements", ge=0, le=5000)
+    walkers: int | None = setting(None, "Walkers, instead of the density's; they need sidewalks", ge=0, le=5000)
     placement: Literal["town", "crossing"] = setting("town", "Cars start anywhere, or on their way to cross the route")
     reach: float = setting(100.0, "How far from the route's crossings such cars start, m", ge=20, le=1000)
     leader: bool = setting(False, "A car drives the route ahead of the ego, and brakes now and then")
-    speed: float = setting(8.0, "The speed that the other cars' own are spread around, m/s", ge=1, le=40)
+    speed: float = setting(8.0, "The other cars' desired speeds are spread around this, m/s", ge=1, le=40)
     crossing_every: float = setting(150.0, "Mean distance that a walker goes before crossing the road, m", ge=2)
     signals: bool = setting(False, "Whether traffic lights and stop signs are in force")
     green_seconds: float = setting(10.0, "How long each phase of a light is green, s", ge=2, le=600)
@@ -26,9 +28,12 @@ class TrafficConfig(Settings):
     @property
     def actor_counts(self) -> ActorCounts:
         vehicles, walkers = DENSITIES[self.density]
-        vehicles = vehicles if self.vehicles is None else self.vehicles
-        walkers = walkers if self.walkers is None else self.walkers
-        return ActorCounts(1 + self.leader + vehicles, walkers, managed=vehicles if self.driver == "manager" else 0)
+        if self.vehicles is not None:
+            vehicles = self.vehicles
+        if self.walkers is not None:
+            walkers = self.walkers
+        managed = vehicles if self.driver == "manager" else 0
+        return ActorCounts(1 + self.leader + vehicles, walkers, managed=managed)
 
     @property
     def is_still(self) -> bool:

@@ -1,4 +1,4 @@
-"""Where walkers go: rows of nodes along the pavements, and the places where they cross to the other side."""
+"""The walkers' graph: rows of nodes along the sidewalks, and the places where walkers cross to the other side."""
 
 from __future__ import annotations
 
@@ -11,105 +11,144 @@ import numpy as np
 from carla_rl.roads.grid import Grid
 from carla_rl.roads.town import LEVEL_GAP, Surface, Town
 
-STRIDE = 2.0  # metres between nodes
-KERB = 0.7  # the least distance from a node to a driving lane
-JOIN = 2.5  # pavement ends this close continue one another
-CORNER = 8.0  # nobody crosses this close to a junction
-WIDEST_CROSSING = 40.0
+# All in metres.
+NODE_SPACING = 2.0
+MIN_SIDEWALK_LENGTH = 0.5
+MIN_LANE_DISTANCE = 0.7  # from a node to the edge of a driving lane
+EDGE_MARGIN = 0.5  # that a walker keeps to the edge of the sidewalk
+MAX_OFFSET = 1.0  # of a walker from the middle of the sidewalk
+JOIN_DISTANCE = 2.5  # sidewalk ends this close continue one another
+JUNCTION_MARGIN = 8.0  # nobody crosses this close to a junction
+MAX_CROSSING_LENGTH = 40.0
 
 NODE = np.dtype(
-    [(name, "f8") for name in ("x", "y", "z", "room")] + [(name, "i4") for name in ("a", "b", "across", "_")]
+    [
+        ("x", "f8"),
+        ("y", "f8"),
+        ("z", "f8"),
+        ("max_offset", "f8"),  # how far to either side of it a walker may pass
+        ("neighbour_a", "i4"),  # along the sidewalk, or -1
+        ("neighbour_b", "i4"),
+        ("across", "i4"),  # the node on the other side of the road, or -1
+    ],
+    align=True,
 )
-"""`a` and `b` are its neighbours and `across` the node on the other side of the road, or -1. A walker may stray `room`
-metres to either side."""
 
 
 @functools.lru_cache(maxsize=8)
-def pavements_of(town: Town) -> np.ndarray:
-    lanes = np.flatnonzero((town.lanes["surface"] == Surface.SIDEWALK) & (town.lanes["length"] > 0.5))
+def sidewalk_nodes(town: Town) -> np.ndarray:
+    """Every NODE of a town."""
+    lanes = np.flatnonzero((town.lanes["surface"] == Surface.SIDEWALK) & (town.lanes["length"] > MIN_SIDEWALK_LENGTH))
     if not len(lanes):
         return np.zeros(0, NODE)
-    rows = [_row(town, lane) for lane in lanes.tolist()]
+    rows = [_nodes_along(town, lane) for lane in lanes.tolist()]
     bounds = np.cumsum([0, *map(len, rows)])
-    nodes = np.concatenate(rows)
-    nodes["a"], nodes["b"], nodes["across"] = np.arange(len(nodes)) - 1, np.arange(len(nodes)) + 1, -1
-    nodes["a"][bounds[:-1]] = nodes["b"][bounds[1:] - 1] = -1
-    _join_ends(nodes, [(int(i), "a") for i in bounds[:-1]] + [(int(i) - 1, "b") for i in bounds[1:]])
+    nodes = np.concatenate(rows, dtype=NODE)
+    _link_neighbours(nodes, firsts=bounds[:-1], lasts=bounds[1:] - 1)
+    _link_crossings(town, nodes, lanes, bounds)
+    return _without_unusable(town, nodes)
 
-    sides = collections.defaultdict(list)
-    for lane, first, end in zip(town.lanes[lanes], bounds, bounds[1:], strict=False):
-        if lane["junction"] < 0:
-            sides[lane["road"], lane["section"]].append((lane["id"], np.arange(first, end)))
-    near_junction = _distance_to_lanes(town, nodes, CORNER, in_junctions=True) < CORNER
-    for pavements in sides.values():
-        left, right = ([each for each in pavements if each[0] * sign > 0] for sign in (1, -1))
-        if left and right:
-            ours, theirs = (min(side, key=lambda each: abs(each[0]))[1] for side in (left, right))
-            _pair(nodes, ours[~near_junction[ours]], theirs)
-            _pair(nodes, theirs[~near_junction[theirs]], ours)
 
-    kept = (_distance_to_lanes(town, nodes, KERB + 1) >= KERB) & (nodes["room"] >= 0)
-    renumbered = np.append(np.where(kept, kept.cumsum() - 1, -1), -1)
-    nodes = nodes[kept]
-    for field in ("a", "b", "across"):
-        nodes[field] = renumbered[nodes[field]]
+def _nodes_along(town: Town, lane: int) -> np.ndarray:
+    line = town.centre_line(lane)
+    length = line["s"][-1]
+    count = math.ceil(length / NODE_SPACING)
+    s = (np.arange(count) + 0.5) * length / count
+    nodes = np.zeros(count, NODE)
+    for axis in "xyz":
+        nodes[axis] = np.interp(s, line["s"], line[axis])
+    width = np.interp(s, line["s"], line["width"])
+    nodes["max_offset"] = np.minimum(width / 2 - EDGE_MARGIN, MAX_OFFSET)
+    nodes["across"] = -1
     return nodes
 
 
-def _row(town: Town, lane: int) -> np.ndarray:
-    line = town.centre_line(lane)
-    count = math.ceil(line["s"][-1] / STRIDE)
-    s = (np.arange(count) + 0.5) * line["s"][-1] / count
-    row = np.zeros(count, NODE)
-    for field in "xyz":
-        row[field] = np.interp(s, line["s"], line[field])
-    row["room"] = np.minimum(np.interp(s, line["s"], line["width"]) / 2 - 0.5, 1.0)
-    return row
+def _distances(node: np.void, others: np.ndarray) -> np.ndarray:
+    return np.sqrt(sum((node[axis] - others[axis]) ** 2 for axis in "xyz"))
 
 
-def _distances(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    return np.sqrt(sum((a[axis][:, None] - b[axis]) ** 2 for axis in "xyz"))
+def _link_neighbours(nodes: np.ndarray, firsts: np.ndarray, lasts: np.ndarray) -> None:
+    """Links the nodes of each row. Then joins the rows' loose ends in pairs, the closest first."""
+    nodes["neighbour_a"] = np.arange(len(nodes)) - 1
+    nodes["neighbour_b"] = np.arange(len(nodes)) + 1
+    nodes["neighbour_a"][firsts] = -1
+    nodes["neighbour_b"][lasts] = -1
 
-
-def _join_ends(nodes: np.ndarray, ends: list[tuple[int, str]]) -> None:
-    """Joins loose ends in pairs, the closest first."""
-    at = nodes[[node for node, _ in ends]]
-    near = []
+    ends = [(node, "neighbour_a") for node in firsts.tolist()]
+    ends += [(node, "neighbour_b") for node in lasts.tolist()]
+    end_nodes = nodes[[node for node, _ in ends]]
+    candidates = []
     for i in range(len(ends)):
-        distance = _distances(at[i : i + 1], at[:i])[0]
-        near += [(distance[j], i, j) for j in np.flatnonzero(distance < JOIN + STRIDE / 2).tolist()]
-    for _, i, j in sorted(near):
-        (a, a_side) = ends[i]
-        (b, b_side) = ends[j]
-        if a != b and nodes[a_side][a] < 0 and nodes[b_side][b] < 0 and b not in (nodes["a"][a], nodes["b"][a]):
-            nodes[a_side][a] = b
-            nodes[b_side][b] = a
+        distances = _distances(end_nodes[i], end_nodes[:i])
+        for j in np.flatnonzero(distances < JOIN_DISTANCE + NODE_SPACING / 2).tolist():
+            candidates.append((distances[j], i, j))
+    for _, i, j in sorted(candidates):
+        node, field = ends[i]
+        other, other_field = ends[j]
+        both_loose = nodes[field][node] < 0 and nodes[other_field][other] < 0
+        already_linked = other in (node, nodes["neighbour_a"][node], nodes["neighbour_b"][node])
+        if both_loose and not already_linked:
+            nodes[field][node] = other
+            nodes[other_field][other] = node
 
 
-def _pair(nodes: np.ndarray, ours: np.ndarray, theirs: np.ndarray) -> None:
-    for node in ours:
-        distance = _distances(nodes[node : node + 1], nodes[theirs])[0]
-        nodes["across"][node] = theirs[distance.argmin()] if distance.min() < WIDEST_CROSSING else -1
+def _link_crossings(town: Town, nodes: np.ndarray, lanes: np.ndarray, bounds: np.ndarray) -> None:
+    """Sets `across` between the innermost sidewalks of each road. `lanes[i]` has `nodes[bounds[i] : bounds[i + 1]]`."""
+    sections: dict[tuple[int, int], dict[int, np.ndarray]] = collections.defaultdict(dict)
+    for i, lane in enumerate(town.lanes[lanes]):
+        if lane["junction"] < 0:
+            sections[lane["road"], lane["section"]].setdefault(lane["id"], np.arange(bounds[i], bounds[i + 1]))
+    near_junction = _distance_to_lanes(town, nodes, JUNCTION_MARGIN, junctions_only=True) < JUNCTION_MARGIN
+    for nodes_by_lane_id in sections.values():
+        left_ids = [lane_id for lane_id in nodes_by_lane_id if lane_id > 0]
+        right_ids = [lane_id for lane_id in nodes_by_lane_id if lane_id < 0]
+        if left_ids and right_ids:
+            left = nodes_by_lane_id[min(left_ids)]
+            right = nodes_by_lane_id[max(right_ids)]
+            _link_to_nearest(nodes, left[~near_junction[left]], right)
+            _link_to_nearest(nodes, right[~near_junction[right]], left)
 
 
-def _distance_to_lanes(town: Town, nodes: np.ndarray, reach: float, in_junctions: bool = False) -> np.ndarray:
+def _link_to_nearest(nodes: np.ndarray, sources: np.ndarray, targets: np.ndarray) -> None:
+    for node in sources:
+        distances = _distances(nodes[node], nodes[targets])
+        if distances.min() < MAX_CROSSING_LENGTH:
+            nodes["across"][node] = targets[distances.argmin()]
+
+
+def _without_unusable(town: Town, nodes: np.ndarray) -> np.ndarray:
+    """Drops the nodes that are too close to traffic or on too narrow a sidewalk, and renumbers the rest."""
+    clear_of_lanes = _distance_to_lanes(town, nodes, MIN_LANE_DISTANCE + 1) >= MIN_LANE_DISTANCE
+    keep = clear_of_lanes & (nodes["max_offset"] >= 0)
+    new_index = np.where(keep, keep.cumsum() - 1, -1)
+    new_index = np.append(new_index, -1)  # so that -1 stays -1
+    nodes = nodes[keep]
+    for field in ("neighbour_a", "neighbour_b", "across"):
+        nodes[field] = new_index[nodes[field]]
+    return nodes
+
+
+def _distance_to_lanes(town: Town, nodes: np.ndarray, reach: float, junctions_only: bool = False) -> np.ndarray:
     """From each node to the edge of the nearest driving lane, or at least `reach`."""
     pieces = town.pieces(Surface.DRIVING)
-    if in_junctions:
+    if junctions_only:
         pieces = pieces[town.lanes["junction"][town.lane_of_point[pieces]] >= 0]
-    found = np.full(len(nodes), np.inf)
-    if len(pieces):
-        grid = Grid(town.outlines(pieces), reach, cell=8.0, ids=pieces)
-        slices = grid.near(nodes["x"].copy(), nodes["y"].copy())
-        counts = slices[:, 1] - slices[:, 0]
-        node = np.repeat(np.arange(len(nodes)), counts)
-        piece = grid.items[np.arange(len(node)) + np.repeat(slices[:, 1] - counts.cumsum(), counts)]
-        at = nodes[node]
-        a = town.points[piece]
-        b = town.points[piece + 1]
-        dx = b["x"] - a["x"]
-        dy = b["y"] - a["y"]
-        share = np.clip(((at["x"] - a["x"]) * dx + (at["y"] - a["y"]) * dy) / (dx * dx + dy * dy + 1e-12), 0, 1)
-        off = np.hypot(a["x"] + share * dx - at["x"], a["y"] + share * dy - at["y"]) - a["width"] / 2
-        np.minimum.at(found, node, np.where(np.abs(at["z"] - a["z"]) < LEVEL_GAP, off, np.inf))
-    return found
+    nearest = np.full(len(nodes), np.inf)
+    if not len(pieces):
+        return nearest
+
+    # One row for each pair of a node and a piece of lane near it.
+    grid = Grid(town.outlines(pieces), reach, cell=8.0, ids=pieces)
+    slices = grid.near(nodes["x"].copy(), nodes["y"].copy())
+    counts = slices[:, 1] - slices[:, 0]
+    node_index = np.repeat(np.arange(len(nodes)), counts)
+    item_index = np.arange(len(node_index)) + np.repeat(slices[:, 1] - counts.cumsum(), counts)
+    piece = grid.items[item_index]
+    node = nodes[node_index]
+
+    _, to_centre = town.project(piece, node["x"], node["y"])
+    start = town.points[piece]
+    to_edge = to_centre - start["width"] / 2
+    same_level = np.abs(node["z"] - start["z"]) < LEVEL_GAP
+    np.minimum.at(nearest, node_index, np.where(same_level, to_edge, np.inf))
+    return nearest

@@ -1,127 +1,202 @@
-"""Walkers stroll along the pavements, and now and then cross the road when the cars on it could stop."""
+"""Walkers follow the sidewalks, and now and then cross the road when the cars on it could stop."""
 
 from __future__ import annotations
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 
 from carla_rl.jit import inner, kernel
 
 WALKER = np.dtype(
-    [(name, "f8") for name in ("pace", "side", "stalled")] + [(name, "i8") for name in ("came", "node", "mode", "luck")]
+    [
+        ("walking_speed", "f8"),
+        ("offset_fraction", "f8"),  # how much of a node's `max_offset` it keeps to the right
+        ("stalled_time", "f8"),  # the seconds for which it has not moved
+        ("previous_node", "i8"),
+        ("target_node", "i8"),
+        ("mode", "i8"),
+        ("rng_state", "i8"),
+    ]
 )
-"""It goes from node `came` to `node`, keeping `side` of the pavement's room to its right. `stalled` is the seconds
-for which it has got nowhere."""
+"""Checkpoints store this layout: see `stored`."""
 
-STROLLING, AT_KERB, CROSSING = range(3)
-ARRIVED = 0.5
-PATIENCE = 6.0  # seconds, after which a walker who gets nowhere gives up and turns round
-REACTION, BRAKING = 1.0, 3.0  # what a walker expects of a car
-ELBOW = 0.5  # the least room that a walker leaves to a car
+ON_SIDEWALK, WAITING_TO_CROSS, CROSSING = range(3)  # a WALKER's `mode`
+
+ARRIVAL_DISTANCE = 0.5
+STALLED_SPEED = 0.2
+MAX_STALLED_SECONDS = 6.0  # after which a walker gives up and turns round
+
+# What a walker who wants to cross expects of a car.
+CAR_REACTION_SECONDS = 1.0
+CAR_DECELERATION = 3.0
+CAR_STOPPING_MARGIN = 1.5  # m
+CURVE_ALLOWANCE = 0.3  # how far the road may curve aside, for each metre that the car is away
+
+# How a walker who is crossing avoids walking into a car.
+MIN_CLEARANCE = 0.5  # m
+CAR_PREDICTION_SECONDS = 0.6
+NEARBY_DISTANCE = 15.0
+
+LEVEL_GAP = 3.0  # a car this much higher or lower is on another level, m
+
+# The MINSTD random number generator.
+_RNG_MULTIPLIER = 48271
+_RNG_MODULUS = 2**31 - 1
+
+
+class WalkParameters(NamedTuple):
+    first_slot: int  # of the walkers
+    crossing_probability: float  # that a walker wants to cross, at each node
+    dt: float
+    vehicle_kind: int
 
 
 @kernel
 def walk(
     bodies: np.ndarray,
     walkers: np.ndarray,
-    first: int,
     nodes: np.ndarray,
-    chance: float,
-    seconds: float,
     controls: np.ndarray,
     crossing: np.ndarray,
-    vehicle_kind: int,
+    parameters: WalkParameters,
 ) -> None:
-    """Writes the controls of the walkers, who start at slot `first`, and marks those who cross. `chance` is that of
-    wanting to cross at a node."""
-    cars = np.empty(bodies.shape[1], np.int64)
+    """Writes each walker's speed and heading into `controls`, and marks in `crossing` those who cross a road."""
+    vehicle_slots = np.empty(bodies.shape[1], np.int64)
     for world in range(len(bodies)):
-        count = 0
+        num_vehicles = 0
         for slot in range(bodies.shape[1]):
-            if bodies[world, slot].kind == vehicle_kind:
-                cars[count] = slot
-                count = count + 1
-        for n in range(walkers.shape[1]):
-            walker = walkers[world, n]
-            body = bodies[world, first + n]
-            if body.kind == 0:
-                crossing[world, first + n] = False
-                continue
-            dx, dy = _to_node(nodes, walker.came, walker.node, walker.side, body.x, body.y)
-            walker.stalled = walker.stalled + seconds if math.hypot(body.vx, body.vy) < 0.2 else 0.0
-            if walker.stalled > PATIENCE:
-                walker.stalled = 0.0
-                if walker.mode != AT_KERB:
-                    walker.came, walker.node = walker.node, walker.came
-                else:
-                    walker.mode, walker.node = STROLLING, walker.came
-            elif math.hypot(dx, dy) < ARRIVED:
-                node = nodes[walker.node]
-                walker.luck = walker.luck * 48271 % 2147483647
-                if walker.mode == STROLLING and node.across >= 0 and walker.luck < chance * 2147483647:
-                    walker.mode = AT_KERB
-                    onward = node.across
-                else:
-                    to_a = walker.came == node.b or (walker.came != node.a and walker.luck % 2 == 0)
-                    walker.mode = STROLLING
-                    onward = node.a if (to_a and node.a >= 0) or node.b < 0 else node.b
-                walker.came, walker.node = walker.node, onward if onward >= 0 else walker.node
-            dx, dy = _to_node(nodes, walker.came, walker.node, walker.side, body.x, body.y)
-            distance = math.hypot(dx, dy) + 1e-9
-            speed = walker.pace
-            if walker.mode == AT_KERB and _safe(bodies[world], cars[:count], body.x, body.y, body.z, dx, dy):
-                walker.mode = CROSSING
-                walker.stalled = 0.0
-            x = body.x + ELBOW * dx / distance
-            y = body.y + ELBOW * dy / distance
-            if walker.mode == AT_KERB or (walker.mode == CROSSING and _hit(bodies[world], cars[:count], x, y, body.z)):
-                speed = 0.0
-            control = controls[world, first + n]
-            control[0] = min(speed, distance / seconds)
-            control[1] = math.atan2(dy, dx)
-            crossing[world, first + n] = walker.mode == CROSSING
+            if bodies[world, slot].kind == parameters.vehicle_kind:
+                vehicle_slots[num_vehicles] = slot
+                num_vehicles += 1
+        vehicles = vehicle_slots[:num_vehicles]
+        _walk_world(bodies[world], vehicles, walkers[world], nodes, controls[world], crossing[world], parameters)
 
 
 @inner
-def _to_node(nodes: np.ndarray, came: int, to: int, side: float, x: float, y: float) -> tuple[float, float]:
-    node = nodes[to]
-    dx = node.x - nodes[came].x
-    dy = node.y - nodes[came].y
-    shift = side * node.room / (math.hypot(dx, dy) + 1e-9)
-    return node.x - shift * dy - x, node.y + shift * dx - y
+def _walk_world(
+    bodies: np.ndarray,
+    vehicles: np.ndarray,
+    walkers: np.ndarray,
+    nodes: np.ndarray,
+    controls: np.ndarray,
+    crossing: np.ndarray,
+    parameters: WalkParameters,
+) -> None:
+    first_slot, crossing_probability, dt, _ = parameters
+    for i in range(len(walkers)):
+        slot = first_slot + i
+        walker = walkers[i]
+        body = bodies[slot]
+        if body.kind == 0:
+            crossing[slot] = False
+            continue
+        _update_target(walker, body, nodes, crossing_probability, dt)
+        dx, dy = _to_target(walker, body, nodes)
+        distance = math.hypot(dx, dy) + 1e-9
+        if walker.mode == WAITING_TO_CROSS and _is_safe_to_cross(bodies, vehicles, body, dx, dy):
+            walker.mode = CROSSING
+            walker.stalled_time = 0.0
+
+        must_wait = walker.mode == WAITING_TO_CROSS
+        if walker.mode == CROSSING:
+            ahead_x = body.x + MIN_CLEARANCE * dx / distance
+            ahead_y = body.y + MIN_CLEARANCE * dy / distance
+            must_wait = _is_blocked(bodies, vehicles, ahead_x, ahead_y, body.z)
+        speed = 0.0 if must_wait else walker.walking_speed
+        controls[slot, 0] = min(speed, distance / dt)
+        controls[slot, 1] = math.atan2(dy, dx)
+        crossing[slot] = walker.mode == CROSSING
 
 
 @inner
-def _safe(bodies: np.ndarray, cars: np.ndarray, x: float, y: float, z: float, dx: float, dy: float) -> bool:
-    """Whether every car could stop before the way from (x, y) to (x + dx, y + dy), and none stands on it."""
+def _update_target(
+    walker: np.record, body: np.record, nodes: np.ndarray, crossing_probability: float, dt: float
+) -> None:
+    """Turns a stalled walker round, and sends one who has arrived on to another node."""
+    if math.hypot(body.vx, body.vy) < STALLED_SPEED:
+        walker.stalled_time += dt
+    else:
+        walker.stalled_time = 0.0
+
+    if walker.stalled_time > MAX_STALLED_SECONDS:
+        walker.stalled_time = 0.0
+        if walker.mode == WAITING_TO_CROSS:
+            walker.mode = ON_SIDEWALK
+            walker.target_node = walker.previous_node
+        else:
+            walker.previous_node, walker.target_node = walker.target_node, walker.previous_node
+        return
+    dx, dy = _to_target(walker, body, nodes)
+    if math.hypot(dx, dy) < ARRIVAL_DISTANCE:
+        _choose_next_node(walker, nodes[walker.target_node], crossing_probability)
+
+
+@inner
+def _choose_next_node(walker: np.record, node: np.record, crossing_probability: float) -> None:
+    """Crosses at `node` or walks on. A walker who came from neither neighbour takes either, and turns at a dead end."""
+    walker.rng_state = walker.rng_state * _RNG_MULTIPLIER % _RNG_MODULUS
+    wants_to_cross = walker.rng_state < crossing_probability * _RNG_MODULUS
+    if walker.mode == ON_SIDEWALK and node.across >= 0 and wants_to_cross:
+        walker.mode = WAITING_TO_CROSS
+        next_node = node.across
+    else:
+        walker.mode = ON_SIDEWALK
+        if walker.previous_node == node.neighbour_b:
+            prefers_a = True
+        elif walker.previous_node == node.neighbour_a:
+            prefers_a = False
+        else:
+            prefers_a = walker.rng_state % 2 == 0
+        takes_a = (prefers_a and node.neighbour_a >= 0) or node.neighbour_b < 0
+        next_node = node.neighbour_a if takes_a else node.neighbour_b
+    walker.previous_node = walker.target_node
+    if next_node >= 0:
+        walker.target_node = next_node
+
+
+@inner
+def _to_target(walker: np.record, body: np.record, nodes: np.ndarray) -> tuple[float, float]:
+    """The vector from a walker to the point that it aims for, to the right of its target node."""
+    target = nodes[walker.target_node]
+    dx = target.x - nodes[walker.previous_node].x
+    dy = target.y - nodes[walker.previous_node].y
+    shift = walker.offset_fraction * target.max_offset / (math.hypot(dx, dy) + 1e-9)
+    return target.x - shift * dy - body.x, target.y + shift * dx - body.y
+
+
+@inner
+def _is_safe_to_cross(bodies: np.ndarray, vehicles: np.ndarray, body: np.record, dx: float, dy: float) -> bool:
+    """Whether every car could stop before the line that runs (dx, dy) from this body, and none stands on it."""
     length = math.hypot(dx, dy) + 1e-9
-    for slot in cars:
+    for slot in vehicles:
         car = bodies[slot]
-        along = ((car.x - x) * dx + (car.y - y) * dy) / length
-        across = ((car.y - y) * dx - (car.x - x) * dy) / length
-        closing = max(-(car.vy * dx - car.vx * dy) / length * math.copysign(1.0, across), 0.0)
-        needed = car.half_length + 1.5 + closing * REACTION + closing * closing / (2 * BRAKING)
-        bend = 0.3 * abs(across)  # the road may curve
-        if abs(across) < needed and -bend < along < length + bend and abs(car.z - z) < 3:
+        along = ((car.x - body.x) * dx + (car.y - body.y) * dy) / length
+        across = ((car.y - body.y) * dx - (car.x - body.x) * dy) / length
+        closing_speed = max(-(car.vy * dx - car.vx * dy) / length * math.copysign(1.0, across), 0.0)
+        braking_distance = closing_speed * closing_speed / (2 * CAR_DECELERATION)
+        needed = car.half_length + CAR_STOPPING_MARGIN + closing_speed * CAR_REACTION_SECONDS + braking_distance
+        allowance = CURVE_ALLOWANCE * abs(across)
+        if abs(across) < needed and -allowance < along < length + allowance and abs(car.z - body.z) < LEVEL_GAP:
             return False
     return True
 
 
 @inner
-def _hit(bodies: np.ndarray, cars: np.ndarray, x: float, y: float, z: float) -> bool:
-    """Whether a car is at (x, y), or will be in a moment."""
-    for slot in cars:
+def _is_blocked(bodies: np.ndarray, vehicles: np.ndarray, x: float, y: float, z: float) -> bool:
+    """Whether a car is at (x, y), or is about to be."""
+    for slot in vehicles:
         car = bodies[slot]
         dx = x - car.x
         dy = y - car.y
-        if abs(dx) < 15 and abs(dy) < 15 and abs(car.z - z) < 3:
+        if abs(dx) < NEARBY_DISTANCE and abs(dy) < NEARBY_DISTANCE and abs(car.z - z) < LEVEL_GAP:
             cos = math.cos(car.yaw)
             sin = math.sin(car.yaw)
-            speed = math.hypot(car.vx, car.vy)
             along = dx * cos + dy * sin
             across = abs(dy * cos - dx * sin)
-            beside = -car.half_length - ELBOW < along < car.half_length + ELBOW + 0.6 * speed
-            if beside and across < car.half_width + ELBOW:
+            rear = -car.half_length - MIN_CLEARANCE
+            front = car.half_length + MIN_CLEARANCE + CAR_PREDICTION_SECONDS * math.hypot(car.vx, car.vy)
+            if rear < along < front and across < car.half_width + MIN_CLEARANCE:
                 return True
     return False
