@@ -10,8 +10,10 @@ def lane(number, width=3.5, growth=0.0, kind="driving", link=""):
 
 
 def section(*lanes, s=0):
-    left, right = ("".join(each for each in lanes if ('<lane id="-' in each) == side) for side in (False, True))
-    return f'<laneSection s="{s}"><left>{left}</left><center><lane id="0" type="none"/></center><right>{right}</right></laneSection>'  # noqa: E501
+    left = "".join(each for each in lanes if '<lane id="-' not in each)
+    right = "".join(each for each in lanes if '<lane id="-' in each)
+    centre = '<lane id="0" type="none"/>'
+    return f'<laneSection s="{s}"><left>{left}</left><center>{centre}</center><right>{right}</right></laneSection>'
 
 
 TWO_WAY = section(lane(1), lane(-1))

@@ -1,4 +1,4 @@
-"""Authors our towns and compiles them: `python tools/make_towns.py` rewrites envs/towns.
+"""Builds the shipped towns and compiles them: `python tools/make_towns.py` rewrites envs/towns.
 
 Coordinates here are OpenDRIVE's: right-handed, with headings in radians and traffic on the right.
 """
@@ -15,14 +15,16 @@ from scenariogeneration import xodr
 
 from carla_rl.roads import catalog
 
-Pose = tuple[float, float, float]
+Pose = tuple[float, float, float]  # x, y, heading
 Piece = tuple[float, float]  # length, curvature
-SIDEWALK = 2.5
+SIDEWALK_WIDTH = 2.5
+MARK_WIDTH = 0.15
 START = xodr.ContactPoint.start
 END = xodr.ContactPoint.end
 
 
 def advance(pose: Pose, pieces: list[Piece]) -> Pose:
+    """The pose at the end of these pieces."""
     x, y, heading = pose
     for length, curvature in pieces:
         chord = 2 * math.sin(length * curvature / 2) / curvature if curvature else length
@@ -31,6 +33,15 @@ def advance(pose: Pose, pieces: list[Piece]) -> Pose:
         y = y + chord * math.sin(middle)
         heading = heading + length * curvature
     return x, y, heading
+
+
+def total_length(pieces: list[Piece]) -> float:
+    return sum(length for length, _ in pieces)
+
+
+def reversed_pose(pose: Pose) -> Pose:
+    x, y, heading = pose
+    return x, y, heading + math.pi
 
 
 def turn_between(start: Pose, end: Pose) -> float:
@@ -50,11 +61,11 @@ def fillet(start: Pose, end: Pose) -> list[Piece]:
     assert tangent > 0, (start, end)
     radius = tangent / math.tan(turn / 2)
     pieces = [(before - tangent, 0.0), (radius * turn, 1 / radius), (after - tangent, 0.0)]
-    return [piece for piece in pieces if piece[0] > 1e-6]
+    return [(length, curvature) for length, curvature in pieces if length > 1e-6]
 
 
 @dataclasses.dataclass
-class End:
+class RoadEnd:
     """One end of a road, as the junction or road next to it sees it."""
 
     road: xodr.Road
@@ -67,21 +78,26 @@ class End:
 
     @property
     def outwards(self) -> Pose:
-        return self.inwards[0], self.inwards[1], self.inwards[2] + math.pi
+        return reversed_pose(self.inwards)
 
     @property
     def arriving_lane(self) -> int:
         return -1 if self.contact == END else 1
 
     def link(self, kind: xodr.ElementType, other: int, contact: xodr.ContactPoint | None = None) -> None:
-        (self.road.add_successor if self.contact == END else self.road.add_predecessor)(kind, other, contact)
+        if self.contact == END:
+            self.road.add_successor(kind, other, contact)
+        else:
+            self.road.add_predecessor(kind, other, contact)
 
 
-class Network:
+class TownBuilder:
+    """Collects roads, junctions and signals, and writes them as OpenDRIVE."""
+
     def __init__(self, name: str, first_id: int = 1) -> None:
-        """scenariogeneration renumbers a signal whose id it has seen, even in another town."""
+        """Towns with signals need different `first_id`s: scenariogeneration renumbers any signal id seen before."""
         self.name = name
-        self.drive = xodr.OpenDrive(name, revMinor="4", geo_reference="+lat_0=0 +lon_0=0")
+        self.opendrive = xodr.OpenDrive(name, revMinor="4", geo_reference="+lat_0=0 +lon_0=0")
         self.ids = itertools.count(first_id)
         self.controllers: list[tuple[int, int, list[int]]] = []  # junction, controller, signals
 
@@ -92,35 +108,38 @@ class Network:
             plan.add_fixed_geometry(shape, *advance(start, pieces[:i]))
         road = xodr.Road(next(self.ids), plan, xodr.Lanes().add_lanesection(section), road_type=junction)
         road.add_elevation(0, 0, 0, 0, 0)
-        self.drive.add_road(road)
+        self.opendrive.add_road(road)
         return road
 
     def street(
         self, start: Pose, pieces: list[Piece], width: float, lanes: int = 1, one_way: bool = False
-    ) -> tuple[End, End]:
+    ) -> tuple[RoadEnd, RoadEnd]:
+        """A marked road with this many lanes each way. Returns its start and its end."""
         solid = xodr.RoadMarkType.solid
         broken = xodr.RoadMarkType.broken
         centre = xodr.Lane(xodr.LaneType.none)
         if one_way:
-            centre.add_roadmark(xodr.RoadMark(solid, 0.15))
+            centre.add_roadmark(xodr.RoadMark(solid, MARK_WIDTH))
         else:
             kind = broken if lanes == 1 else xodr.RoadMarkType.solid_solid
-            centre.add_roadmark(xodr.RoadMark(kind, 0.15, color=xodr.RoadMarkColor.yellow))
+            centre.add_roadmark(xodr.RoadMark(kind, MARK_WIDTH, color=xodr.RoadMarkColor.yellow))
         section = xodr.LaneSection(0, centre)
-        for add in [section.add_right_lane] if one_way else [section.add_right_lane, section.add_left_lane]:
+        sides = [section.add_right_lane] if one_way else [section.add_right_lane, section.add_left_lane]
+        for add_lane in sides:
             for i in range(lanes):
-                add(xodr.Lane(a=width).add_roadmark(xodr.RoadMark(solid if i == lanes - 1 else broken, 0.15)))
-            add(xodr.Lane(xodr.LaneType.sidewalk if lanes == 1 else xodr.LaneType.shoulder, a=SIDEWALK))
+                add_lane(
+                    xodr.Lane(a=width).add_roadmark(xodr.RoadMark(solid if i == lanes - 1 else broken, MARK_WIDTH))
+                )
+            add_lane(xodr.Lane(xodr.LaneType.sidewalk if lanes == 1 else xodr.LaneType.shoulder, a=SIDEWALK_WIDTH))
         road = self.road(start, pieces, section)
-        length = sum(piece[0] for piece in pieces)
-        backwards = (start[0], start[1], start[2] + math.pi)
+        length = total_length(pieces)
         return (
-            End(road, START, backwards, length, width, arrives=not one_way, departs=True),
-            End(road, END, advance(start, pieces), length, width, arrives=True, departs=not one_way),
+            RoadEnd(road, START, reversed_pose(start), length, width, arrives=not one_way, departs=True),
+            RoadEnd(road, END, advance(start, pieces), length, width, arrives=True, departs=not one_way),
         )
 
     @staticmethod
-    def join(end: End, start: End) -> None:
+    def join(end: RoadEnd, start: RoadEnd) -> None:
         """Continues one road into the next, lane by lane."""
         assert math.dist(end.inwards[:2], start.inwards[:2]) < 1e-6
         for this, other in ((end, start), (start, end)):
@@ -130,7 +149,7 @@ class Network:
                 other_id = -lane.lane_id if this.contact == other.contact else lane.lane_id
                 lane.add_link("successor" if this.contact == END else "predecessor", other_id)
 
-    def junction(self, ends: list[End], lights: bool = False, signs: bool = False) -> None:
+    def junction(self, ends: list[RoadEnd], lights: bool = False, signs: bool = False) -> None:
         """Connects every arriving lane to every departing lane of another road."""
         junction = xodr.Junction("junction", next(self.ids))
         for end in ends:
@@ -139,27 +158,27 @@ class Network:
             targets = [end for end in ends if end.departs and end is not source]
             targets.sort(key=lambda target: turn_between(source.inwards, target.outwards))
             for target in targets:
-                self._connect(junction, source, target, at_kerb=target is targets[0])
+                self._connect(junction, source, target, is_outermost=target is targets[0])
             if lights or signs:
                 self._signal(junction, source, lights)
-        self.drive.add_junction(junction)
+        self.opendrive.add_junction(junction)
 
-    def _connect(self, junction: xodr.Junction, source: End, target: End, at_kerb: bool) -> None:
+    def _connect(self, junction: xodr.Junction, source: RoadEnd, target: RoadEnd, is_outermost: bool) -> None:
         pieces = fillet(source.inwards, target.outwards)
-        length = sum(piece[0] for piece in pieces)
+        length = total_length(pieces)
         change = target.width - source.width
         lane = xodr.Lane(a=source.width, c=3 * change / length**2, d=-2 * change / length**3)
         lane.add_link("predecessor", source.arriving_lane).add_link("successor", -target.arriving_lane)
         section = xodr.LaneSection(0, xodr.Lane(xodr.LaneType.none)).add_right_lane(lane)
-        if at_kerb:
-            lane.add_roadmark(xodr.RoadMark(xodr.RoadMarkType.solid, 0.15))
-            section.add_right_lane(xodr.Lane(xodr.LaneType.sidewalk, a=SIDEWALK))
+        if is_outermost:
+            lane.add_roadmark(xodr.RoadMark(xodr.RoadMarkType.solid, MARK_WIDTH))
+            section.add_right_lane(xodr.Lane(xodr.LaneType.sidewalk, a=SIDEWALK_WIDTH))
         road = self.road(source.inwards, pieces, section, junction.id)
         road.add_predecessor(xodr.ElementType.road, source.road.id, source.contact)
         road.add_successor(xodr.ElementType.road, target.road.id, target.contact)
         junction.add_connection(xodr.Connection(source.road.id, road.id, START).add_lanelink(source.arriving_lane, -1))
 
-    def _signal(self, junction: xodr.Junction, end: End, lit: bool) -> None:
+    def _signal(self, junction: xodr.Junction, end: RoadEnd, is_light: bool) -> None:
         """For one approach: a light of its own phase, as in CARLA's towns, or a stop sign."""
         signal = next(self.ids)
         at_end = end.contact == END
@@ -167,19 +186,19 @@ class Network:
             s=end.length - 1 if at_end else 1,
             t=end.arriving_lane * (end.width + 1),
             country="OpenDRIVE",
-            Type="1000001" if lit else "206",
+            Type="1000001" if is_light else "206",
             id=str(signal),
-            name="Signal_3Light_Post01" if lit else "Sign_Stop",
-            dynamic=xodr.Dynamic.yes if lit else xodr.Dynamic.no,
+            name="Signal_3Light_Post01" if is_light else "Sign_Stop",
+            dynamic=xodr.Dynamic.yes if is_light else xodr.Dynamic.no,
             zOffset=0,
             orientation=xodr.Orientation.positive if at_end else xodr.Orientation.negative,
         )
         end.road.add_signal(light.add_validity(end.arriving_lane, end.arriving_lane))
-        if lit:
+        if is_light:
             self.controllers.append((junction.id, next(self.ids), [signal]))
 
     def text(self) -> str:
-        root = self.drive.get_element()
+        root = self.opendrive.get_element()
         del root.find("header").attrib["date"]  # so that the same town gives the same bytes
         for junction_id, controller_id, signals in self.controllers:  # scenariogeneration has no controllers
             controller = ET.Element("controller", id=str(controller_id), name=f"phase{controller_id}", sequence="0")
@@ -193,17 +212,24 @@ class Network:
         return f'<?xml version="1.0" encoding="UTF-8"?>\n{ET.tostring(root, encoding="unicode")}\n'
 
 
-def grid() -> Network:
+def grid() -> TownBuilder:
     """Four streets by three, with lights at every junction and a bend at each corner."""
-    town = Network("Grid")
+    town = TownBuilder("Grid")
     setback = 11.0
-    columns, rows = {0: 3.5, 120: 3.0, 230: 4.0, 360: 3.75}, {0: 4.0, 130: 3.5, 250: 3.25}  # position: lane width
-    nodes: dict[tuple[int, int], list[End]] = {node: [] for node in itertools.product(columns, rows)}
+    corner_setback = 18.0
+    columns = {0: 3.5, 120: 3.0, 230: 4.0, 360: 3.75}  # x: lane width
+    rows = {0: 4.0, 130: 3.5, 250: 3.25}  # y: lane width
+    nodes: dict[tuple[int, int], list[RoadEnd]] = {node: [] for node in itertools.product(columns, rows)}
     corners = set(itertools.product((0, 360), (0, 250)))
-    blocks = [((a, y), (b, y), 0.0, width) for y, width in rows.items() for a, b in itertools.pairwise(columns)]
-    blocks += [((x, a), (x, b), math.pi / 2, w) for x, w in columns.items() for a, b in itertools.pairwise(rows)]
-    for first, last, heading, width in blocks:
-        gaps = [18.0 if node in corners else setback for node in (first, last)]
+    streets = []
+    for y, width in rows.items():
+        for x0, x1 in itertools.pairwise(columns):
+            streets.append(((x0, y), (x1, y), 0.0, width))
+    for x, width in columns.items():
+        for y0, y1 in itertools.pairwise(rows):
+            streets.append(((x, y0), (x, y1), math.pi / 2, width))
+    for first, last, heading, width in streets:
+        gaps = [corner_setback if node in corners else setback for node in (first, last)]
         start = advance((*first, heading), [(gaps[0], 0.0)])
         ends = town.street(start, [(math.dist(first, last) - sum(gaps), 0.0)], width)
         nodes[first].append(ends[0])
@@ -216,27 +242,28 @@ def grid() -> Network:
     return town
 
 
-def village() -> Network:
+def village() -> TownBuilder:
     """Five crooked streets by four. Junctions are tight or wide, with lights, stop signs or neither."""
-    town = Network("Village", 1001)
-    chance = random.Random(3)
+    town = TownBuilder("Village", 1001)
+    rng = random.Random(3)
     cells = list(itertools.product(range(5), range(4)))
-    places = {(i, j): (95 * i + chance.uniform(-13, 13), 85 * j + chance.uniform(-13, 13)) for i, j in cells}
-    setbacks = {cell: chance.choice((8.0, 8.0, 9.0, 10.0, 12.0, 16.0)) for cell in cells}
+    positions = {(i, j): (95 * i + rng.uniform(-13, 13), 85 * j + rng.uniform(-13, 13)) for i, j in cells}
+    setbacks = {cell: rng.choice((8.0, 8.0, 9.0, 10.0, 12.0, 16.0)) for cell in cells}
     setbacks |= dict.fromkeys(itertools.product((0, 4), (0, 3)), 16.0)  # two cars could not pass in a tighter corner
-    nodes: dict[tuple[int, int], list[End]] = {cell: [] for cell in cells}
-    for first, last in (pair for pair in itertools.combinations(cells, 2) if math.dist(*pair) == 1):
-        (x0, y0) = places[first]
-        (x1, y1) = places[last]
+    nodes: dict[tuple[int, int], list[RoadEnd]] = {cell: [] for cell in cells}
+    neighbours = [pair for pair in itertools.combinations(cells, 2) if math.dist(*pair) == 1]
+    for first, last in neighbours:
+        x0, y0 = positions[first]
+        x1, y1 = positions[last]
         start = advance((x0, y0, math.atan2(y1 - y0, x1 - x0)), [(setbacks[first], 0.0)])
-        length = math.dist(places[first], places[last]) - setbacks[first] - setbacks[last]
-        wiggle = []
-        if chance.random() < 0.3:
-            radius = chance.uniform(20, 35)
-            side = chance.choice((-1, 1))
-            wiggle = [(0.3 * radius, side / radius), (0.6 * radius, -side / radius), (0.3 * radius, side / radius)]
-        straight = ((length - advance((0, 0, 0), wiggle)[0]) / 2, 0.0)
-        ends = town.street(start, [straight, *wiggle, straight], chance.choice((3.25, 3.5, 4.0)))
+        length = math.dist(positions[first], positions[last]) - setbacks[first] - setbacks[last]
+        s_bend = []
+        if rng.random() < 0.3:
+            radius = rng.uniform(20, 35)
+            side = rng.choice((-1, 1))
+            s_bend = [(0.3 * radius, side / radius), (0.6 * radius, -side / radius), (0.3 * radius, side / radius)]
+        straight = ((length - advance((0, 0, 0), s_bend)[0]) / 2, 0.0)
+        ends = town.street(start, [straight, *s_bend, straight], rng.choice((3.25, 3.5, 4.0)))
         nodes[first].append(ends[0])
         nodes[last].append(ends[1])
     kinds = itertools.cycle(("lights", "signs", "lights", "lights", "", "lights", "signs"))
@@ -244,11 +271,12 @@ def village() -> Network:
         if len(ends) == 2:
             _corner(town, *ends)
         else:
-            town.junction(ends, lights=(kind := next(kinds)) == "lights", signs=kind == "signs")
+            kind = next(kinds)
+            town.junction(ends, lights=kind == "lights", signs=kind == "signs")
     return town
 
 
-def _corner(town: Network, a: End, b: End) -> None:
+def _corner(town: TownBuilder, a: RoadEnd, b: RoadEnd) -> None:
     """An ordinary two-way road that bends from one street into another, easing between their widths."""
     pieces = fillet(a.inwards, b.outwards)
     first, last = town.street(a.inwards, pieces, a.width)
@@ -261,20 +289,20 @@ def _corner(town: Network, a: End, b: End) -> None:
     town.join(last, b)
 
 
-def ring() -> Network:
+def ring() -> TownBuilder:
     """A ring road of two lanes a side: two long straights, four curves and an S-bend."""
-    town = Network("Ring")
+    town = TownBuilder("Ring")
     quarter = math.pi / 2
 
     def arc(radius: float, angle: float) -> Piece:
         return radius * abs(angle), math.copysign(1 / radius, angle)
 
-    dip = [arc(90, 0.5), arc(90, -1.0), arc(90, 0.5)]
-    dip_length = advance((0, 0, 0), dip)[0]
+    s_bend = [arc(90, 0.5), arc(90, -1.0), arc(90, 0.5)]
+    s_bend_length = advance((0, 0, 0), s_bend)[0]
     sides = [
         [(500.0, 0.0), arc(120, quarter)],
         [(100.0, 0.0), arc(45, quarter)],
-        [(300.0, 0.0), *dip, (500 + 120 - 45 + 60 - 80 - 300 - dip_length, 0.0), arc(80, quarter)],
+        [(300.0, 0.0), *s_bend, (500 + 120 - 45 + 60 - 80 - 300 - s_bend_length, 0.0), arc(80, quarter)],
         [(120 + 100 + 45 - 80 - 60.0, 0.0), arc(60, quarter)],
     ]
     pose = (0.0, 0.0, 0.0)
@@ -287,11 +315,11 @@ def ring() -> Network:
     return town
 
 
-def roundabout() -> Network:
+def roundabout() -> TownBuilder:
     """A one-lane roundabout whose four arms join in two loops, so that no road is a dead end."""
-    town = Network("Roundabout")
+    town = TownBuilder("Roundabout")
     radius = 18.0
-    mouth = math.radians(36)
+    mouth = math.radians(36)  # half of the angle that each arm's junction takes up
     arm_start = 33.0
     arm_length = 97.0
     loop_radius = 40.0
@@ -313,14 +341,16 @@ def roundabout() -> Network:
     return town
 
 
-def lot() -> Network:
+def lot() -> TownBuilder:
     """A car park: an aisle 10 m wide between two strips 6 m deep."""
-    town = Network("Lot")
+    town = TownBuilder("Lot")
     section = xodr.LaneSection(0, xodr.Lane(xodr.LaneType.none))
-    for add in (section.add_right_lane, section.add_left_lane):
-        add(xodr.Lane(a=5.0))
-        add(xodr.Lane(xodr.LaneType.parking, a=6.0).add_roadmark(xodr.RoadMark(xodr.RoadMarkType.solid, 0.15)))
-        add(xodr.Lane(xodr.LaneType.sidewalk, a=SIDEWALK))
+    for add_lane in (section.add_right_lane, section.add_left_lane):
+        add_lane(xodr.Lane(a=5.0))
+        add_lane(
+            xodr.Lane(xodr.LaneType.parking, a=6.0).add_roadmark(xodr.RoadMark(xodr.RoadMarkType.solid, MARK_WIDTH))
+        )
+        add_lane(xodr.Lane(xodr.LaneType.sidewalk, a=SIDEWALK_WIDTH))
     town.road((-24.0, 0.0, 0.0), [(48.0, 0.0)], section)
     return town
 
@@ -328,9 +358,9 @@ def lot() -> Network:
 TOWNS = (grid, village, ring, roundabout, lot)
 
 if __name__ == "__main__":
-    for author in TOWNS:
-        network = author()
-        path = catalog.own_folder() / f"{network.name}.xodr"
-        path.write_text(network.text())
+    for build in TOWNS:
+        town = build()
+        path = catalog.own_folder() / f"{town.name}.xodr"
+        path.write_text(town.text())
         catalog.compile_to(path.with_suffix(".npz"), path.read_text(), str(path))
         print(f"wrote {path} and its compiled form")

@@ -15,27 +15,37 @@ from carla_rl.files import home, read_text, shipped
 from carla_rl.roads import compiler, opendrive
 from carla_rl.roads.town import FORMAT, Town
 
-COMPILE_SECONDS = 1800
+COMPILE_TIMEOUT_SECONDS = 1800
+GENERATED_MAP_NAME = "OpenDriveMap"  # what a CARLA server calls any map that it was given as text
 
 
 def own_folder() -> Path:
+    """Where the towns that ship with the package are."""
     return shipped("envs") / "towns"
 
 
 def pulled_folder() -> Path:
+    """Where `maps pull` keeps the towns that it fetches from servers."""
     return home() / "pulled"
 
 
-def known_towns() -> dict[str, Path]:
-    """Every town that a name can stand for. Ours come first, then CARLA_RL_MAPS, CARLA_ROOT and pulled ones."""
+def _search_path() -> list[Path]:
+    """The folders that hold towns: the shipped ones first, then CARLA_RL_MAPS, CARLA_ROOT and pulled ones."""
     folders = [own_folder()]
     folders += [Path(part).expanduser() for part in os.environ.get("CARLA_RL_MAPS", "").split(os.pathsep) if part]
-    if root := os.environ.get("CARLA_ROOT"):
+    root = os.environ.get("CARLA_ROOT")
+    if root:
         for content in ("Carla*/Content", "Unreal/Carla*/Content"):
             for maps in ("*/Maps/OpenDrive", "*/Maps/*/OpenDrive"):
                 folders += sorted(Path(root).expanduser().glob(f"{content}/{maps}"))
+    folders.append(pulled_folder())
+    return folders
+
+
+def known_towns() -> dict[str, Path]:
+    """The file of every town that has a name. Names ignore case, and the first on the search path wins."""
     towns: dict[str, Path] = {}
-    for folder in [*folders, pulled_folder()]:
+    for folder in _search_path():
         for path in sorted(folder.glob("*.[xX][oO][dD][rR]")):
             towns.setdefault(path.stem.lower(), path)
     return {path.stem: path for path in towns.values()}
@@ -60,6 +70,7 @@ def find(town: str) -> Path:
 
 
 def read(path: Path) -> str:
+    """The text of an OpenDRIVE file."""
     if path.is_file() and path.stat().st_size > opendrive.MAX_BYTES:
         raise CarlaRLError(f"the map {path} is over the limit of {opendrive.MAX_BYTES // 10**6} MB. Cut out a part.")
     return read_text(path, "map")
@@ -72,6 +83,7 @@ def load(town: str | os.PathLike[str]) -> Town:
 
 
 def cache_path(text: str) -> Path:
+    """Where the compiled town of an OpenDRIVE text is cached."""
     return home() / "towns" / f"{opendrive.digest(text)}.v{FORMAT}.npz"
 
 
@@ -80,10 +92,12 @@ def from_text(text: str, name: str, source: str) -> Town:
     """The town of an OpenDRIVE text: shipped, cached, or compiled now. `source` names the text in errors."""
     digest = opendrive.digest(text)
     for path in sorted(own_folder().glob("*.npz")):
-        if (own := Town.load(path, path.stem)) and own.digest == digest:
-            return own if name == "OpenDriveMap" else dataclasses.replace(own, name=name)
+        town = Town.load(path, path.stem)
+        if town is not None and town.digest == digest:
+            return town if name == GENERATED_MAP_NAME else dataclasses.replace(town, name=name)
     cached = cache_path(text)
-    if (town := Town.load(cached, name)) is None:
+    town = Town.load(cached, name)
+    if town is None:
         compile_to(cached, text, source)
         town = Town.load(cached, name)
     assert town is not None
@@ -97,12 +111,12 @@ def compile_to(path: Path, text: str, source: str) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     command = [sys.executable, "-c", f"from {compiler.__name__} import main; main()", str(path)]
     try:
-        child = subprocess.run(command, input=text.encode(), capture_output=True, timeout=COMPILE_SECONDS)
+        child = subprocess.run(command, input=text.encode(), capture_output=True, timeout=COMPILE_TIMEOUT_SECONDS)
     except subprocess.TimeoutExpired:
-        reason = f"CARLA's reader did not finish it in {COMPILE_SECONDS} s"
+        reason = f"CARLA's reader did not finish it in {COMPILE_TIMEOUT_SECONDS} s"
     else:
         if child.returncode == 0:
             return
         last_line = child.stderr.decode(errors="replace").strip().rpartition("\n")[2]
         reason = last_line if child.returncode > 0 else f"CARLA's reader crashed on it (signal {-child.returncode})"
-    raise CarlaRLError(f"cannot use the map {source}: {reason}. Mend the file or export it again.")
+    raise CarlaRLError(f"cannot use the map {source}: {reason}. Fix the file or export it again.")

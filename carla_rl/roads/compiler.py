@@ -11,7 +11,7 @@ import sys
 import xml.etree.ElementTree as ET
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,121 +20,166 @@ from carla_rl.files import write_bytes
 from carla_rl.roads import light_phases, opendrive
 from carla_rl.roads.town import LANE, MARKING, POINT, STOP_LINE, Signal, Surface, Town
 
-SAMPLING = 0.5  # metres between samples, before thinning
-TOLERANCE = 0.01  # how far thinning may move a lane
-LONGEST_PIECE = 8.0
-DASH = 3.0  # the length of a dash, and of the gap after it
-ABSURD = 200.0  # no lane is this wide, or moves this far from one sample to the next
-JOIN = 0.5  # lane ends this close are joined even if the file does not link them
+# Lengths are in metres, and angles in radians.
+SAMPLE_SPACING = 0.5  # before simplification
+SIMPLIFY_TOLERANCE = 0.01  # how far simplification may move a lane
+MAX_PIECE_LENGTH = 8.0
+NEGLIGIBLE_LENGTH = 0.05
+MAX_PLAUSIBLE_LENGTH = 200.0  # no lane is this wide, or moves this far from one sample to the next
+MIN_YAW_CORRECTION = 0.02
+MAX_YAW_CORRECTION = 0.6
+DASH_LENGTH = 3.0  # and that of the gap after a dash
+JOIN_DISTANCE = 0.5  # lane ends this close are joined even if the file does not link them
+MAX_LINK_GAP = 1.0  # lane ends this far apart are not joined even if it does
+MIN_JOIN_COSINE = 0.7  # between the directions of two lane ends
+MIN_LOOP_LENGTH = 5.0  # of a lane that leads into itself
+STOP_LINE_RESOLUTION = 0.1
+MAX_LANE_ID = 50
 
 _SURFACES = {
     **dict.fromkeys(("driving", "entry", "exit", "onramp", "offramp", "connectingramp"), Surface.DRIVING),
     **dict.fromkeys(("shoulder", "parking", "stop", "biking", "bidirectional", "restricted", "bus"), Surface.PAVED),
     **dict.fromkeys(("sidewalk", "walking"), Surface.SIDEWALK),
 }
-_SIGNALS = {"1000001": Signal.LIGHT, "206": Signal.STOP_SIGN}
+_SIGNALS = {"1000001": Signal.LIGHT, "206": Signal.STOP_SIGN}  # by OpenDRIVE's signal type
 
-Key = tuple[int, int, int]  # road, section, lane id
+LaneKey = tuple[int, int, int]  # OpenDRIVE's road id, section index and lane id
+
+
+class _Section(NamedTuple):
+    """A lane section, from `start` to `end` along its road's s."""
+
+    road: ET.Element
+    element: ET.Element
+    number: int
+    start: float
+    end: float
 
 
 def compile_town(text: str) -> Town:
+    """The town of an OpenDRIVE text, without a name."""
     import carla
 
     source = opendrive.prepare(text)
-    reader = carla.Map("town", source.text)
+    carla_map = carla.Map("town", source.text)
     lanes: list[tuple[Any, ...]] = []
-    lines = []
+    centre_lines = []
     markings = []
-    count = 0
-    for road, number, section, start, end in _sections(source.root):
-        for element in section.findall("left/lane") + section.findall("right/lane"):
+    driving_lanes: dict[LaneKey, int] = {}
+    num_points = 0
+    for section in _sections(source.root):
+        road_id = int(section.road.attrib["id"])
+        junction = int(section.road.get("junction") or -1)
+        for element in section.element.findall("left/lane") + section.element.findall("right/lane"):
             lane_id = int(element.attrib["id"])
-            samples, forward = _sample(reader, road, lane_id, start, end)
+            samples = _sample_lane(carla_map, section, lane_id)
             if len(samples) < 2:
                 continue
-            markings += _markings(section, element, samples, start)
+            markings += _lane_markings(section, element, samples)
             surface = _SURFACES.get(element.get("type", "").lower())
-            if surface is None or samples["width"].max() < 0.05:
+            if surface is None or samples["width"].max() < NEGLIGIBLE_LENGTH:
                 continue
-            line = _centre_line(samples, forward)
-            key = (int(road.attrib["id"]), number, lane_id)
-            lanes.append((*key, int(road.get("junction") or -1), surface, count, count + len(line), line["s"][-1]))
-            lines.append(line)
-            count += len(line)
-    table = np.array(lanes, LANE)
-    if not (table["surface"] == Surface.DRIVING).any():
+            if surface == Surface.DRIVING:
+                driving_lanes[road_id, section.number, lane_id] = len(lanes)
+            line = _centre_line(samples, _runs_forward(section.road, lane_id))
+            first = num_points
+            num_points += len(line)
+            lanes.append((road_id, section.number, lane_id, junction, surface, first, num_points, line["s"][-1]))
+            centre_lines.append(line)
+    if not driving_lanes:
         raise CarlaRLError('it has no lane of type "driving"')
 
-    driving = {lane[:3]: i for i, lane in enumerate(lanes) if lane[4] == Surface.DRIVING}
     town = Town(
         name="",
         digest=opendrive.digest(text),
-        lanes=table,
-        points=np.concatenate(lines),
-        links=_links(reader, driving, lines),
+        lanes=np.array(lanes, LANE),
+        points=np.concatenate(centre_lines),
+        links=_links(carla_map, driving_lanes, centre_lines),
         markings=np.array(markings, MARKING),
-        stop_lines=_stop_lines(reader, source.root, driving, lines),
+        stop_lines=_stop_lines(carla_map, source.root, driving_lanes, centre_lines),
     )
     light_phases.assign(town, source.root)
-    shift = {"x": source.origin[0], "y": -source.origin[1]}
-    for array in (town.points, town.markings, town.stop_lines):
-        for field in array.dtype.names or ():
-            if field.rstrip("01") in shift:
-                array[field] += shift[field[0]]
+    _translate(town, source.origin[0], -source.origin[1])  # CARLA's y is the negative of OpenDRIVE's
     return town
 
 
-def _sections(root: ET.Element) -> Iterator[tuple[ET.Element, int, ET.Element, float, float]]:
+def _translate(town: Town, dx: float, dy: float) -> None:
+    for x in (town.points["x"], town.stop_lines["x"], town.markings["x0"], town.markings["x1"]):
+        x += dx
+    for y in (town.points["y"], town.stop_lines["y"], town.markings["y0"], town.markings["y1"]):
+        y += dy
+
+
+def _sections(root: ET.Element) -> Iterator[_Section]:
+    """The lane sections that have a length."""
     for road in root.findall("road"):
-        sections = road.findall("lanes/laneSection")
+        elements = road.findall("lanes/laneSection")
         length = float(road.attrib["length"])
-        bounds = [min(max(float(section.attrib["s"]), 0.0), length) for section in sections] + [length]
-        for number, section in enumerate(sections):
+        bounds = [min(max(float(element.attrib["s"]), 0.0), length) for element in elements] + [length]
+        for number, element in enumerate(elements):
             if bounds[number + 1] > bounds[number]:
-                yield road, number, section, bounds[number], bounds[number + 1]
+                yield _Section(road, element, number, bounds[number], bounds[number + 1])
 
 
-def _sample(reader: Any, road: ET.Element, lane_id: int, start: float, end: float) -> tuple[np.ndarray, bool]:
-    """A lane's points along the road's own s, and whether its traffic runs that way."""
-    inset = min((end - start) / 4, 1e-3 + end * 2e-7)  # s passes through a 32-bit float and must stay in the section
+def _runs_forward(road: ET.Element, lane_id: int) -> bool:
+    """Whether a lane's traffic runs towards the road's greater s."""
+    is_right_lane = lane_id < 0
+    return not is_right_lane if road.get("rule") == "LHT" else is_right_lane
+
+
+def _sample_lane(carla_map: Any, section: _Section, lane_id: int) -> np.ndarray:
+    """A lane's POINTs, with the s and the direction of the road itself."""
+    road_id = int(section.road.attrib["id"])
+    length = section.end - section.start
+    inset = min(length / 4, 1e-3 + section.end * 2e-7)  # s passes through a 32-bit float and must stay in the section
+    count = math.ceil(length / SAMPLE_SPACING) + 1
     rows = []
-    for s in np.linspace(start + inset, end - inset, math.ceil((end - start) / SAMPLING) + 1).tolist():
-        waypoint = reader.get_waypoint_xodr(int(road.attrib["id"]), lane_id, s)
+    for s in np.linspace(section.start + inset, section.end - inset, count).tolist():
+        waypoint = carla_map.get_waypoint_xodr(road_id, lane_id, s)
         if waypoint is not None:
-            at = waypoint.transform.location
-            degrees = waypoint.transform.rotation.yaw
-            rows.append((at.x, at.y, at.z, math.radians(degrees), max(waypoint.lane_width, 0.0), s))
+            location = waypoint.transform.location
+            yaw = math.radians(waypoint.transform.rotation.yaw)
+            rows.append((location.x, location.y, location.z, yaw, max(waypoint.lane_width, 0.0), s))
     samples = np.array(rows, POINT)
-    name = f"road {road.get(opendrive.ORIGINAL_ID, road.get('id'))}"
-    if not np.isfinite(rows).all():
-        raise CarlaRLError(f"the geometry of {name} cannot be computed; check its <planView>")
-    if (samples["width"] > ABSURD).any():
-        raise CarlaRLError(f"lane {lane_id} of {name} is {samples['width'].max():,.0f} m wide")
-    if (jumps := np.hypot(np.diff(samples["x"]), np.diff(samples["y"]))).max(initial=0) > ABSURD:
-        raise CarlaRLError(f"{name} jumps by {jumps.max():,.0f} m at s = {samples['s'][jumps.argmax()]:.1f}")
-    forward = (lane_id < 0) != (road.get("rule") == "LHT")
+    _check_samples(samples, section.road, lane_id)
+
     if len(samples) > 1:
         # The 0.9.15 client ignores the traffic rule, so which way its yaw points is measured where the lane allows.
-        yaw = samples["yaw"][:-1]
-        along = (np.diff(samples["x"]) * np.cos(yaw) + np.diff(samples["y"]) * np.sin(yaw)).sum()
-        points_back = along < 0 if abs(along) > 0.05 else not forward
-        samples["yaw"] = np.unwrap(samples["yaw"] + math.pi * points_back)
-    return samples, forward
+        yaws = samples["yaw"][:-1]
+        advance = (np.diff(samples["x"]) * np.cos(yaws) + np.diff(samples["y"]) * np.sin(yaws)).sum()
+        points_back = advance < 0 if abs(advance) > NEGLIGIBLE_LENGTH else not _runs_forward(section.road, lane_id)
+        half_turn = math.pi if points_back else 0.0
+        samples["yaw"] = np.unwrap(samples["yaw"] + half_turn)
+    return samples
 
 
-def _centre_line(samples: np.ndarray, forward: bool) -> np.ndarray:
-    line = samples.copy() if forward else samples[::-1].copy()
-    line["yaw"] += 0.0 if forward else math.pi
+def _check_samples(samples: np.ndarray, road: ET.Element, lane_id: int) -> None:
+    name = f"road {road.get(opendrive.ORIGINAL_ID, road.get('id'))}"
+    if not np.isfinite(samples.tolist()).all():
+        raise CarlaRLError(f"the geometry of {name} cannot be computed; check its <planView>")
+    if (samples["width"] > MAX_PLAUSIBLE_LENGTH).any():
+        raise CarlaRLError(f"lane {lane_id} of {name} is {samples['width'].max():,.0f} m wide")
+    steps = np.hypot(np.diff(samples["x"]), np.diff(samples["y"]))
+    if steps.max(initial=0) > MAX_PLAUSIBLE_LENGTH:
+        raise CarlaRLError(f"{name} jumps by {steps.max():,.0f} m at s = {samples['s'][steps.argmax()]:.1f}")
+
+
+def _centre_line(samples: np.ndarray, runs_forward: bool) -> np.ndarray:
+    """The samples in the direction of travel, with the lane's own s, and simplified."""
+    line = samples.copy() if runs_forward else samples[::-1].copy()
+    line["yaw"] += 0.0 if runs_forward else math.pi
     line["s"] = np.append(0.0, np.hypot(np.diff(line["x"]), np.diff(line["y"])).cumsum())
-    if line["s"][-1] > 2 * SAMPLING:
+    if line["s"][-1] > 2 * SAMPLE_SPACING:
         # CARLA's yaw is the reference line's, and is off where a lane swerves from it or changes width.
-        moving = np.arctan2(np.gradient(line["y"], edge_order=2), np.gradient(line["x"], edge_order=2))
-        off = (moving - line["yaw"] + math.pi) % math.tau - math.pi
-        line["yaw"] += np.where((np.abs(off) > 0.02) & (np.abs(off) < 0.6), off, 0.0)
-    return line[_thin(np.stack([line["x"], line["y"], line["z"], line["yaw"] * 2, line["width"]], 1))]
+        tangent = np.arctan2(np.gradient(line["y"], edge_order=2), np.gradient(line["x"], edge_order=2))
+        error = (tangent - line["yaw"] + math.pi) % math.tau - math.pi
+        is_corrected = (np.abs(error) > MIN_YAW_CORRECTION) & (np.abs(error) < MAX_YAW_CORRECTION)
+        line["yaw"] += np.where(is_corrected, error, 0.0)
+    values = np.stack([line["x"], line["y"], line["z"], line["yaw"] * 2, line["width"]], 1)
+    return line[_simplify(values)]
 
 
-def _thin(values: np.ndarray) -> list[int]:
+def _simplify(values: np.ndarray) -> list[int]:
     """Douglas-Peucker: the rows to keep so that interpolation restores the others. Columns 0 and 1 are x and y."""
     keep = {0, len(values) - 1}
     pending = [(0, len(values) - 1)]
@@ -142,10 +187,11 @@ def _thin(values: np.ndarray) -> list[int]:
         first, last = pending.pop()
         if last - first < 2:
             continue
-        error = np.abs(values[first : last + 1] - np.linspace(values[first], values[last], last - first + 1)).max(1)
-        if error.max() > TOLERANCE:
+        interpolated = np.linspace(values[first], values[last], last - first + 1)
+        error = np.abs(values[first : last + 1] - interpolated).max(1)
+        if error.max() > SIMPLIFY_TOLERANCE:
             split = first + int(error.argmax())
-        elif math.dist(values[first, :2], values[last, :2]) > LONGEST_PIECE:
+        elif math.dist(values[first, :2], values[last, :2]) > MAX_PIECE_LENGTH:
             split = (first + last) // 2
         else:
             continue
@@ -154,100 +200,127 @@ def _thin(values: np.ndarray) -> list[int]:
     return sorted(keep)
 
 
-def _markings(section: ET.Element, lane: ET.Element, samples: np.ndarray, start: float) -> list[tuple[Any, ...]]:
-    """The paint on a lane's outer border; for the innermost lane, also that on the road's centre line."""
+def _lane_markings(section: _Section, lane: ET.Element, samples: np.ndarray) -> list[tuple[Any, ...]]:
+    """The MARKINGs on a lane's outer border; for the innermost lane, also those on the road's centre line."""
     lane_id = int(lane.attrib["id"])
-    outwards = 1 if lane_id < 0 else -1
-    borders = [(lane, outwards)]
-    if lane_id == -1 or (lane_id == 1 and section.find("right/lane") is None):
-        borders += [(centre, -outwards) for centre in section.findall("center/lane")]
+    outer_side = 1 if lane_id < 0 else -1
+    markings = _border_markings(lane, outer_side, samples, section.start)
+    if lane_id == -1 or (lane_id == 1 and section.element.find("right/lane") is None):
+        for centre in section.element.findall("center/lane"):
+            markings += _border_markings(centre, -outer_side, samples, section.start)
+    return markings
 
-    pieces = []
+
+def _border_markings(owner: ET.Element, side: int, samples: np.ndarray, section_start: float) -> list[tuple[Any, ...]]:
+    """The road marks of `owner`, laid along the right (`side` 1) or left (-1) border of the sampled lane."""
     s = samples["s"]
-    for owner, side in borders:
-        right = side * samples["width"] / 2
-        x = samples["x"] - right * np.sin(samples["yaw"])
-        y = samples["y"] + right * np.cos(samples["yaw"])
-        marks = owner.findall("roadMark")
-        bounds = [np.clip(start + float(mark.get("sOffset", 0)), s[0], s[-1]) for mark in marks] + [s[-1]]
-        for mark, low, high in zip(marks, bounds, bounds[1:], strict=False):
-            kinds = mark.get("type", "none").split()
-            if "solid" in kinds:
-                spans = [(low, high)]
-            elif {"broken", "botts"} & set(kinds):
-                dashes = np.arange(low - low % (2 * DASH), high, 2 * DASH)
-                spans = [(max(dash, low), min(dash + DASH, high)) for dash in dashes]
-            else:
+    right = side * samples["width"] / 2
+    x = samples["x"] - right * np.sin(samples["yaw"])
+    y = samples["y"] + right * np.cos(samples["yaw"])
+    marks = owner.findall("roadMark")
+    bounds = [np.clip(section_start + float(mark.get("sOffset", 0)), s[0], s[-1]) for mark in marks] + [s[-1]]
+
+    markings = []
+    for i, mark in enumerate(marks):
+        types = mark.get("type", "none").split()
+        is_yellow = mark.get("color") == "yellow"
+        is_double = len(types) == 2 and "botts" not in types
+        for start, end in _painted_spans(types, bounds[i], bounds[i + 1]):
+            if end - start < NEGLIGIBLE_LENGTH:
                 continue
-            style = (mark.get("color") == "yellow", len(kinds) == 2 and "botts" not in kinds)
-            for first, last in spans:
-                if last - first < 0.05:
-                    continue
-                at = np.linspace(first, last, math.ceil((last - first) / SAMPLING) + 1)
-                line = np.stack([np.interp(at, s, values) for values in (x, y, samples["z"])], 1)
-                for a, b in itertools.pairwise(line[_thin(line)]):
-                    pieces.append((a[0], a[1], b[0], b[1], (a[2] + b[2]) / 2, *style))
-    return pieces
+            span_s = np.linspace(start, end, math.ceil((end - start) / SAMPLE_SPACING) + 1)
+            line = np.stack([np.interp(span_s, s, values) for values in (x, y, samples["z"])], 1)
+            for (x0, y0, z0), (x1, y1, z1) in itertools.pairwise(line[_simplify(line)]):
+                markings.append((x0, y0, x1, y1, (z0 + z1) / 2, is_yellow, is_double))
+    return markings
 
 
-def _key(waypoint: Any) -> Key:
+def _painted_spans(types: list[str], start: float, end: float) -> list[tuple[float, float]]:
+    """The ranges of s that have paint, for a road mark of these types."""
+    if "solid" in types:
+        return [(start, end)]
+    if "broken" in types or "botts" in types:
+        period = 2 * DASH_LENGTH
+        dash_starts = np.arange(start - start % period, end, period).tolist()
+        return [(max(dash, start), min(dash + DASH_LENGTH, end)) for dash in dash_starts]
+    return []
+
+
+def _lane_key(waypoint: Any) -> LaneKey:
     return waypoint.road_id, waypoint.section_id, waypoint.lane_id
 
 
-def _links(reader: Any, driving: dict[Key, int], lines: list[np.ndarray]) -> np.ndarray:
+def _links(carla_map: Any, driving_lanes: dict[LaneKey, int], centre_lines: list[np.ndarray]) -> np.ndarray:
     """The file's links where a car could follow them, and for lanes left without one, the lanes that they touch."""
-    lanes = np.array(list(driving.values()))
-    starts = np.concatenate([line[:1] for line in lines])
+    lanes = np.array(list(driving_lanes.values()))
+    first_points = np.concatenate([line[:1] for line in centre_lines])
 
-    def gaps(lane: int, others: np.ndarray) -> np.ndarray:
-        end = lines[lane][-1]
-        start = starts[others]
-        gap = np.sqrt(sum((start[axis] - end[axis]) ** 2 for axis in "xyz"))
-        return np.where(np.cos(start["yaw"] - end["yaw"]) > 0.7, gap, np.inf)
+    def gaps_to(lane: int, others: np.ndarray) -> np.ndarray:
+        """From the end of a lane to the start of each other one; infinite if that points another way."""
+        end = centre_lines[lane][-1]
+        starts = first_points[others]
+        distances = np.sqrt(sum((starts[axis] - end[axis]) ** 2 for axis in "xyz"))
+        return np.where(np.cos(starts["yaw"] - end["yaw"]) > MIN_JOIN_COSINE, distances, np.inf)
 
     links = set()
-    for entry, following in reader.get_topology():
-        a = driving.get(_key(entry))
-        b = driving.get(_key(following))
-        if a is not None and b is not None and a != b and gaps(a, np.array([b]))[0] < 2 * JOIN:
-            links.add((a, b))
-    for lane in set(lanes.tolist()) - {a for a, _ in links}:
-        gap = gaps(lane, lanes)
-        gap[(lanes == lane) & (lines[lane]["s"][-1] < 10 * JOIN)] = np.inf  # only a loop leads into itself
-        links.update((lane, int(other)) for other in lanes[gap < min(JOIN, gap.min() + 0.05)])
+    for from_waypoint, to_waypoint in carla_map.get_topology():
+        lane = driving_lanes.get(_lane_key(from_waypoint))
+        successor = driving_lanes.get(_lane_key(to_waypoint))
+        if lane is None or successor is None or lane == successor:
+            continue
+        if gaps_to(lane, np.array([successor]))[0] < MAX_LINK_GAP:
+            links.add((lane, successor))
+
+    unlinked = set(lanes.tolist()) - {lane for lane, _ in links}
+    for lane in unlinked:
+        gaps = gaps_to(lane, lanes)
+        if centre_lines[lane]["s"][-1] < MIN_LOOP_LENGTH:
+            gaps[lanes == lane] = np.inf  # only a loop leads into itself
+        nearest = lanes[gaps < min(JOIN_DISTANCE, gaps.min() + NEGLIGIBLE_LENGTH)]
+        links.update((lane, successor) for successor in nearest.tolist())
     return np.array(sorted(links), np.int32).reshape(-1, 2)
 
 
-def _stop_lines(reader: Any, root: ET.Element, driving: dict[Key, int], lines: list[np.ndarray]) -> np.ndarray:
-    found = {}
+def _stop_lines(
+    carla_map: Any, root: ET.Element, driving_lanes: dict[LaneKey, int], centre_lines: list[np.ndarray]
+) -> np.ndarray:
+    """A STOP_LINE for each signal on each lane that it controls, with its `group` and `phase` left at -1."""
+    stop_lines = {}
     roads = {int(road.attrib["id"]): road for road in root.findall("road")}
-    for landmark in reader.get_all_landmarks():
+    for landmark in carla_map.get_all_landmarks():
         if landmark.type not in _SIGNALS:
             continue
-        for lane_id in _lanes_under(landmark, roads[landmark.road_id]):
-            waypoint = reader.get_waypoint_xodr(landmark.road_id, lane_id, landmark.s)
-            lane = None if waypoint is None else driving.get(_key(waypoint))
-            if waypoint is None or lane is None:
+        for lane_id in _controlled_lane_ids(landmark, roads[landmark.road_id]):
+            waypoint = carla_map.get_waypoint_xodr(landmark.road_id, lane_id, landmark.s)
+            if waypoint is None or _lane_key(waypoint) not in driving_lanes:
                 continue
-            line = lines[lane]
-            at = waypoint.transform.location
-            s = np.linspace(0, line["s"][-1], math.ceil(line["s"][-1] / 0.1) + 1)
-            dense = np.stack([np.interp(s, line["s"], line[field]) for field in POINT.names or ()], 1)
-            point = dense[np.hypot(dense[:, 0] - at.x, dense[:, 1] - at.y).argmin()]
-            found[lane, landmark.id] = (lane, _SIGNALS[landmark.type], landmark.id.encode(), *point, -1, -1)
-    return np.array([found[key] for key in sorted(found)], STOP_LINE)
+            lane = driving_lanes[_lane_key(waypoint)]
+            point = _nearest_point(centre_lines[lane], waypoint.transform.location)
+            stop_lines[lane, landmark.id] = (lane, _SIGNALS[landmark.type], landmark.id.encode(), *point, -1, -1)
+    return np.array([stop_lines[key] for key in sorted(stop_lines)], STOP_LINE)
 
 
-def _lanes_under(landmark: Any, road: ET.Element) -> list[int]:
-    """A signal that names no lanes holds for the traffic that it faces; CARLA's reader takes the other side."""
-    every = [lane for lane in range(-50, 51) if lane]
-    elements = [each for each in road.findall("signals/*") if each.get("id") == landmark.id]
-    if not elements or any(each.find("validity") is not None for each in elements):
+def _nearest_point(line: np.ndarray, location: Any) -> list[float]:
+    """The fields of the POINT on a centre line that is nearest to a `carla.Location`."""
+    length = line["s"][-1]
+    s = np.linspace(0, length, math.ceil(length / STOP_LINE_RESOLUTION) + 1)
+    dense = {field: np.interp(s, line["s"], line[field]) for field in POINT.names or ()}
+    nearest = np.hypot(dense["x"] - location.x, dense["y"] - location.y).argmin()
+    return [values[nearest] for values in dense.values()]
+
+
+def _controlled_lane_ids(landmark: Any, road: ET.Element) -> list[int]:
+    """A signal that names no lanes controls the traffic that it faces; CARLA's reader takes the other side."""
+    lane_ids = [lane_id for lane_id in range(-MAX_LANE_ID, MAX_LANE_ID + 1) if lane_id != 0]
+    elements = [element for element in road.findall("signals/*") if element.get("id") == landmark.id]
+    if not elements or any(element.find("validity") is not None for element in elements):
         ranges = landmark.get_lane_validities()
-        return [lane for lane in every if any(min(bounds) <= lane <= max(bounds) for bounds in ranges)]
-    facing = min(elements, key=lambda each: abs(float(each.get("s", 0)) - landmark.s)).get("orientation")
-    forward = {lane: (lane < 0) != (road.get("rule") == "LHT") for lane in every}
-    return [lane for lane in every if facing not in ("+", "-") or forward[lane] == (facing == "+")]
+        return [lane_id for lane_id in lane_ids if any(min(ends) <= lane_id <= max(ends) for ends in ranges)]
+    nearest = min(elements, key=lambda element: abs(float(element.get("s", 0)) - landmark.s))
+    orientation = nearest.get("orientation")
+    if orientation not in ("+", "-"):
+        return lane_ids
+    return [lane_id for lane_id in lane_ids if _runs_forward(road, lane_id) == (orientation == "+")]
 
 
 def main() -> None:

@@ -1,4 +1,4 @@
-"""Checks OpenDRIVE text, and mends what CARLA's reader would get wrong or crash on."""
+"""Checks OpenDRIVE text, and repairs what CARLA's reader would get wrong or crash on."""
 
 from __future__ import annotations
 
@@ -13,15 +13,40 @@ from carla_rl.errors import CarlaRLError
 
 MAX_BYTES = 200_000_000
 MAX_LANE_METRES = 10_000_000
-FAR = 20_000.0  # CARLA keeps positions as 32-bit floats, which beyond this are coarser than 2 mm
+MAX_COORDINATE = 20_000.0  # CARLA keeps positions as 32-bit floats, which beyond this are coarser than 2 mm
+MIN_CURVATURE = 1e-6  # per metre; 32-bit floats blur wider arcs
+MIN_CURVATURE_CHANGE = 1e-9  # of a spiral
 
 ORIGINAL_ID = "originalId"  # the attribute that keeps an id which had to be replaced
 
-_SHAPES = {"line": (), "arc": ("curvature",), "spiral": ("curvStart", "curvEnd"), "poly3": (), "paramPoly3": ()}
+_SHAPE_ATTRIBUTES = {
+    "line": (),
+    "arc": ("curvature",),
+    "spiral": ("curvStart", "curvEnd"),
+    "poly3": (),
+    "paramPoly3": (),
+}
+
+# For roads and junctions, the path and name of every attribute that holds such an id.
+_ID_ATTRIBUTES = {
+    "road": [
+        ("road", "id"),
+        ("road/link/*[@elementType='road']", "elementId"),
+        ("junction/connection", "incomingRoad"),
+        ("junction/connection", "connectingRoad"),
+    ],
+    "junction": [
+        ("junction", "id"),
+        ("road/link/*[@elementType='junction']", "elementId"),
+        ("road", "junction"),
+    ],
+}
 
 
 @dataclasses.dataclass(frozen=True)
 class OpenDrive:
+    """A map that has been checked and repaired."""
+
     root: ET.Element
     text: str  # what CARLA should be given
     origin: tuple[float, float]  # what was taken off every position in `text`, in OpenDRIVE's frame
@@ -29,7 +54,8 @@ class OpenDrive:
 
 def digest(text: str) -> str:
     """Identifies a map. Line endings and surrounding space, which servers change, do not count."""
-    return hashlib.sha256(text.replace("\r\n", "\n").strip("\ufeff \n\0").encode()).hexdigest()[:16]
+    normalised = text.replace("\r\n", "\n").strip("\ufeff \n\0")
+    return hashlib.sha256(normalised.encode()).hexdigest()[:16]
 
 
 def prepare(text: str) -> OpenDrive:
@@ -37,15 +63,17 @@ def prepare(text: str) -> OpenDrive:
     root = _parse(text)
     before = ET.tostring(root)
     for road in root.findall("road"):
-        if _check_road(road) == 0:
+        if _side_lanes(road):
+            _check_road(road)
+        else:
             root.remove(road)
     if root.find("road") is None:
         raise CarlaRLError("it has no road with lanes")
     _check_size(root)
-    _mend_junctions(root)
-    _mend_ids(root)
+    _drop_direct_connections(root)
+    _renumber_ids(root)
     for geometry in root.iterfind("road/planView/geometry"):
-        _mend_curve(geometry)
+        _repair_curve(geometry)
     origin = _move_near_origin(root)
     if ET.tostring(root) != before or not text.isascii():
         # Unreal would garble any byte beyond ASCII.
@@ -68,7 +96,8 @@ def _parse(text: str) -> ET.Element:
     return root
 
 
-def _number(road: ET.Element, element: ET.Element, name: str, default: str | None = None) -> float:
+def _read_number(road: ET.Element, element: ET.Element, name: str, default: str | None = None) -> float:
+    """An attribute of an element of `road`, which must be a finite number."""
     raw = element.get(name, default)
     try:
         value = float(raw or "")
@@ -80,50 +109,53 @@ def _number(road: ET.Element, element: ET.Element, name: str, default: str | Non
     return value
 
 
-def _check_road(road: ET.Element) -> int:
-    """Returns how many lanes the road has."""
+def _side_lanes(road: ET.Element) -> list[ET.Element]:
+    """All of a road's lanes but the centre lane, which has no width."""
+    return road.findall("lanes/laneSection/left/lane") + road.findall("lanes/laneSection/right/lane")
+
+
+def _check_road(road: ET.Element) -> None:
     name = f"road {road.get('id')}"
-    lanes = road.findall("lanes/laneSection/left/lane") + road.findall("lanes/laneSection/right/lane")
-    if not lanes:
-        return 0
-    if _number(road, road, "length") <= 0:
+    if _read_number(road, road, "length") <= 0:
         raise CarlaRLError(f"{name} has a length of {road.get('length')}")
     if road.find("planView/geometry") is None:
         raise CarlaRLError(f"{name} has lanes but no <planView> geometry")
     for geometry in road.iterfind("planView/geometry"):
         for key in ("s", "x", "y", "hdg", "length"):
-            _number(road, geometry, key)
-        shape = next((child for child in geometry if child.tag in _SHAPES), None)
+            _read_number(road, geometry, key)
+        shape = next((child for child in geometry if child.tag in _SHAPE_ATTRIBUTES), None)
         if shape is None:
-            raise CarlaRLError(f"{name} has a <geometry> that is none of {', '.join(_SHAPES)}")
-        for key in _SHAPES[shape.tag]:
-            _number(road, shape, key)
+            raise CarlaRLError(f"{name} has a <geometry> that is none of {', '.join(_SHAPE_ATTRIBUTES)}")
+        for key in _SHAPE_ATTRIBUTES[shape.tag]:
+            _read_number(road, shape, key)
     for section in road.iterfind("lanes/laneSection"):
-        _number(road, section, "s")
-    for lane in lanes:
-        _number(road, lane, "id")
+        _read_number(road, section, "s")
+    for lane in _side_lanes(road):
+        _read_number(road, lane, "id")
         if lane.find("width") is None and lane.get("type") == "driving":
             raise CarlaRLError(f"lane {lane.get('id')} of {name} has no <width> (CARLA does not read <border>)")
     for tag in ("width", "laneOffset", "elevation", "roadMark"):
         for record in road.iter(tag):
             for key in ("s", "sOffset", "a", "b", "c", "d"):
-                _number(road, record, key, "0")
-    return len(lanes)
+                _read_number(road, record, key, "0")
 
 
 def _check_size(root: ET.Element) -> None:
-    metres = sum(
-        float(road.attrib["length"]) * max(len(section.findall("*/lane")) for section in road.iter("laneSection"))
-        for road in root.findall("road")
-    )
+    metres = 0.0
+    for road in root.findall("road"):
+        lane_count = max(len(section.findall("*/lane")) for section in road.iter("laneSection"))
+        metres += float(road.attrib["length"]) * lane_count
     if metres > MAX_LANE_METRES:
         raise CarlaRLError(
             f"it has {metres / 1000:,.0f} km of lanes, and the limit is {MAX_LANE_METRES // 1000:,} km; cut out a part"
         )
 
 
-def _mend_junctions(root: ET.Element) -> None:
-    """Drops direct connections, which CARLA cannot read. Lanes that meet are joined later by their geometry."""
+def _drop_direct_connections(root: ET.Element) -> None:
+    """Drops direct connections, which CARLA cannot read, and checks the others.
+
+    Lanes that meet are joined later by their geometry.
+    """
     roads = {road.get("id") for road in root.findall("road")}
     for junction in root.findall("junction"):
         for connection in junction.findall("connection"):
@@ -137,42 +169,44 @@ def _mend_junctions(root: ET.Element) -> None:
                     )
 
 
-def _mend_ids(root: ET.Element) -> None:
+def _renumber_ids(root: ET.Element) -> None:
     """OpenDRIVE allows any text as an id, and CARLA reads all but small numbers as the same one."""
-    references = {
-        "road": [("junction/connection", "incomingRoad"), ("junction/connection", "connectingRoad")],
-        "junction": [("road", "junction")],
-    }
-    for kind, attributes in references.items():
+    for kind, attributes in _ID_ATTRIBUTES.items():
         ids = [element.get("id", "") for element in root.findall(kind)]
-        if repeated := [name for name, count in collections.Counter(ids).items() if count > 1]:
+        repeated = [name for name, count in collections.Counter(ids).items() if count > 1]
+        if repeated:
             raise CarlaRLError(f"{kind} {repeated[0]} appears twice")
         if all(re.fullmatch(r"0|[1-9][0-9]{0,8}", name) for name in ids):
             continue
         numbers = {name: str(number) for number, name in enumerate(ids, 1)}
         for element in root.findall(kind):
             element.set(ORIGINAL_ID, element.get("id", ""))
-        for path, key in [(kind, "id"), (f"road/link/*[@elementType='{kind}']", "elementId"), *attributes]:
+        for path, key in attributes:
             for element in root.iterfind(path):
                 element.set(key, numbers.get(element.get(key, ""), "-1"))
 
 
-def _mend_curve(geometry: ET.Element) -> None:
+def _repair_curve(geometry: ET.Element) -> None:
     """CARLA turns a spiral of constant curvature, and an arc of none, into NaN."""
     for shape in geometry:
-        if shape.tag == "spiral" and abs(float(shape.attrib["curvStart"]) - float(shape.attrib["curvEnd"])) < 1e-9:
-            shape.tag, shape.attrib = "arc", {"curvature": shape.attrib["curvStart"]}
-        if shape.tag == "arc" and abs(float(shape.attrib["curvature"])) < 1e-6:  # 32-bit floats blur wider arcs
+        if shape.tag == "spiral":
+            change = float(shape.attrib["curvStart"]) - float(shape.attrib["curvEnd"])
+            if abs(change) < MIN_CURVATURE_CHANGE:
+                shape.tag = "arc"
+                shape.attrib = {"curvature": shape.attrib["curvStart"]}
+        if shape.tag == "arc" and abs(float(shape.attrib["curvature"])) < MIN_CURVATURE:
             shape.tag = "line"
             shape.attrib = {}
 
 
 def _move_near_origin(root: ET.Element) -> tuple[float, float]:
+    """Centres a map with large coordinates, by whole kilometres. Returns the x and y that were subtracted."""
     geometries = root.findall("road/planView/geometry")
     origin = []
     for axis in "xy":
         values = [float(geometry.attrib[axis]) for geometry in geometries]
-        shift = round((min(values) + max(values)) / 2, -3) if max(map(abs, values)) > FAR else 0.0
+        is_far = max(map(abs, values)) > MAX_COORDINATE
+        shift = round((min(values) + max(values)) / 2, -3) if is_far else 0.0
         if shift:
             for geometry, value in zip(geometries, values, strict=True):
                 geometry.set(axis, repr(value - shift))

@@ -21,7 +21,7 @@ class RouteRule(Settings):
     junctions: Literal["ahead", "any"] = setting("ahead", "At junctions, go as straight as possible or take any way")
 
     @pydantic.model_validator(mode="after")
-    def _ordered(self) -> RouteRule:
+    def _check_lengths(self) -> RouteRule:
         if self.min_length > self.max_length:
             raise ValueError(f"min_length ({self.min_length:g}) is above max_length ({self.max_length:g}); raise that")
         return self

@@ -24,18 +24,22 @@ LEVEL_GAP = 3.0
 
 
 class Surface(enum.IntEnum):
+    """What a lane is for."""
+
     DRIVING = 0
     PAVED = 1  # shoulders, parking and the like: road that no route uses
     SIDEWALK = 2
 
 
 class Signal(enum.IntEnum):
+    """What stops the traffic at a stop line."""
+
     LIGHT = 0
     STOP_SIGN = 1
 
 
 POINT = np.dtype([(name, "f8") for name in ("x", "y", "z", "yaw", "width", "s")])
-"""A point of a lane's centre line. Points run in the direction of travel, `s` from 0; yaw has no jumps."""
+"""A point of a lane's centre line. Points run in the direction of travel, `s` from 0; yaw is unwrapped."""
 
 LANE = np.dtype(
     [(name, "i4") for name in ("road", "section", "id", "junction", "surface", "first", "end")] + [("length", "f8")]
@@ -49,11 +53,13 @@ STOP_LINE = np.dtype(
     [("lane", "i4"), ("kind", "i4"), ("signal", "S32"), *POINT.descr, ("group", "i4"), ("phase", "i4")]
 )
 """Where a signal, named by its OpenDRIVE id, stops the traffic of one lane. The lights of a `group` take turns, by
-rising `phase` from 0; both are -1 for a sign."""
+increasing `phase` from 0; both are -1 for a sign."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Town:
+    """A compiled road network. Elsewhere, a lane is an index of `lanes`, and a piece an index of `points`."""
+
     name: str
     digest: str  # identifies the OpenDRIVE text
     lanes: np.ndarray  # LANE
@@ -63,6 +69,7 @@ class Town:
     stop_lines: np.ndarray  # STOP_LINE
 
     def centre_line(self, lane: int) -> np.ndarray:
+        """A lane's POINTs, as a view."""
         return self.points[self.lanes["first"][lane] : self.lanes["end"][lane]]
 
     @functools.cached_property
@@ -72,10 +79,10 @@ class Town:
     @functools.cached_property
     def successors(self) -> list[list[int]]:
         """The lane graph: for each lane, those that it leads into."""
-        following: list[list[int]] = [[] for _ in self.lanes]
+        successors: list[list[int]] = [[] for _ in self.lanes]
         for lane, successor in self.links.tolist():
-            following[lane].append(successor)
-        return following
+            successors[lane].append(successor)
+        return successors
 
     @functools.cached_property
     def lane_of_point(self) -> np.ndarray:
@@ -84,7 +91,9 @@ class Town:
     def pieces(self, *surfaces: Surface) -> np.ndarray:
         """The indices `i` for which points `i` and `i + 1` bound a piece of lane with one of these surfaces."""
         lane = self.lane_of_point
-        return np.flatnonzero((lane[:-1] == lane[1:]) & np.isin(self.lanes["surface"][lane[:-1]], surfaces))
+        same_lane = lane[:-1] == lane[1:]
+        has_surface = np.isin(self.lanes["surface"][lane[:-1]], surfaces)
+        return np.flatnonzero(same_lane & has_surface)
 
     def outlines(self, pieces: np.ndarray, margin: float = 0.0) -> np.ndarray:
         """The four corners of each piece, (n, 4, 2), grown by `margin` on every side."""
@@ -96,9 +105,9 @@ class Town:
             right = across * (point["width"] / 2 + margin)
             cos = np.cos(point["yaw"])
             sin = np.sin(point["yaw"])
-            corners.append(
-                np.stack([point["x"] + ahead * cos - right * sin, point["y"] + ahead * sin + right * cos], 1)
-            )
+            x = point["x"] + ahead * cos - right * sin
+            y = point["y"] + ahead * sin + right * cos
+            corners.append(np.stack([x, y], 1))
         return np.stack(corners, 1)
 
     def project(
@@ -120,6 +129,7 @@ class Town:
         return Grid(self.outlines(pieces), reach=1.0, cell=4.0, ids=pieces)
 
     def as_bytes(self) -> bytes:
+        """The npz file that `load` reads."""
         buffer = io.BytesIO()
         arrays = {field.name: getattr(self, field.name) for field in dataclasses.fields(self) if field.name != "name"}
         np.savez_compressed(buffer, format=FORMAT, **arrays)

@@ -18,11 +18,11 @@ pytest.importorskip("carla")
 ONE_WAY = section(lane(-1))
 
 
-def starts(path, count=40, **options):
+def reset_straight(path, count=40, **options):
     return gym.make_vec("CarlaRL/Straight-v0", count, town=path, mode="eval", **options).reset(seed=0)
 
 
-def is_driven(path, task="Straight"):
+def expert_drives(path, task="Straight"):
     result = support.expert_scores(task, path, 20)
     return result["success_rate"] == 1 and result["lateral_error"] < 0.05
 
@@ -30,18 +30,18 @@ def is_driven(path, task="Straight"):
 @pytest.mark.parametrize(("rule", "side"), [("RHT", 1), ("LHT", -1)])
 def test_cars_keep_to_their_side_and_stop_short_of_dead_ends(rule, side, tmp_path):
     path = write(tmp_path, road(extra=f'rule="{rule}"'))
-    _, info = starts(path)
+    _, info = reset_straight(path)
     eastwards = np.cos(info["yaw"]) > 0
     assert 0 < eastwards.sum() < len(eastwards)
     assert np.array_equal(np.sign(info["y"]), np.where(eastwards, side, -side))  # CARLA's y grows to the right
     for route in routes.by_rule(catalog.load(path), RouteRule(shape="straight", min_length=150)):
-        assert route.length <= 300 - routes.MARGIN
-    assert is_driven(path)
+        assert route.length <= 300 - routes.END_MARGIN
+    assert expert_drives(path)
 
 
 def test_one_way_road_is_driven_one_way(tmp_path):
     path = write(tmp_path, road(lanes=section(lane(-1), lane(-2))))
-    _, info = starts(path)
+    _, info = reset_straight(path)
     assert (np.cos(info["yaw"]) > 0.99).all()
     assert set(np.floor(info["y"] / 3.5)) == {0, 1}
 
@@ -61,8 +61,8 @@ def test_a_lane_that_appears_and_merges_is_used_only_where_the_car_fits(tmp_path
     for route in found:
         assert route.points["width"].min() >= graph.NARROWEST
         assert np.abs(np.diff(route.points["y"])).max() < 0.03
-    assert is_driven(path)
-    assert is_driven(path, "Lane")
+    assert expert_drives(path)
+    assert expert_drives(path, "Lane")
 
 
 def test_direct_junction_leads_to_both_roads(tmp_path):
@@ -85,40 +85,46 @@ def test_direct_junction_leads_to_both_roads(tmp_path):
     loaded = catalog.load(path)
     named = [(lane["road"], lane["id"]) for lane in loaded.lanes]
     assert {(named[a], named[b]) for a, b in loaded.links} == {((1, -1), (2, -1)), ((1, -2), (3, -1))}
-    assert is_driven(path)
-    assert is_driven(path, "Curve")
+    assert expert_drives(path)
+    assert expert_drives(path, "Curve")
 
 
 @pytest.mark.parametrize("gap", [0.004, 0.2, -0.1])
 def test_rounding_gaps_are_crossed_without_a_hole_in_the_view(gap, tmp_path):
     path = write(tmp_path, road(1, length=100, lanes=ONE_WAY), road(2, x=100 + gap, y=0.01, length=100, lanes=ONE_WAY))
     assert catalog.load(path).links.tolist() == [[0, 1]]
-    assert is_driven(path)
+    assert expert_drives(path)
     if gap < 0.1:
-        observation, _ = starts(path, 200, spawn={"max_offset": 0, "max_heading": 0}, routes={"min_length": 90})
+        observation, _ = reset_straight(path, 200, spawn={"max_offset": 0, "max_heading": 0}, routes={"min_length": 90})
         assert observation["bev"][:, 0, :50, 32].all()
 
 
 def test_a_bridge_is_neither_seen_from_below_nor_driven_onto(tmp_path):
     below = road(1, lanes=ONE_WAY)
-    bridge, level = (road(2, x=150, y=-50, heading=math.pi / 2, length=100, z=z) for z in (6, 0))
+    bridge = road(2, x=150, y=-50, heading=math.pi / 2, length=100, z=6)
+    level = road(2, x=150, y=-50, heading=math.pi / 2, length=100, z=0)
     views = {
-        name: starts(write(tmp_path, *roads, name=name), 200, routes={"min_length": 120})[0]["bev"]
+        name: reset_straight(write(tmp_path, *roads, name=name), 200, routes={"min_length": 120})[0]["bev"]
         for name, roads in {"alone": [below], "bridged": [below, bridge], "crossed": [below, level]}.items()
     }
     assert np.array_equal(views["alone"], views["bridged"])
     assert not np.array_equal(views["alone"], views["crossed"])
     env = gym.make("CarlaRL/Straight-v0", town=tmp_path / "bridged.xodr", mode="eval")
     heights = []
-    support.drive(env, lambda _: heights.append(env.unwrapped.core.state.scene.ego["z"][0]) or support.Expert(env)(), 0)
+
+    def record_height_and_drive(_):
+        heights.append(env.unwrapped.core.state.scene.ego["z"][0])
+        return support.Expert(env)()
+
+    support.drive(env, record_height_and_drive, 0)
     assert set(heights) == {0}
 
 
 def test_a_steep_road_is_seen_to_the_top_of_the_view(tmp_path):
     path = write(tmp_path, road(slope=0.15))
-    observation, _ = starts(path, spawn={"max_heading": 0})
+    observation, _ = reset_straight(path, spawn={"max_heading": 0})
     assert observation["bev"][:, 0, 0, 32].all()
-    assert is_driven(path)
+    assert expert_drives(path)
 
 
 @pytest.mark.parametrize(
@@ -135,7 +141,7 @@ def test_curves_that_carla_turns_into_nan(shape, curvature, tmp_path):
     line = catalog.load(path).centre_line(0)
     assert line["yaw"][-1] - line["yaw"][0] == pytest.approx(-600 * curvature, abs=1e-3)
     assert line["s"][-1] == pytest.approx(600 * (1 + 1.75 * curvature), abs=0.05)
-    assert is_driven(path, "Lane")
+    assert expert_drives(path, "Lane")
 
 
 def test_survey_coordinates_keep_their_precision(tmp_path):
@@ -145,7 +151,7 @@ def test_survey_coordinates_keep_their_precision(tmp_path):
     b = catalog.load(far).points
     assert np.allclose(b["x"] - 455_000, a["x"], atol=1e-3, rtol=0)
     assert np.allclose(b["y"] + 5_297_000, a["y"], atol=1e-3, rtol=0)
-    assert is_driven(far)
+    assert expert_drives(far)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "latin-1"])
@@ -163,11 +169,13 @@ def test_memory_follows_the_length_of_road_and_not_its_extent(tmp_path):
         path = write(tmp_path, road(1), road(2, x=apart, y=apart), name=str(apart))
         catalog.load(path)
         tracemalloc.start()
-        starts(path, 1)
-        return tracemalloc.get_traced_memory()[1], tracemalloc.stop()
+        reset_straight(path, 1)
+        _, peak_bytes = tracemalloc.get_traced_memory()
+        tracemalloc.stop()
+        return peak_bytes
 
     peak(50)  # pays for what is loaded once
-    assert peak(15_000)[0] < 1.2 * peak(100)[0]
+    assert peak(15_000) < 1.2 * peak(100)
 
 
 JUNCTION = '<junction id="4"><connection id="0" incomingRoad="7" connectingRoad="8" contactPoint="start"/></junction>'
@@ -199,10 +207,10 @@ BROKEN = {
 @pytest.mark.parametrize(("text", "reason"), BROKEN.items(), ids=range(len(BROKEN)))
 def test_a_bad_map_is_refused_with_its_reason(text, reason, tmp_path):
     (tmp_path / "bad.xodr").write_text(text)
-    with pytest.raises(CarlaRLError) as refusal:
-        starts(tmp_path / "bad.xodr")
-    assert reason in str(refusal.value)
-    assert "bad" in str(refusal.value)
+    with pytest.raises(CarlaRLError) as raised:
+        reset_straight(tmp_path / "bad.xodr")
+    assert reason in str(raised.value)
+    assert "bad" in str(raised.value)
 
 
 def test_roads_may_be_named_by_words(tmp_path):

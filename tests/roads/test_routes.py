@@ -1,3 +1,5 @@
+"""The route planner, and where a car is on its route."""
+
 import itertools
 import math
 
@@ -39,7 +41,7 @@ def test_routes_obey_their_rule_and_follow_the_lane_graph(town, rule):
         assert np.abs(np.hypot(np.diff(points["x"]), np.diff(points["y"])) - SPACING).max() < 0.02
         assert np.cos(np.arctan2(np.diff(points["y"]), np.diff(points["x"])) - points["yaw"][1:]).min() > 0.99
         assert math.degrees(np.abs(np.diff(points["yaw"])).sum()) >= rule.min_turn
-        assert rule.shape != "straight" or np.ptp(points["yaw"]) <= routes.STRAIGHT
+        assert rule.shape != "straight" or np.ptp(points["yaw"]) <= routes.MAX_STRAIGHT_SPREAD
         lanes = points["lane"].tolist()
         assert {(a, b) for a, b in itertools.pairwise(lanes) if a != b} <= links
 
@@ -52,8 +54,8 @@ def test_the_route_between_two_poses_is_no_longer_than_any_other(town, number):
     last = known.points[known.bounds[index] + 500]
     route = routes.between(town, pose(first), pose(last))
     assert route.length <= 500 * SPACING + 1
-    for found, wanted in ((route.points[0], first), (route.points[round(route.length / SPACING)], last)):
-        assert math.dist(pose(found)[:2], pose(wanted)[:2]) < SPACING
+    for found, expected in ((route.points[0], first), (route.points[round(route.length / SPACING)], last)):
+        assert math.dist(pose(found)[:2], pose(expected)[:2]) < SPACING
 
 
 def test_poses_that_make_no_route_are_explained():
@@ -75,7 +77,7 @@ def test_poses_that_make_no_route_are_explained():
         ("Lane", "Town05"),
     ],
 )
-def test_the_ancestors_routes_run_from_their_starts_to_their_goals(task, town, real_map):
+def test_listed_routes_run_from_their_starts_to_their_goals(task, town, real_map):
     task = load_task(task)
     route_set = route_set_for(task, catalog.load(real_map(town)))
     listed = [each for each in task.listed_routes if each.town == town]
@@ -89,10 +91,10 @@ def test_the_ancestors_routes_run_from_their_starts_to_their_goals(task, town, r
 @given(towns, st.lists(st.floats(0, 0.999), min_size=5, max_size=5))
 def test_a_car_is_located_where_it_was_put(town, draws):
     route_set = route_set_for(load_task("Long"), town)
-    frenet, starts = route_set.draw_starts(np.array([draws]), evaluating=False)
+    frenet, reset_straight = route_set.draw_starts(np.array([draws]), evaluating=False)
     bodies = np.zeros((1, 1), BODY)
     for field in ("x", "y", "yaw"):
-        bodies[field] = starts[field]
+        bodies[field] = reset_straight[field]
     frenet["index"] = np.maximum(frenet["index"] - 6, frenet["first"])
     route_set.locate(frenet, bodies)
     assert frenet["s"][0] == pytest.approx(draws[1] * (frenet["goal"][0] - 5), abs=0.02)

@@ -1,3 +1,5 @@
+"""The shipped towns, real maps, the catalog and the spatial index."""
+
 import json
 import math
 import runpy
@@ -16,11 +18,11 @@ from carla_rl.roads import catalog, opendrive
 from carla_rl.roads.grid import Grid
 from carla_rl.roads.town import Town
 
-OURS = ["Grid", "Ring", "Roundabout", "Village"]
+SHIPPED = ["Grid", "Ring", "Roundabout", "Village"]
 REAL = ["Town01", "Town02", "Town03", "Town05", "Town10HD", "e6mini-lht", "fabriksgatan_traffic_lights"]
 
 
-@pytest.mark.parametrize("name", OURS)
+@pytest.mark.parametrize("name", SHIPPED)
 def test_shipped_town_is_what_its_source_compiles_to(name, tmp_path):
     pytest.importorskip("carla")
     catalog.compile_to(tmp_path / "fresh.npz", catalog.read(catalog.find(name)), name)
@@ -32,21 +34,21 @@ def test_shipped_town_is_what_its_source_compiles_to(name, tmp_path):
     assert len(fresh.stop_lines) == len(shipped.stop_lines)
 
 
-def test_our_towns_are_what_the_script_authors():
-    for author in runpy.run_path(str(support.ROOT / "tools" / "make_towns.py"))["TOWNS"]:
-        network = author()
-        assert opendrive.digest(network.text()) == catalog.load(network.name).digest
+def test_shipped_towns_are_what_the_script_builds():
+    for build in runpy.run_path(str(support.ROOT / "tools" / "make_towns.py"))["TOWNS"]:
+        builder = build()
+        assert opendrive.digest(builder.text()) == catalog.load(builder.name).digest
 
 
-@pytest.mark.parametrize("name", OURS)
-def test_our_lanes_are_3_to_4_m_wide_and_join_up(name):
+@pytest.mark.parametrize("name", SHIPPED)
+def test_shipped_lanes_are_3_to_4_m_wide_and_join_up(name):
     town = catalog.load(name)
     for lane in town.driving_lanes:
         line = town.centre_line(lane)
         assert 2.999 < line["width"].min() <= line["width"].max() < 4.001
         assert town.successors[lane]
-        for following in town.successors[lane]:
-            start = town.centre_line(following)[0]
+        for successor in town.successors[lane]:
+            start = town.centre_line(successor)[0]
             assert math.hypot(start["x"] - line["x"][-1], start["y"] - line["y"][-1]) < 0.02
             assert math.cos(start["yaw"] - line["yaw"][-1]) > 0.999
 
@@ -100,7 +102,12 @@ def test_a_map_is_compiled_once_and_again_if_the_cache_is_damaged(tmp_path, monk
     path = xodr.write(tmp_path, xodr.road(length=271))
     compiled = []
     compile_to = catalog.compile_to
-    monkeypatch.setattr(catalog, "compile_to", lambda *arguments: (compiled.append(1), compile_to(*arguments)))
+
+    def counting_compile_to(*arguments):
+        compiled.append(arguments)
+        compile_to(*arguments)
+
+    monkeypatch.setattr(catalog, "compile_to", counting_compile_to)
 
     def load():
         catalog.from_text.cache_clear()
@@ -118,7 +125,7 @@ coordinate = st.floats(-300, 300)
 
 
 @given(st.lists(st.tuples(coordinate, coordinate), min_size=1, max_size=30), st.floats(0, 2 * math.pi), st.floats(0, 1))
-def test_grid_finds_every_shape_within_reach(centres, angle, share):
+def test_grid_finds_every_shape_within_reach(centres, angle, fraction):
     corners = np.array(centres)[:, None] + [(-3, -1), (3, -1), (3, 1), (-3, 1)]
     grid = Grid(corners, reach=20, cell=8)
 
@@ -127,5 +134,5 @@ def test_grid_finds_every_shape_within_reach(centres, angle, share):
         return grid.items[start:end]
 
     for shape, (x, y) in enumerate(corners[:, 2]):
-        assert shape in at(x + 20 * share * math.cos(angle), y + 20 * share * math.sin(angle))
+        assert shape in at(x + 20 * fraction * math.cos(angle), y + 20 * fraction * math.sin(angle))
     assert len(at(400, 400)) == 0

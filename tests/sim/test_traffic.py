@@ -15,7 +15,7 @@ from carla_rl.roads import catalog
 from carla_rl.sim import vehicle
 from carla_rl.sim.scene import Kind, Light
 from carla_rl.sim.traffic import car_following, rules
-from carla_rl.sim.traffic.lights import Cycle
+from carla_rl.sim.traffic.lights import LightCycle
 from carla_rl.sim.traffic.settings import TrafficConfig
 
 FAULTS = ("car_collisions", "walker_collisions", "signals_run", "jams")
@@ -27,22 +27,21 @@ def shows(observation, channel):
 
 @pytest.mark.parametrize("town", ["Grid", "Ring", "Roundabout", "Village", "Town10HD"])
 def test_traffic_flows_without_collisions_or_jams(town, real_map):
-    result = census(
-        real_map(town) if "Town" in town else town, TrafficConfig(vehicles=50, walkers=100, signals=True), 300
-    )
+    name_or_path = real_map(town) if "Town" in town else town
+    result = census(name_or_path, TrafficConfig(vehicles=50, walkers=100, signals=True), 300)
     assert [result[fault] for fault in FAULTS] == [0] * 4
     assert result["cars"] == 50
     assert result["km"] > 50 * 300 * 1.5 / 1000
 
 
-def test_the_census_sees_what_goes_wrong(monkeypatch):
+def test_the_benchmark_counts_collisions_and_jams(monkeypatch):
     settings = TrafficConfig(density="dense", signals=True, crossing_every=20)
     with monkeypatch.context() as patch:
-        patch.setattr(car_following, "scan", lambda worlds, bodies, cars, *_: cars["limit"].fill(np.inf))
+        patch.setattr(car_following, "limit_speeds", lambda worlds, bodies, cars, *_: cars["limit"].fill(np.inf))
         patch.setattr(rules, "obey", lambda *_: None)
-        blind = census("Grid", settings, 90)
-    assert min(blind["car_collisions"], blind["walker_collisions"]) > 0
-    monkeypatch.setattr(Cycle, "states", lambda self, clock: np.zeros((1, len(self._group)), np.int8))
+        unguarded = census("Grid", settings, 90)
+    assert min(unguarded["car_collisions"], unguarded["walker_collisions"]) > 0
+    monkeypatch.setattr(LightCycle, "states", lambda self, clock: np.zeros((1, len(self._line_groups)), np.int8))
     assert census("Grid", TrafficConfig(vehicles=10, signals=True), 300)["jammed_at_end"] == 10
 
 
@@ -62,7 +61,7 @@ def test_drivers_differ_in_speed_and_gap_and_queue_behind_the_ego():
     assert np.ptp(cars["speed"][cars["clearance"] > 40]) > 1
 
 
-def test_walkers_keep_to_the_pavements_unless_they_cross():
+def test_walkers_keep_to_the_sidewalks_unless_they_cross():
     for every, crossing in ((1e9, False), (20, True)):
         world = Unattended("Grid", TrafficConfig(walkers=40, crossing_every=every), 0)
         town = world.simulator.town
@@ -89,7 +88,7 @@ def test_lights_take_turns_with_or_without_controllers(controllers, tmp_path):
         (tmp_path / "bare.xodr").write_text(text.replace("<controller", "<unused").replace("</controller", "</unused"))
         town = catalog.load(tmp_path / "bare.xodr")
     lines = town.stop_lines
-    states = Cycle(town, 1200, 10).states(np.arange(1200) / 10)
+    states = LightCycle(town, 1200, 10).states(np.arange(1200) / 10)
     assert len(set(lines["group"])) == 8
     assert all(set(column) == {Light.RED, Light.YELLOW, Light.GREEN} for column in states.T)
     together = (states != Light.RED).T.astype(int) @ (states != Light.RED) > 0
@@ -101,13 +100,13 @@ def test_lights_take_turns_with_or_without_controllers(controllers, tmp_path):
 
 def test_waiting_at_a_red_light_is_not_blocked_and_running_it_ends_the_episode():
     env = gym.make("CarlaRL/Navigate-v0", town="Grid", mode="eval")
-    seen, _, infos = support.drive(env, Expert(env), 0)
+    observations, _, infos = support.drive(env, Expert(env), 0)
     standing = [step for step, info in enumerate(infos) if step > 50 and info["speed"] < 0.1]
     assert len(standing) > 50
     assert infos[-1]["is_success"]
-    assert shows(seen[standing[0]], "red") or shows(seen[standing[0]], "yellow")
+    assert shows(observations[standing[0]], "red") or shows(observations[standing[0]], "yellow")
     assert infos[standing[0]]["target_speed"] < 0.5
-    assert {float(each["state"][7]) for each in seen} == {float(np.float32(0.8))}
+    assert {float(each["state"][7]) for each in observations} == {float(np.float32(0.8))}
     last = support.drive(env, Heedless(env), 0)[2][-1]
     assert (last["ending"], last["terminated"], last["reward_terms"]["failure"]) == ("red_light", True, -10)
     assert support.drive(env, lambda _: (-1, 0), 0)[2][-1]["ending"] == "blocked"
@@ -118,10 +117,15 @@ def test_a_stop_sign_is_drawn_obeyed_and_scored(tmp_path):
     path = xodr.write(tmp_path, xodr.road(length=400, signals=xodr.stop_sign(200)))
     route = [{"town": "map", "start": (100, 1.75, 0), "goal": (300, 1.75, 0)}]
     env = gym.make("CarlaRL/Navigate-v0", town=path, listed_routes=route, mode="eval")
-    seen, _, infos = support.drive(env, Expert(env), 0)
+    observations, _, infos = support.drive(env, Expert(env), 0)
     halt = next(step for step, info in enumerate(infos) if info["x"] > 150 and info["speed"] < 0.1)
     assert 192 < infos[halt]["x"] < 197.6
-    assert [shows(seen[halt + shift], colour) for shift in (-5, 5) for colour in ("red", "green")] == [1, 0, 0, 1]
+    assert [shows(observations[halt + shift], colour) for shift in (-5, 5) for colour in ("red", "green")] == [
+        1,
+        0,
+        0,
+        1,
+    ]
     assert infos[-1]["is_success"]
     assert support.drive(env, Heedless(env), 0)[2][-1]["ending"] == "red_light"
 
@@ -136,24 +140,25 @@ def test_a_stop_sign_is_drawn_obeyed_and_scored(tmp_path):
 def test_the_leader_brakes_to_a_stop_and_is_seen():
     env = gym.make("CarlaRL/Follow-v0", mode="eval")
     for seed in range(3):
-        seen, _, infos = support.drive(env, Expert(env), seed)
+        observations, _, infos = support.drive(env, Expert(env), seed)
         slowest = min(range(30, len(infos)), key=lambda step: infos[step]["speed"])
         assert infos[slowest]["speed"] < 1
-        assert shows(seen[slowest], "vehicles")
+        assert shows(observations[slowest], "vehicles")
         assert infos[-1]["is_success"]
 
 
 @pytest.mark.parametrize(
-    ("task", "most"), [("Follow", 0.2), ("Junction", 0.7), ("Roundabout", 0.95), ("Navigate", 0.4), ("Town", 0.4)]
+    ("task", "max_success_rate"),
+    [("Follow", 0.2), ("Junction", 0.7), ("Roundabout", 0.95), ("Navigate", 0.4), ("Town", 0.4)],
 )
-def test_the_expert_gets_through_where_a_heedless_driver_does_not(task, most):
+def test_the_expert_gets_through_where_a_driver_that_ignores_hazards_does_not(task, max_success_rate):
     town = {"Follow": "Ring", "Roundabout": "Roundabout"}.get(task, "Grid")
     assert support.expert_scores(task, town, 20)["success_rate"] == 1
-    assert support.expert_scores(task, town, 40, driver=Heedless)["success_rate"] <= most
+    assert support.expert_scores(task, town, 40, driver=Heedless)["success_rate"] <= max_success_rate
 
 
-def at_speed(wanted):
-    """Steers like the expert, at the speed that `wanted` makes of the situation."""
+def driver_at_speed(target_speed):
+    """Steers like the expert, at the speed that `target_speed` gives for the environment's state."""
 
     def make_driver(env):
         expert = Expert(env)
@@ -162,9 +167,9 @@ def at_speed(wanted):
         def drive(_):
             speed = state.frenet["speed"]
             actions = expert()
-            actions[:, 0] = vehicle.pedal_to_follow(
-                (wanted(state) - speed) / 0.3, speed, wanted(state), 0 * speed
-            ).clip(-1, 1)
+            target = target_speed(state)
+            pedal = vehicle.pedal_to_follow((target - speed) / 0.3, speed, target, np.zeros_like(speed))
+            actions[:, 0] = pedal.clip(-1, 1)
             return actions
 
         return drive
@@ -174,52 +179,56 @@ def at_speed(wanted):
 
 @pytest.mark.parametrize(("task", "town"), [("Junction", "Grid"), ("Roundabout", "Roundabout")])
 def test_creeping_through_blindly_is_no_success(task, town):
-    creeping = at_speed(lambda state: np.full(len(state.frenet), 2.0))
+    creeping = driver_at_speed(lambda state: np.full(len(state.frenet), 2.0))
     assert support.expert_scores(task, town, 30, driver=creeping)["success_rate"] < 0.2
 
 
 def test_keeping_a_long_gap_is_no_failure():
-    careful = at_speed(lambda state: ((state.clearance - 4) / 2).clip(0, 10))
+    careful = driver_at_speed(lambda state: ((state.clearance - 4) / 2).clip(0, 10))
     assert support.expert_scores("Follow", "Ring", 30, driver=careful)["success_rate"] == 1
 
 
-def test_an_ego_that_lingers_before_a_junction_holds_nobody_up():
+def test_an_ego_that_waits_before_a_junction_holds_nobody_up():
     envs = gym.make_vec("CarlaRL/Junction-v0", 30, mode="eval", obs="vector", endings={"blocked_seconds": 99})
     envs.reset(seed=0)
-    driver = at_speed(lambda state: 4.0 * (state.frenet["s"] < 28))(envs)
+    driver = driver_at_speed(lambda state: 4.0 * (state.frenet["s"] < 28))(envs)
     waits = []
     for _ in range(350):
         envs.step(driver(None))
-        waits.append(envs.unwrapped.core.traffic.cars["waited"][:, 1:].max())
+        waits.append(envs.unwrapped.core.traffic.cars["wait_time"][:, 1:].max())
     assert max(waits) < 25
     assert (np.array(waits[-50:]) < 10).all()
 
 
-def test_a_wreck_is_cleared_away():
+def test_a_stuck_car_respawns():
     world = Unattended("Ring", TrafficConfig(vehicles=3), 0)
-    wreck = world.scene.bodies[0, 1].copy()
+    stuck_body = world.scene.bodies[0, 1].copy()
     for _ in range(152):
         world.simulator.motions["speed"][0, 1] = 0
-        world.simulator.scene.bodies[0, 1] = wreck
+        world.simulator.scene.bodies[0, 1] = stuck_body
         world.scene.bodies["vx"][0, 1] = world.scene.bodies["vy"][0, 1] = 0
         world.model.look(world.scene)
-        if changes := world.model.turnover(world.scene):
+        changes = world.model.turnover(world.scene)
+        if changes:
             break
     assert [slot for _, slot, start in changes if start["kind"]] == [1]
 
 
 def test_a_world_with_traffic_is_seeded_and_the_same_alone_or_in_a_batch():
     options = {"max_steps": 40, "traffic": {"vehicles": 80, "walkers": 60}}
-    native, separate = (gym.make_vec("CarlaRL/Town-v0", 3, mode, **options) for mode in (None, "sync"))
+    native = gym.make_vec("CarlaRL/Town-v0", 3, **options)
+    separate = gym.make_vec("CarlaRL/Town-v0", 3, "sync", **options)
     native.reset(seed=9)
     native.step(np.ones((3, 2)))
     assert data_equivalence(native.reset(seed=3)[0], separate.reset(seed=3)[0], exact=True)
     expert = Expert(native)
     channels = np.zeros(len(CHANNELS), bool)
     for _ in range(130):
-        ours, theirs = native.step(actions := expert()), separate.step(actions)
-        assert data_equivalence(ours, theirs, exact=True)
-        channels |= ours[0]["bev"].any((0, 2, 3))
+        actions = expert()
+        batched = native.step(actions)
+        separately = separate.step(actions)
+        assert data_equivalence(batched, separately, exact=True)
+        channels |= batched[0]["bev"].any((0, 2, 3))
     assert channels[:7].all()
 
 

@@ -70,7 +70,7 @@ LINK = np.dtype(
 """Consecutive lanes with no fork or merge between them."""
 
 CONFLICT = np.dtype([("own_end", "f8"), ("other_end", "f8"), ("other_link", "i8")])
-"""Cars on a link and on `other_link` can touch, until either has passed the s at which its side of the conflict ends."""
+"""Cars on a link and on `other_link` can touch, until the first is past `own_end` or the second past `other_end`."""
 
 LINK_STOP_LINE = np.dtype([("s", "f8"), ("town_index", "i4"), ("sign", "i4")])
 """`town.stop_lines[town_index]`, `s` metres into a link. `sign` numbers its stop sign, or is -1 for a light."""
@@ -312,7 +312,7 @@ def _priorities(
 ) -> np.ndarray:
     """Ranks the links by right of way.
 
-    Being in a roundabout counts most, then having no stop sign, going straight, leaving a through road, and being short.
+    A roundabout counts most, then having no stop sign, going straight, leaving a through road, and being short.
     """
     is_straight = [abs(points["yaw"][-1] - points["yaw"][0]) < MAX_STRAIGHT_TURN for points in link_waypoints]
     has_sign = [any(line.sign >= 0 for line in lines) for lines in stop_lines]

@@ -308,10 +308,11 @@ def _may_enter(
                 if car.wait_time < FORCE_SECONDS or other.speed > STANDSTILL_SPEED:
                     return False
             elif approach.is_expected and own.path_index >= car.reserved_links:
-                if _priority(other, other_link) > _priority(car, link):
-                    critical_gap = (conflict.own_end - own.s) / crossing_speed + start_delay + car.time_headway
-                    if other_to_zone / max(other.speed, ROLLING_SPEED) < critical_gap:
-                        return False
+                if _priority(other, other_link) <= _priority(car, link):
+                    continue
+                critical_gap = (conflict.own_end - own.s) / crossing_speed + start_delay + car.time_headway
+                if other_to_zone / max(other.speed, ROLLING_SPEED) < critical_gap:
+                    return False
     return True
 
 
