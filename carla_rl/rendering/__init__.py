@@ -1,1 +1,1 @@
-"""Pictures for people: towns and road users from above, charts, the live window and video encoding."""
+"""Rendering for people to watch: top-down images of towns, charts, the live window, and JPEG and video encoding."""

@@ -8,32 +8,40 @@ from collections.abc import Sequence
 import numpy as np
 
 QUALITY = 85
-_LENGTH = struct.Struct("<I")
+_LENGTH_PREFIX = struct.Struct("<I")
 
 
-def compress(picture: np.ndarray) -> bytes:
+def compress(image: np.ndarray) -> bytes:
+    """Encodes a uint8 RGB image, (height, width, 3)."""
     import cv2
 
-    return cv2.imencode(".jpg", picture[..., ::-1], [cv2.IMWRITE_JPEG_QUALITY, QUALITY])[1].tobytes()
+    bgr = image[..., ::-1]
+    _, encoded = cv2.imencode(".jpg", bgr, [cv2.IMWRITE_JPEG_QUALITY, QUALITY])
+    return encoded.tobytes()
 
 
 def expand(data: bytes) -> np.ndarray | None:
-    """RGB; None if it is damaged."""
+    """Decodes a JPEG to RGB, or to None if it is damaged."""
     import cv2
 
-    picture = cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_COLOR) if data else None
-    return None if picture is None else picture[..., ::-1]
+    if not data:
+        return None
+    bgr = cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_COLOR)
+    return None if bgr is None else bgr[..., ::-1]
 
 
 def join(images: Sequence[bytes]) -> bytes:
-    return b"".join(_LENGTH.pack(len(image)) + image for image in images)
+    """Concatenates JPEGs, each after its length."""
+    return b"".join(_LENGTH_PREFIX.pack(len(image)) + image for image in images)
 
 
 def split(data: bytes) -> list[bytes]:
+    """The reverse of `join`."""
     images = []
     offset = 0
-    while offset + _LENGTH.size <= len(data):
-        start = offset + _LENGTH.size
-        offset = start + _LENGTH.unpack_from(data, offset)[0]
+    while offset + _LENGTH_PREFIX.size <= len(data):
+        (length,) = _LENGTH_PREFIX.unpack_from(data, offset)
+        start = offset + _LENGTH_PREFIX.size
+        offset = start + length
         images.append(data[start:offset])
     return images

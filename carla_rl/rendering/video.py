@@ -14,25 +14,33 @@ from carla_rl.files import atomic
 from carla_rl.sim.scene import STEP
 
 CODEC = "libx264"
-RATE = round(1 / STEP)
-BT601, LIMITED_RANGE = 6, 1  # what OpenCV's conversion gives; untagged, players assume BT.709 at this size
+FRAME_RATE = round(1 / STEP)  # one frame for each environment step
+PIXEL_FORMAT = "yuv420p"
+
+# FFmpeg's codes for what OpenCV's conversion gives. Without these tags, players assume BT.709 at this size.
+COLORSPACE_BT601 = 6
+COLOR_RANGE_LIMITED = 1
 
 
 def encode(
-    path: Path, images: Iterable[np.ndarray], heartbeat: Callable[[], None] = lambda: None, rate: int = RATE
+    path: Path, images: Iterable[np.ndarray], heartbeat: Callable[[], None] = lambda: None, rate: int = FRAME_RATE
 ) -> None:
     """Writes RGB images of one size as MP4 with its index first, so that it plays while loading."""
     images = iter(images)
     first = next(images)
+    height, width = first.shape[:2]
     with atomic(path) as partial, av.open(str(partial.absolute()), "w", "mp4", {"movflags": "faststart"}) as container:
         stream = container.add_stream(CODEC, rate, {"preset": "veryfast", "crf": "21", "g": "20"})
         assert isinstance(stream, av.VideoStream)
-        stream.height, stream.width, stream.pix_fmt = *first.shape[:2], "yuv420p"
-        stream.codec_context.colorspace = BT601
-        stream.codec_context.color_range = LIMITED_RANGE
+        stream.height = height
+        stream.width = width
+        stream.pix_fmt = PIXEL_FORMAT
+        stream.codec_context.colorspace = COLORSPACE_BT601
+        stream.codec_context.color_range = COLOR_RANGE_LIMITED
         stream.codec_context.thread_count = 1  # the learner needs the other cores
         for image in itertools.chain([first], images):
             heartbeat()
             planes = cv2.cvtColor(image, cv2.COLOR_RGB2YUV_I420).astype(np.uint8, copy=False)
-            container.mux(stream.encode(av.VideoFrame.from_ndarray(planes, "yuv420p")))
-        container.mux(stream.encode())
+            frame = av.VideoFrame.from_ndarray(planes, PIXEL_FORMAT)
+            container.mux(stream.encode(frame))
+        container.mux(stream.encode())  # flushes the encoder

@@ -14,78 +14,106 @@ from carla_rl.rendering.town import Colour, dot, stroke
 
 Box = tuple[int, int, int, int]
 
-PANEL = (15, 20, 28)
-WELL = (25, 32, 43)
-RULE = (58, 68, 84)
+PANEL = (15, 20, 28)  # the background
+WELL = (25, 32, 43)  # the background of a chart or gauge
+RULE = (58, 68, 84)  # dividing lines
 TEXT = (236, 240, 245)
 MUTED = (142, 154, 172)
 GOOD = (74, 222, 128)
 BAD = (248, 113, 113)
+REFERENCE_LINE = (104, 116, 136)
+
+_LINE_HEIGHT = 1.3  # in font sizes
+
+# A chart's layout, in pixels
+_AXIS_WIDTH = 40
+_PADDING = 8
+_TITLE_HEIGHT = 21
+_TITLE_FONT_SIZE = 14
+_TICK_FONT_SIZE = 12
 
 
 @functools.lru_cache(maxsize=2048)
-def _lettering(words: str, size: int) -> np.ndarray:
-    """Coverage, (height, width, 1). Pillow's own font needs no files, and has no accents."""
-    plain = "".join(c for c in unicodedata.normalize("NFKD", words) if not unicodedata.combining(c))
+def _text_mask(string: str, size: int) -> np.ndarray:
+    """Alpha from 0 to 1, (height, width, 1). Pillow's own font needs no files, but has no accents."""
+    unaccented = "".join(char for char in unicodedata.normalize("NFKD", string) if not unicodedata.combining(char))
     font = ImageFont.load_default(size)
-    mask = Image.new("L", (int(font.getlength(plain)) + 2, int(size * 1.3)))
-    ImageDraw.Draw(mask).text((0, 0), plain, 255, font)
+    width = int(font.getlength(unaccented)) + 2
+    height = int(size * _LINE_HEIGHT)
+    mask = Image.new("L", (width, height))
+    ImageDraw.Draw(mask).text((0, 0), unaccented, 255, font)
     return np.asarray(mask, np.float32)[:, :, None] / 255
 
 
-def text(image: np.ndarray, x: int, y: int, words: str, size: int, colour: Colour = TEXT, align: float = 0.0) -> int:
-    """Writes with the top at `y`; `align` 0 starts at `x`, 0.5 centres on it and 1 ends there. Returns the end."""
-    mask = _lettering(words, size)
-    x = max(x - round(align * mask.shape[1]), 0)
-    area = image[y : y + mask.shape[0], x : x + mask.shape[1]]
-    area[:] = area + mask[: area.shape[0], : area.shape[1]] * (np.array(colour, np.float32) - area)
-    return x + mask.shape[1]
+def text(image: np.ndarray, x: int, y: int, string: str, size: int, colour: Colour = TEXT, align: float = 0.0) -> int:
+    """Draws text with its top at `y`, and returns the column at which it ends.
+
+    With `align` 0 it starts at `x`, with 0.5 it is centred on it, and with 1 it ends there.
+    """
+    mask = _text_mask(string, size)
+    height, width, _ = mask.shape
+    left = max(x - round(align * width), 0)
+    area = image[y : y + height, left : left + width]
+    alpha = mask[: area.shape[0], : area.shape[1]]  # clipped at the image's edge
+    area[:] = area + alpha * (np.array(colour, np.float32) - area)
+    return left + width
 
 
 def block(image: np.ndarray, box: Box, colour: Colour, opacity: float = 1.0) -> None:
+    """Fills a rectangle."""
     x, y, width, height = box
     area = image[y : y + height, x : x + width]
     if area.size:
-        paint = cv2.rectangle(np.empty_like(area), (0, 0), (width, height), colour, -1)
-        area[:] = cv2.addWeighted(paint, opacity, area, 1 - opacity, 0)
+        overlay = cv2.rectangle(np.empty_like(area), (0, 0), (width, height), colour, cv2.FILLED)
+        area[:] = cv2.addWeighted(overlay, opacity, area, 1 - opacity, 0)
 
 
 def gauge(image: np.ndarray, box: Box, value: float, colour: Colour) -> None:
-    """A bar that grows from its middle, for a value from -1 to 1."""
+    """Draws a bar that grows from the box's centre, for a value from -1 to 1."""
     x, y, width, height = box
-    middle = x + width // 2
+    centre = x + width // 2
     length = round(abs(value) * (width // 2))
+    left = centre if value > 0 else centre - length
     block(image, box, WELL)
-    block(image, (middle if value > 0 else middle - length, y, length, height), colour)
-    block(image, (middle, y - 2, 1, height + 4), MUTED)
+    block(image, (left, y, length, height), colour)
+    block(image, (centre, y - 2, 1, height + 4), MUTED)  # the zero mark
 
 
 @dataclasses.dataclass(frozen=True)
 class Chart:
-    """A series that is drawn up to the present moment, over a reference that is shown whole."""
+    """A time series that is drawn up to the current time step, over a reference that is shown whole."""
 
     box: Box
     title: str
     values: np.ndarray
     reference: np.ndarray
-    limits: tuple[float, float]
+    limits: tuple[float, float]  # of the vertical axis
     colour: Colour
 
-    def _line(self, values: np.ndarray) -> np.ndarray:
+    def _polyline(self, values: np.ndarray) -> np.ndarray:
+        """(len(values), 2) in pixels."""
         x, y, width, height = self.box
-        share = np.clip((values - self.limits[0]) / (self.limits[1] - self.limits[0]), 0, 1)
-        return np.stack([np.linspace(x + 40, x + width - 8, len(values)), y + height - 8 - share * (height - 16)], 1)
+        low, high = self.limits
+        fraction = np.clip((values - low) / (high - low), 0, 1)
+        columns = np.linspace(x + _AXIS_WIDTH, x + width - _PADDING, len(values))
+        rows = y + height - _PADDING - fraction * (height - 2 * _PADDING)
+        return np.stack([columns, rows], 1)
 
     def draw_frame(self, image: np.ndarray) -> None:
+        """Draws what is the same at every time step: the background, title, axis limits and reference."""
         x, y, _, height = self.box
+        low, high = self.limits
+        tick_right = x + _AXIS_WIDTH - _PADDING
         block(image, self.box, WELL)
-        text(image, x, y - 21, self.title, 14, MUTED)
-        text(image, x + 32, y + 2, f"{self.limits[1]:g}", 12, MUTED, align=1)
-        text(image, x + 32, y + height - 17, f"{self.limits[0]:g}", 12, MUTED, align=1)
-        stroke(image, self._line(self.reference)[None], (104, 116, 136), 1)
+        text(image, x, y - _TITLE_HEIGHT, self.title, _TITLE_FONT_SIZE, MUTED)
+        text(image, tick_right, y + 2, f"{high:g}", _TICK_FONT_SIZE, MUTED, align=1)
+        text(image, tick_right, y + height - 17, f"{low:g}", _TICK_FONT_SIZE, MUTED, align=1)
+        stroke(image, self._polyline(self.reference)[None], REFERENCE_LINE, 1)
 
-    def draw(self, image: np.ndarray, moment: int, reading: str) -> None:
-        line = self._line(self.values)[: moment + 1]
+    def draw(self, image: np.ndarray, time_step: int, label: str) -> None:
+        """Draws the series so far, with `label` above the chart's right corner."""
+        x, y, width, _ = self.box
+        line = self._polyline(self.values)[: time_step + 1]
         stroke(image, line[None], self.colour, 2)
         dot(image, line[-1], 4, self.colour)
-        text(image, self.box[0] + self.box[2], self.box[1] - 21, reading, 14, align=1)
+        text(image, x + width, y - _TITLE_HEIGHT, label, _TITLE_FONT_SIZE, align=1)
