@@ -15,27 +15,48 @@ from carla_rl.review.reading import RunReader
 from carla_rl.review.report import write_report
 
 FOLDER = Path(__file__).resolve().parent.parent / "docs" / "pictures"
-SECONDS = (10, 16)  # of the episode to animate
+MIN_EPISODE_SECONDS = 10  # of the episode to animate
+MAX_EPISODE_SECONDS = 16
+ANIMATION_SIZE = (560, 315)
 
-if __name__ == "__main__":
-    reader = RunReader(Path(sys.argv[1]))
-    archive = reader.archives()[f"step-{reader.overview()['record']['best']['step']:09d}"]
-    FOLDER.mkdir(exist_ok=True)
 
-    fitting = [n for n, row in archive.rows.items() if row["success"] and SECONDS[0] <= row["seconds"] <= SECONDS[1]]
-    episode = max(archive.episodes(fitting), key=lambda each: len(each.others))
-    images = [
-        Image.fromarray(frame).resize((560, 315), Image.LANCZOS) for frame in frames(episode, archive.about["caption"])
+def make_animation(reader: RunReader) -> None:
+    """Animates the best policy's successful episode with the most traffic: every other frame, so at double speed."""
+    best_step = reader.overview()["record"]["best"]["step"]
+    archive = reader.archives()[f"step-{best_step:09d}"]
+    candidates = [
+        number
+        for number, row in archive.rows.items()
+        if row["success"] and MIN_EPISODE_SECONDS <= row["seconds"] <= MAX_EPISODE_SECONDS
     ]
+    episode = max(archive.episodes(candidates), key=lambda candidate: len(candidate.others))
+    caption = archive.about["caption"]
+    images = [Image.fromarray(frame).resize(ANIMATION_SIZE, Image.LANCZOS) for frame in frames(episode, caption)]
     images[0].save(FOLDER / "drive.webp", save_all=True, append_images=images[2::2], duration=100, quality=30, method=6)
 
+
+def make_screenshot(reader: RunReader) -> None:
+    """Captures the player, ten frames before the end of the worst episode."""
     write_report(reader.paths)
     with sync_playwright() as playwright:
-        page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
+        page = browser.new_page()
         page.set_viewport_size({"width": 1536, "height": 864})
         page.goto(f"{reader.paths.report.as_uri()}#player")
         page.wait_for_selector("video:visible")
-        for key in ("End", "Shift+ArrowLeft"):
-            page.keyboard.press(key)
+        page.keyboard.press("End")
+        page.keyboard.press("Shift+ArrowLeft")
         page.wait_for_timeout(1000)
-        Image.open(io.BytesIO(page.screenshot())).save(FOLDER / "review.webp", quality=75, method=6)
+        screenshot = Image.open(io.BytesIO(page.screenshot()))
+        screenshot.save(FOLDER / "review.webp", quality=75, method=6)
+
+
+def main() -> None:
+    reader = RunReader(Path(sys.argv[1]))
+    FOLDER.mkdir(exist_ok=True)
+    make_animation(reader)
+    make_screenshot(reader)
+
+
+if __name__ == "__main__":
+    main()
