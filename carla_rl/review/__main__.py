@@ -16,21 +16,23 @@ import sys
 import tempfile
 import threading
 import webbrowser
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from carla_rl import cli
 from carla_rl.errors import CarlaRLError
 from carla_rl.runs.folder import RunPaths
 
-PORTS = range(8350, 8400)
+DEFAULT_PORTS = range(8350, 8400)
+ANY_FREE_PORT = 0
 
 
 def _parser() -> cli.Parser:
     parser = cli.Parser("carla-rl review", __doc__)
     add = parser.add_argument
     add("runs", metavar="RUN", nargs="+", type=Path, help="a run, a folder of runs, or the --out of evaluate")
-    add("--port", metavar="P", type=cli.whole_number(0, 65_535), help=f"default: the first free one from {PORTS[0]}")
+    port_help = f"default: the first free one from {DEFAULT_PORTS[0]}"
+    add("--port", metavar="P", type=cli.whole_number(0, 65_535), help=port_help)
     add("--no-browser", action="store_true", help="only print the address")
     add("--report", action="store_true", help="write each run's report.html, and exit")
     return parser
@@ -42,57 +44,81 @@ def _is_run(path: Path) -> bool:
 
 
 def _runs_in(path: Path) -> list[Path]:
-    """An empty folder is a run that has yet to start."""
+    """The folder itself if it is a run, and else the runs in it. An empty folder is a run that has yet to start."""
     if not path.is_dir():
         raise CarlaRLError(f"{path} is not a folder. Give the folder that train made, such as runs/NAME.")
-    visible = sorted(entry for entry in path.iterdir() if not entry.name.startswith("."))
-    if runs := [path] if _is_run(path) or not visible else list(filter(_is_run, visible)):
-        return runs
-    raise CarlaRLError(f"{path} is no run, and holds none. Give the folder that train made, such as runs/NAME.")
+    entries = sorted(entry for entry in path.iterdir() if not entry.name.startswith("."))
+    if _is_run(path) or not entries:
+        return [path]
+    runs = [entry for entry in entries if _is_run(entry)]
+    if not runs:
+        raise CarlaRLError(f"{path} is no run, and holds none. Give the folder that train made, such as runs/NAME.")
+    return runs
+
+
+def _find_runs(folders: Sequence[Path]) -> list[Path]:
+    """The runs in these folders, in order and without duplicates."""
+    runs = []
+    for folder in folders:
+        runs += [run.resolve() for run in _runs_in(folder.expanduser())]
+    return list(dict.fromkeys(runs))
 
 
 def _listen(port: int | None) -> socket.socket:
-    for each in [*PORTS, 0] if port is None else [port]:
+    candidates = [*DEFAULT_PORTS, ANY_FREE_PORT] if port is None else [port]
+    for candidate in candidates:
         try:
-            return socket.create_server(("127.0.0.1", each))
+            return socket.create_server(("127.0.0.1", candidate))
         except OSError as error:
             cause = os.strerror(error.errno or 0)
     raise CarlaRLError(f"cannot listen on port {port}: {cause}. Choose another --port, or leave it out.")
 
 
-def main(arguments: Sequence[str] | None = None) -> int:
-    flags = _parser().parse_args(arguments)
+def _has_display() -> bool:
+    return sys.platform == "darwin" or "DISPLAY" in os.environ or "WAYLAND_DISPLAY" in os.environ
 
-    def find_runs() -> list[Path]:
-        return list(dict.fromkeys(run.resolve() for path in flags.runs for run in _runs_in(path.expanduser())))
 
-    runs = find_runs()
-    if flags.report:
-        from carla_rl.review.report import write_report
+def _announce(port: int, num_runs: int, open_browser: bool) -> None:
+    url = f"http://127.0.0.1:{port}/"
+    noun = "runs" if num_runs > 1 else "run"
+    print(f"Reviewing {num_runs} {noun} at {url}  (Ctrl-C stops)")
+    if not _has_display():
+        print(f"From another machine, first run: ssh -L {port}:127.0.0.1:{port} THIS_MACHINE")
+    elif open_browser:
+        threading.Thread(target=webbrowser.open, args=(url,), daemon=True).start()
+    sys.stdout.flush()
 
-        for paths in map(RunPaths, runs):
-            write_report(paths)
-            print(f"Wrote {paths.report}")
-        return 0
 
+def _write_reports(runs: Sequence[Path]) -> None:
+    from carla_rl.review.report import write_report
+
+    for run in runs:
+        paths = RunPaths(run)
+        write_report(paths)
+        print(f"Wrote {paths.report}")
+
+
+def _serve(find_runs: Callable[[], list[Path]], num_runs: int, port: int | None, open_browser: bool) -> None:
     import uvicorn
 
-    from carla_rl.review.server import Review
+    from carla_rl.review.server import ReviewServer
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the temporary videos are removed
-    with _listen(flags.port) as listener, tempfile.TemporaryDirectory(prefix="carla_rl-review-") as scratch:
-        app = Review(find_runs, Path(scratch)).app()
-        port = listener.getsockname()[1]
-        print(f"Reviewing {len(runs)} run{'s' * (len(runs) > 1)} at http://127.0.0.1:{port}/  (Ctrl-C stops)")
-        has_display = sys.platform == "darwin" or bool({"DISPLAY", "WAYLAND_DISPLAY"} & os.environ.keys())
-        if not has_display:
-            print(f"From another machine, first run: ssh -L {port}:127.0.0.1:{port} THIS_MACHINE")
-        elif not flags.no_browser:
-            threading.Thread(target=webbrowser.open, args=(f"http://127.0.0.1:{port}/",), daemon=True).start()
-        sys.stdout.flush()
+    with _listen(port) as listener, tempfile.TemporaryDirectory(prefix="carla_rl-review-") as video_folder:
+        app = ReviewServer(find_runs, Path(video_folder)).app()
+        _announce(listener.getsockname()[1], num_runs, open_browser)
         with contextlib.suppress(KeyboardInterrupt):
             config = uvicorn.Config(app, log_level="critical", lifespan="off", timeout_graceful_shutdown=1)
             uvicorn.Server(config).run([listener])
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    flags = _parser().parse_args(arguments)
+    runs = _find_runs(flags.runs)
+    if flags.report:
+        _write_reports(runs)
+    else:
+        _serve(lambda: _find_runs(flags.runs), len(runs), flags.port, open_browser=not flags.no_browser)
     return 0
 
 

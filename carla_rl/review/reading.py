@@ -1,4 +1,4 @@
-"""Reads a run folder for the review page. The run may be under way, empty or half-written."""
+"""Reads a run folder for the review page. The run may be in progress, empty or half-written."""
 
 from __future__ import annotations
 
@@ -7,154 +7,222 @@ import json
 import math
 import re
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from carla_rl.errors import CarlaRLError
 from carla_rl.files import check_format
+from carla_rl.former_names import with_current_names
 from carla_rl.runs import folder
 from carla_rl.runs.episode_archive import EpisodeArchive
 from carla_rl.runs.metrics import read_rows
 from carla_rl.settings import read_toml
 
-MOST_POINTS = 400  # of a training curve
-SILENT_SECONDS = 60.0  # a trainer rewrites run.json every few seconds
-PLACEMENT = ("seed", "servers", "device", "gpus", "ray", "timeouts", "faults", "checkpoint")  # these group no runs
-# With a seed, these make an episode.
-STARTS = ("routes", "listed", "spawn", "traffic", "target_speed", "max_steps", "lot", "meeting")
+MAX_CURVE_POINTS = 400  # of a training curve
+HEARTBEAT_TIMEOUT = 60.0  # s; a trainer rewrites run.json every few seconds
 
-Value = TypeVar("Value")
+# Training curves that take longer than this to read (s) are not read again for that many times the excess.
+# So watching a long run takes at most about a twentieth of a core.
+FAST_READ_SECONDS = 0.05
+READ_BACKOFF_FACTOR = 20
+
+IGNORED_SETTINGS = ("seed", "servers", "device", "gpus", "ray", "timeouts", "faults", "checkpoint")
+"""Runs that differ only in these are repeats of one experiment."""
+
+STARTS = ("routes", "listed", "spawn", "traffic", "target_speed", "max_steps", "lot", "meeting")
+"""The task settings that, with a seed, determine an episode. They are named as an episode archive stores them."""
+
+Curves = dict[str, list[float | None]]
+"""A column of values for each metric, with None where a row lacks it."""
+
+Parsed = TypeVar("Parsed")
+
+
+class _CachedFile(NamedTuple):
+    mtime_ns: int
+    size: int
+    parsed: Any
 
 
 class RunReader:
+    """Reads one run, and parses a file again only when it has changed.
+
+    A file that cannot be read is left out, with a message for the user appended to `problems`.
+    """
+
     def __init__(self, path: Path) -> None:
         self.paths = folder.RunPaths(path.resolve())
-        self._cache: dict[Path, tuple[tuple[int, int], Any]] = {}
-        self._videos: tuple[list[int], dict[str, dict[int, str]]] = [], {}
-        self._curves: tuple[float, dict[str, list[float | None]]] = 0.0, {}  # and until when they will do
+        self._cache: dict[Path, _CachedFile] = {}
+        self._video_index: dict[str, dict[int, str]] = {}
+        self._video_folder_mtimes: list[int] = []
+        self._training_curves: Curves = {}
+        self._next_training_read = 0.0
 
-    def holds(self, path: Path) -> bool:
-        """Whether it is a file of this run's, rather than a link that leads out of it."""
+    def contains(self, path: Path) -> bool:
+        """Whether it is a file inside this run, rather than a link that leads out of it."""
         return path.resolve().is_relative_to(self.paths.path) and path.is_file()
 
-    def _read(self, path: Path, parse: Callable[[Path], Value], problems: list[str]) -> Value | None:
-        """Parses a file again only when it has changed."""
+    def overview(self) -> dict[str, Any]:
+        """This run's entry in the response of /api/runs."""
+        problems: list[str] = []
+        record = self._record(problems)
+        if not self.paths.path.is_dir():
+            problems.append("The folder has been moved or deleted. Start the review again with its new path.")
+        config = self._read(self.paths.config, _read_config, problems) or {}
+        settings = {key: value for key, value in config.items() if key not in IGNORED_SETTINGS}
+        return {
+            "name": self.paths.path.name,
+            "record": record,
+            "seed": config.get("seed"),
+            "settings": _flatten(settings),
+            "training": self._training(problems),
+            "evals": self._read(self.paths.evals, _read_curves, problems) or {},
+            "evaluations": [self._evaluation(archive) for archive in self.archives(problems).values()],
+            "problems": problems,
+        }
+
+    def archive(self, name: str, problems: list[str] | None = None) -> EpisodeArchive | None:
+        """The stored episodes of one evaluation, or None if they cannot be shown."""
+        if problems is None:
+            problems = []
+        archive = self._read(self.paths.episodes / f"{name}.zip", _open_archive, problems)
+        if archive is None:
+            return None
+        if not all(self.contains(archive.town_file(key)) for key in archive.about["towns"]):
+            problems.append(f"episodes/{name}.zip lacks its town in episodes/towns/. Copy the whole folder.")
+            return None
+        return archive
+
+    def archives(self, problems: list[str] | None = None) -> dict[str, EpisodeArchive]:
+        """Every archive that can be shown, by name."""
+        archives = {}
+        for name in sorted(path.stem for path in self.paths.episodes.glob("*.zip")):
+            archive = self.archive(name, problems)
+            if archive is not None:
+                archives[name] = archive
+        return archives
+
+    def videos(self, archive_name: str) -> dict[int, str]:
+        """The stored videos of an evaluation, by episode number, as paths relative to the run."""
+        folders = [path for path in (self.paths.videos, self.paths.path) if path.is_dir()]
+        mtimes = [path.stat().st_mtime_ns for path in folders]
+        if mtimes != self._video_folder_mtimes:
+            self._video_index = self._index_videos(folders)
+            self._video_folder_mtimes = mtimes
+        return self._video_index.get(archive_name, {})
+
+    def _index_videos(self, folders: list[Path]) -> dict[str, dict[int, str]]:
+        """Videos are named like step-000010000-episode-003-success.mp4. The best policy's begin with `best-`."""
+        index: dict[str, dict[int, str]] = {}
+        for video_folder in folders:
+            for path in video_folder.glob("*.mp4"):
+                prefix, _, suffix = path.stem.rpartition("-episode-")
+                number = suffix.partition("-")[0]
+                if number.isdecimal() and self.contains(path):
+                    archive_name = re.sub("^best-", "step-", prefix)
+                    videos = index.setdefault(archive_name, {})
+                    videos[int(number)] = path.relative_to(self.paths.path).as_posix()
+        return index
+
+    def _read(self, path: Path, parse: Callable[[Path], Parsed], problems: list[str]) -> Parsed | None:
         try:
-            if not self.holds(path):
+            if not self.contains(path):
                 return None
-            status = path.stat()
-            stamp = (status.st_mtime_ns, status.st_size)
-            known = self._cache.get(path)
-            if known is None or known[0] != stamp:
-                known = self._cache[path] = stamp, parse(path)
-            return known[1]
+            stat = path.stat()
+            cached = self._cache.get(path)
+            if cached is None or cached.mtime_ns != stat.st_mtime_ns or cached.size != stat.st_size:
+                cached = _CachedFile(stat.st_mtime_ns, stat.st_size, parse(path))
+                self._cache[path] = cached
+            return cached.parsed
         except CarlaRLError as error:
             problems.append(str(error).replace(f"{self.paths.path}/", ""))
         except (OSError, ValueError, TypeError, KeyError):
             problems.append(f"{path.name} cannot be read, and is left out.")
         return None
 
-    def archive(self, name: str, problems: list[str] | None = None) -> EpisodeArchive | None:
-        problems = [] if problems is None else problems
-        archive = self._read(self.paths.episodes / f"{name}.zip", _open, problems)
-        if archive and not all(self.holds(archive.town_file(key)) for key in archive.about["towns"]):
-            problems.append(f"episodes/{name}.zip lacks its town in episodes/towns/. Copy the whole folder.")
-            return None
-        return archive
-
-    def archives(self, problems: list[str] | None = None) -> dict[str, EpisodeArchive]:
-        names = sorted(path.stem for path in self.paths.episodes.glob("*.zip"))
-        return {name: archive for name in names if (archive := self.archive(name, problems))}
-
-    def videos(self, archive: str) -> dict[int, str]:
-        """The paths within the run of the videos that have been made of an evaluation, by episode."""
-        folders = [each for each in (self.paths.videos, self.paths.path) if each.is_dir()]
-        if (stamp := [each.stat().st_mtime_ns for each in folders]) != self._videos[0]:
-            index: dict[str, dict[int, str]] = {}
-            for path in (path for each in folders for path in each.glob("*.mp4")):
-                stem, _, rest = path.stem.rpartition("-episode-")
-                if (number := rest.partition("-")[0]).isdecimal() and self.holds(path):
-                    own = index.setdefault(re.sub("^best-", "step-", stem), {})
-                    own[int(number)] = path.relative_to(self.paths.path).as_posix()
-            self._videos = stamp, index
-        return self._videos[1].get(archive, {})
-
-    def _training(self, problems: list[str]) -> dict[str, list[float | None]]:
-        """A long run's curves are read less often, so that watching takes at most a twentieth of a core."""
-        if (began := time.monotonic()) >= self._curves[0]:
-            curves = self._read(self.paths.metrics, lambda path: _curves(read_rows(path), MOST_POINTS), problems)
-            self._curves = began + 20 * max(time.monotonic() - began - 0.05, 0), curves or {}
-        return self._curves[1]
-
-    def _listed(self, archive: EpisodeArchive) -> dict[str, Any]:
-        """`stamp` changes when the evaluation's episodes or videos do."""
-        return {**_describe(archive), "stamp": f"{self._cache[archive.path][0][0]}-{len(self.videos(archive.name))}"}
-
-    def overview(self) -> dict[str, Any]:
-        paths = self.paths
-        problems = list[str]()
-        record = dict(self._read(paths.record, _read_record, problems) or {})
-        written = record.pop("written", 0)
-        if record.get("status") == "running" and time.time() > written + SILENT_SECONDS:
+    def _record(self, problems: list[str]) -> dict[str, Any]:
+        """run.json. The status is "silent" if the trainer claims to be running but has stopped writing it."""
+        record = dict(self._read(self.paths.record, _read_record, problems) or {})
+        mtime = record.pop("mtime", 0)
+        if record.get("status") == "running" and time.time() > mtime + HEARTBEAT_TIMEOUT:
             record["status"] = "silent"
-        if not paths.path.is_dir():
-            problems.append("The folder has been moved or deleted. Start the review again with its new path.")
-        config = self._read(paths.config, lambda path: read_toml(path, "config file"), problems) or {}
-        return {
-            "name": paths.path.name,
-            "record": record,
-            "seed": config.get("seed"),
-            "settings": dict(_flatten({key: value for key, value in config.items() if key not in PLACEMENT})),
-            "training": self._training(problems),
-            "evals": self._read(paths.evals, lambda path: _curves(read_rows(path)), problems) or {},
-            "evaluations": [self._listed(archive) for archive in self.archives(problems).values()],
-            "problems": problems,
-        }
+        return record
+
+    def _training(self, problems: list[str]) -> Curves:
+        start = time.monotonic()
+        if start >= self._next_training_read:
+            curves = self._read(self.paths.metrics, lambda path: _read_curves(path, MAX_CURVE_POINTS), problems)
+            excess_seconds = max(time.monotonic() - start - FAST_READ_SECONDS, 0)
+            self._training_curves = curves or {}
+            self._next_training_read = start + READ_BACKOFF_FACTOR * excess_seconds
+        return self._training_curves
+
+    def _evaluation(self, archive: EpisodeArchive) -> dict[str, Any]:
+        """`stamp` changes when the evaluation's episodes or videos do, so that the page fetches them again."""
+        mtime_ns = self._cache[archive.path].mtime_ns
+        num_videos = len(self.videos(archive.name))
+        return {**_summarize(archive), "stamp": f"{mtime_ns}-{num_videos}"}
 
 
 def _read_record(path: Path) -> dict[str, Any]:
     record = json.loads(path.read_bytes())
     check_format(record["format"], folder.FORMAT, path.name)
-    return {**record, "written": path.stat().st_mtime}
+    return {**record, "mtime": path.stat().st_mtime}
 
 
-def _open(path: Path) -> EpisodeArchive:
-    _describe(archive := EpisodeArchive(path))  # fails if something is missing
+def _read_config(path: Path) -> dict[str, Any]:
+    """With the current setting keys, so that runs of different releases can be compared."""
+    return with_current_names(read_toml(path, "config file"), source=str(path))
+
+
+def _open_archive(path: Path) -> EpisodeArchive:
+    archive = EpisodeArchive(path)
+    _summarize(archive)  # fails if a field is missing
     return archive
 
 
-def _describe(archive: EpisodeArchive) -> dict[str, Any]:
+def _summarize(archive: EpisodeArchive) -> dict[str, Any]:
     about = archive.about
-    keys = ("task", "town", "simulator", "episodes", "success_rate", "return_mean")
-    return {
-        "name": archive.name,
-        "starts": hashlib.sha256(json.dumps([about.get("task", {}).get(key) for key in STARTS]).encode()).hexdigest()[
-            :8
-        ],
-        "step": about.get("step"),
-        **{key: about[key] for key in ("caption", "first_seed", "towns")},
-        **{key: about["scores"][key] for key in keys},
-    }
+    summary = {"name": archive.name, "starts": _starts_hash(about.get("task", {})), "step": about.get("step")}
+    for key in ("caption", "first_seed", "towns"):
+        summary[key] = about[key]
+    for key in ("task", "town", "simulator", "episodes", "success_rate", "return_mean"):
+        summary[key] = about["scores"][key]
+    return summary
 
 
-def _flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+def _starts_hash(stored_task: Mapping[str, Any]) -> str:
+    """Equal for two evaluations in which the same seed gives the same episode."""
+    values = [stored_task.get(key) for key in STARTS]
+    return hashlib.sha256(json.dumps(values).encode()).hexdigest()[:8]
+
+
+def _flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested mappings as one, with dotted keys."""
+    flat = {}
     for key, value in values.items():
-        yield from _flatten(value, f"{prefix}{key}.") if isinstance(value, Mapping) else [(prefix + key, value)]
+        if isinstance(value, Mapping):
+            flat.update(_flatten(value, f"{prefix}{key}."))
+        else:
+            flat[prefix + key] = value
+    return flat
 
 
-def _curves(rows: list[dict[str, Any]], most: int | None = None) -> dict[str, list[float | None]]:
-    """The rows' numbers by name. With `most`, neighbours are averaged until there are no more."""
-    flat = [
-        {name: value for name, value in _flatten(row) if isinstance(value, (int, float)) and math.isfinite(value)}
-        for row in ({key: value for key, value in row.items() if key != "by_town"} for row in rows)
-    ]
-    size = math.ceil(len(flat) / most) if most and flat else 1
-    chunks = [flat[first : first + size] for first in range(0, len(flat), size)]
+def _read_curves(path: Path, max_points: int | None = None) -> Curves:
+    """The metrics of a JSON Lines file. Consecutive rows are averaged so that there are at most `max_points`."""
+    rows = [_finite_metrics(row) for row in read_rows(path)]
+    bin_size = math.ceil(len(rows) / max_points) if max_points and rows else 1
+    bins = [rows[start : start + bin_size] for start in range(0, len(rows), bin_size)]
+    names = dict.fromkeys(name for row in rows for name in row)
+    return {name: [_mean(rows_in_bin, name) for rows_in_bin in bins] for name in names}
 
-    def mean(chunk: list[dict[str, float]], name: str) -> float | None:
-        values = [row[name] for row in chunk if name in row]
-        return round(sum(values) / len(values), 6) if values else None
 
-    names = dict.fromkeys(name for row in flat for name in row)
-    return {name: [mean(chunk, name) for chunk in chunks] for name in names}
+def _finite_metrics(row: Mapping[str, Any]) -> dict[str, float]:
+    flat = _flatten({key: value for key, value in row.items() if key != "by_town"})
+    return {name: value for name, value in flat.items() if isinstance(value, (int, float)) and math.isfinite(value)}
+
+
+def _mean(rows: list[dict[str, float]], name: str) -> float | None:
+    values = [row[name] for row in rows if name in row]
+    return round(sum(values) / len(values), 6) if values else None

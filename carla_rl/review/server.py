@@ -27,127 +27,148 @@ from carla_rl.review.reading import RunReader
 from carla_rl.runs.episode import Episode
 from carla_rl.runs.episode_archive import EpisodeArchive
 
-HOSTS = ["127.0.0.1", "localhost"]  # with any port, so that a tunnel works
-POLICY = "default-src 'self'; style-src 'self' 'unsafe-inline'; img-src 'self' data: blob:; frame-ancestors 'none'"
-MISSING = "There is no such run, evaluation or episode."
+ALLOWED_HOSTS = ["127.0.0.1", "localhost"]  # with any port, so that a tunnel works
+CONTENT_SECURITY_POLICY = (
+    "default-src 'self'; style-src 'self' 'unsafe-inline'; img-src 'self' data: blob:; frame-ancestors 'none'"
+)
+NOT_FOUND = "There is no such run, evaluation or episode."
+MAX_VIDEO_PATH_LENGTH = 255
+DISCONNECT_POLL_SECONDS = 0.1
 
 
-class _Abandoned(Exception):
-    """Nobody waits for the video any more."""
+class _CancelledError(Exception):
+    """The client no longer waits for the video."""
 
 
-def _json(value: Any) -> Response:
+def _json_response(value: Any) -> Response:
     return Response(views.as_json(value), media_type="application/json", headers={"Cache-Control": "no-store"})
 
 
-class Review:
-    def __init__(self, find_runs: Callable[[], Sequence[Path]], scratch: Path) -> None:
+class ReviewServer:
+    """The page's routes. In a path, `run` is an index into the response of /api/runs and `name` is an archive's."""
+
+    def __init__(self, find_runs: Callable[[], Sequence[Path]], video_folder: Path) -> None:
         self._find_runs = find_runs
         self._readers = [RunReader(run) for run in find_runs()]
-        self._scratch = scratch
-        self._filming = threading.Lock()  # one at a time, to leave the cores to a trainer
+        self._video_folder = video_folder
+        self._render_lock = threading.Lock()  # one video at a time, to leave the cores to a trainer
 
     def app(self) -> Starlette:
-        one = "{kind}/{run:int}/{name}/{number:int}"
-        html = report.page('<script src="plotly.js"></script><script src="page.js"></script>')
+        episode_path = "{kind}/{run:int}/{name}/{number:int}"  # kind is "episode" or "expert"
+        html = report.page_html('<script src="plotly.js"></script><script src="page.js"></script>')
         routes = [
-            Route("/", lambda _: HTMLResponse(html, headers={"Content-Security-Policy": POLICY})),
-            Route("/plotly.js", lambda _: FileResponse(report.chart_library(), media_type="text/javascript")),
-            Route("/page.js", lambda _: Response(report.script(), media_type="text/javascript")),
-            Route("/api/runs", self._runs),
-            Route("/api/gallery/{run:int}/{name}", lambda r: _json(views.gallery(self._reader(r), self._archive(r)))),
-            Route("/api/town/{run:int}/{key}", self._town),
-            Route(f"/api/{one}", lambda request: _json(views.trace(self._episode(request)))),
-            Route(f"/api/film/{one}", self._film, methods=["POST"]),
-            Route("/videos/{run:int}/{path:path}", self._stored_video),
-            Route("/films/{name}", self._fresh_video),
+            Route("/", lambda _: HTMLResponse(html, headers={"Content-Security-Policy": CONTENT_SECURITY_POLICY})),
+            Route("/plotly.js", lambda _: FileResponse(report.plotly_js_path(), media_type="text/javascript")),
+            Route("/page.js", lambda _: Response(report.page_script(), media_type="text/javascript")),
+            Route("/api/runs", self._get_runs),
+            Route("/api/gallery/{run:int}/{name}", self._get_gallery),
+            Route("/api/town/{run:int}/{key}", self._get_town),
+            Route(f"/api/{episode_path}", self._get_trace),
+            Route(f"/api/film/{episode_path}", self._post_render, methods=["POST"]),
+            Route("/videos/{run:int}/{path:path}", self._get_stored_video),
+            Route("/films/{name}", self._get_rendered_video),
         ]
-        hosts = Middleware(TrustedHostMiddleware, allowed_hosts=HOSTS, www_redirect=False)
-        errors: dict[Any, Any] = {
+        host_check = Middleware(TrustedHostMiddleware, allowed_hosts=ALLOWED_HOSTS, www_redirect=False)
+        exception_handlers: dict[Any, Any] = {
             CarlaRLError: lambda _, error: PlainTextResponse(str(error), 422),
             Exception: lambda _, error: PlainTextResponse(f"This cannot be shown: {error!r}", 500),
         }
-        return Starlette(routes=routes, middleware=[hosts], exception_handlers=errors)
+        return Starlette(routes=routes, middleware=[host_check], exception_handlers=exception_handlers)
 
-    def _runs(self, request: Request) -> Response:
-        """Runs that have begun since come last, so that links stay true. A folder that was empty makes way for them."""
+    def _get_runs(self, request: Request) -> Response:
         with contextlib.suppress(CarlaRLError, OSError):
-            found = self._find_runs()
-            kept = [
-                reader
-                for reader in self._readers
-                if not any(run.parent == reader.paths.path for run in found) or reader.paths.path in found
-            ]
-            self._readers = kept + [RunReader(run) for run in found if all(run != each.paths.path for each in kept)]
-        return _json([reader.overview() for reader in self._readers])
+            self._add_new_runs()
+        return _json_response([reader.overview() for reader in self._readers])
 
-    def _reader(self, request: Request) -> RunReader:
-        if request.path_params["run"] >= len(self._readers):
-            raise HTTPException(404, MISSING)
-        return self._readers[request.path_params["run"]]
+    def _get_gallery(self, request: Request) -> Response:
+        return _json_response(views.gallery(self._reader(request), self._archive(request)))
 
-    def _archive(self, request: Request) -> EpisodeArchive:
-        if (archive := self._reader(request).archive(request.path_params["name"])) is None:
-            raise HTTPException(404, MISSING)
-        return archive
-
-    def _town(self, request: Request) -> Response:
+    def _get_town(self, request: Request) -> Response:
         key = request.path_params["key"]
         for archive in self._reader(request).archives().values():
             if key in archive.about["towns"]:
-                return _json(views.town_view(archive.town(key)))
-        raise HTTPException(404, MISSING)
+                return _json_response(views.town_view(archive.town(key)))
+        raise HTTPException(404, NOT_FOUND)
+
+    def _get_trace(self, request: Request) -> Response:
+        return _json_response(views.trace(self._episode(request)))
+
+    def _get_stored_video(self, request: Request) -> Response:
+        reader = self._reader(request)
+        name = request.path_params["path"]
+        is_valid_name = "\0" not in name and len(name) <= MAX_VIDEO_PATH_LENGTH and name.endswith(".mp4")
+        if not is_valid_name or not reader.contains(reader.paths.path / name):
+            raise HTTPException(404, NOT_FOUND)
+        return FileResponse(reader.paths.path / name, media_type="video/mp4", headers={"Cache-Control": "no-cache"})
+
+    def _get_rendered_video(self, request: Request) -> Response:
+        name = request.path_params["name"]
+        if name not in {path.name for path in self._video_folder.glob("*.mp4")}:
+            raise HTTPException(404, NOT_FOUND)
+        return FileResponse(self._video_folder / name, media_type="video/mp4")
+
+    async def _post_render(self, request: Request) -> Response:
+        """Responds with the video's URL once it is rendered. Rendering is cancelled if the client disconnects."""
+        if request.headers.get("sec-fetch-site", "same-origin") != "same-origin":
+            raise HTTPException(403, "Only the review page may ask for a video.")
+        cancelled = threading.Event()
+
+        def raise_if_cancelled() -> None:
+            if cancelled.is_set():
+                raise _CancelledError
+
+        rendering = asyncio.ensure_future(run_in_threadpool(self._render_video, request, raise_if_cancelled))
+        try:
+            while not rendering.done():
+                await asyncio.wait([rendering], timeout=DISCONNECT_POLL_SECONDS)
+                if await request.is_disconnected():
+                    cancelled.set()
+            return _json_response(f"films/{rendering.result()}")
+        except _CancelledError:
+            return Response(status_code=204)
+        finally:
+            cancelled.set()
+
+    def _render_video(self, request: Request, raise_if_cancelled: Callable[[], None]) -> str:
+        """Renders the episode unless that has been done, and returns the file's name."""
+        archive = self._archive(request)
+        cache_key = f"{request.url.path} {archive.path.stat().st_mtime_ns}"
+        digest = hashlib.sha256(cache_key.encode()).hexdigest()[:16]
+        path = self._video_folder / f"{digest}.mp4"
+        caption = archive.about["caption"] if request.path_params["kind"] == "episode" else views.EXPERT
+        with self._render_lock:
+            if not path.exists():
+                raise_if_cancelled()
+                encode(path, frames(self._episode(request), caption), raise_if_cancelled)
+        return path.name
+
+    def _add_new_runs(self) -> None:
+        """New runs come last, so that links stay valid. A folder that was empty is replaced by the runs now in it."""
+        runs = self._find_runs()
+        parents = {run.parent for run in runs}
+        kept = [reader for reader in self._readers if reader.paths.path in runs or reader.paths.path not in parents]
+        known = {reader.paths.path for reader in kept}
+        self._readers = kept + [RunReader(run) for run in runs if run not in known]
+
+    def _reader(self, request: Request) -> RunReader:
+        index = request.path_params["run"]
+        if index >= len(self._readers):
+            raise HTTPException(404, NOT_FOUND)
+        return self._readers[index]
+
+    def _archive(self, request: Request) -> EpisodeArchive:
+        archive = self._reader(request).archive(request.path_params["name"])
+        if archive is None:
+            raise HTTPException(404, NOT_FOUND)
+        return archive
 
     def _episode(self, request: Request) -> Episode:
         archive = self._archive(request)
         kind = request.path_params["kind"]
         number = request.path_params["number"]
-        if kind not in ("episode", "expert") or "place" not in archive.rows.get(number, {}):
-            raise HTTPException(404, MISSING)
-        return (archive.episodes([number]) if kind == "episode" else views.expert_episodes(archive, [number]))[0]
-
-    def _stored_video(self, request: Request) -> Response:
-        reader = self._reader(request)
-        name = request.path_params["path"]
-        if "\0" in name or len(name) > 255 or not name.endswith(".mp4") or not reader.holds(reader.paths.path / name):
-            raise HTTPException(404, MISSING)
-        return FileResponse(reader.paths.path / name, media_type="video/mp4", headers={"Cache-Control": "no-cache"})
-
-    def _fresh_video(self, request: Request) -> Response:
-        if (name := request.path_params["name"]) not in {path.name for path in self._scratch.glob("*.mp4")}:
-            raise HTTPException(404, MISSING)
-        return FileResponse(self._scratch / name, media_type="video/mp4")
-
-    async def _film(self, request: Request) -> Response:
-        """Answers with the video's address once it is made. It is given up if the page moves on first."""
-        if request.headers.get("sec-fetch-site", "same-origin") != "same-origin":
-            raise HTTPException(403, "Only the review page may ask for a video.")
-        left = threading.Event()
-
-        def heartbeat() -> None:
-            if left.is_set():
-                raise _Abandoned
-
-        work = asyncio.ensure_future(run_in_threadpool(self._make_video, request, heartbeat))
-        try:
-            while not (await asyncio.wait([work], timeout=0.1))[0]:
-                if await request.is_disconnected():
-                    left.set()
-            return _json(f"films/{work.result()}")
-        except _Abandoned:
-            return Response(status_code=204)
-        finally:
-            left.set()
-
-    def _make_video(self, request: Request, heartbeat: Callable[[], None]) -> str:
-        archive = self._archive(request)
-        name = hashlib.sha256(f"{request.url.path} {archive.path.stat().st_mtime_ns}".encode()).hexdigest()[:16]
-        path = self._scratch / f"{name}.mp4"
-        own = request.path_params["kind"] == "episode"
-        with self._filming:
-            if not path.exists():
-                heartbeat()
-                encode(
-                    path, frames(self._episode(request), archive.about["caption"] if own else views.EXPERT), heartbeat
-                )
-        return path.name
+        is_driving_episode = "place" in archive.rows.get(number, {})  # "place" is the key of its town
+        if kind not in ("episode", "expert") or not is_driving_episode:
+            raise HTTPException(404, NOT_FOUND)
+        if kind == "expert":
+            return views.expert_episodes(archive, [number])[0]
+        return archive.episodes([number])[0]

@@ -21,11 +21,13 @@ from carla_rl.runs.metrics import read_rows
 pytestmark = pytest.mark.slow
 expect.set_options(timeout=60_000)
 MARKUP = "<img src=x onerror=alert(1)><!--<script>"
+COLLISION_COLOUR = (0xF4, 0x3F, 0x3F)
 
 
 @pytest.fixture(scope="module")
 def browser():
-    if not (path := shutil.which("chromium") or shutil.which("chromium-browser")):
+    path = shutil.which("chromium") or shutil.which("chromium-browser")
+    if not path:
         pytest.skip("needs chromium on PATH")
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=path)
@@ -35,26 +37,33 @@ def browser():
 def page(browser):
     """It fails the test on a script error, or a request that leaves this machine."""
     page = browser.new_page(viewport={"width": 1400, "height": 900})
-    faults = []
+    errors = []
+
+    def on_dialog(dialog):
+        errors.append(dialog.message)
+        dialog.dismiss()
+
+    def on_external_request(route):
+        errors.append(route.request.url)
+        route.abort()
+
     page.set_default_timeout(60_000)
-    page.on("pageerror", lambda error: faults.append(error))
-    page.on("dialog", lambda dialog: (faults.append(dialog.message), dialog.dismiss()))
-    page.route(
-        re.compile(r"https?://(?!127\.0\.0\.1:)"), lambda route: (faults.append(route.request.url), route.abort())
-    )
+    page.on("pageerror", lambda error: errors.append(error))
+    page.on("dialog", on_dialog)
+    page.route(re.compile(r"https?://(?!127\.0\.0\.1:)"), on_external_request)
     yield page
     page.close()
-    assert faults == []
+    assert errors == []
 
 
 @pytest.fixture(scope="module")
 def seeds(tmp_path_factory):
+    """Two runs that differ only in their seed. Their names and their task's hold markup."""
     folder = tmp_path_factory.mktemp("seeds")
     changes = settings(eval__every=1500, eval__episodes=12, eval__final_videos=1, task__name=f'"{MARKUP}</script>"')
     for seed in (0, 1):
-        support.command(
-            "train", *TINY, "--serial", "--steps", 4500, "--seed", seed, *changes, "--out", folder / f"{MARKUP}{seed}"
-        )
+        out = folder / f"{MARKUP}{seed}"
+        support.command("train", *TINY, "--serial", "--steps", 4500, "--seed", seed, *changes, "--out", out)
     return sorted(folder.iterdir())
 
 
@@ -62,11 +71,13 @@ def video_times(page):
     return page.eval_on_selector_all("video", "all => all.map((video) => (video.seeking ? -1 : video.currentTime))")
 
 
-def wait_for_frames(page, *states):
-    support.wait_for(lambda: video_times(page) == pytest.approx([(each + 0.5) / 10 for each in states], abs=0.03))
+def wait_for_frames(page, *frames):
+    """Waits until each video shows its frame."""
+    times = [(frame + 0.5) / 10 for frame in frames]
+    support.wait_for(lambda: video_times(page) == pytest.approx(times, abs=0.03))
 
 
-def plays_and_seeks(page, last):
+def check_playback(page, last):
     expect(page.locator("video")).to_be_visible()
     page.keyboard.press("End")
     wait_for_frames(page, last)
@@ -79,13 +90,15 @@ def plays_and_seeks(page, last):
     page.keyboard.press(" ")
     support.wait_for(lambda: video_times(page)[0] > 0.3)
     expect(page.locator(".rate")).to_have_text("0.5×")
-    box = (chart := page.locator(".trace").first).bounding_box()
-    chart.click(position={"x": 40 + (box["width"] - 52) * 5 / last, "y": 30})
+    chart = page.locator(".trace").first
+    axis_left = 40
+    axis_width = chart.bounding_box()["width"] - 52
+    chart.click(position={"x": axis_left + axis_width * 5 / last, "y": 30})
     wait_for_frames(page, 5)
     assert page.locator("video").screenshot() != first
 
 
-def test_from_a_curve_to_an_episode_that_plays_and_seeks(page, seeds, review):
+def test_from_a_curve_to_an_episode_that_check_playback(page, seeds, review):
     page.goto(review(seeds[0]))
     expect(page.locator("#heading")).to_contain_text(MARKUP)
     page.locator(".plot").nth(1).locator(".point").first.click(force=True)
@@ -95,25 +108,24 @@ def test_from_a_curve_to_an_episode_that_plays_and_seeks(page, seeds, review):
     assert [int(re.search(r"#(\d+)", text)[1]) for text in page.locator(".gallery a").all_inner_texts()] == order
     page.locator(".gallery a").nth(1).click()
     (episode,) = archive.episodes(order[1:2])
-    plays_and_seeks(page, len(episode.rewards) - 1)
-    readings = page.locator(".readings").all_inner_texts()
-    assert float(re.search(r"speed (\S+)", readings[0])[1]) == pytest.approx(
-        episode.states.frenet["speed"][5], abs=0.011
-    )
-    assert [float(each) for each in readings[-1].split("±")] == pytest.approx(
-        [episode.critic[key][5] for key in ("q", "sigma")], abs=0.011
-    )
+    check_playback(page, len(episode.rewards) - 1)
+    readouts = page.locator(".readouts").all_inner_texts()
+    speed = float(re.search(r"speed (\S+)", readouts[0])[1])
+    assert speed == pytest.approx(episode.states.frenet["speed"][5], abs=0.011)
+    q, sigma = readouts[-1].split("±")
+    assert float(q) == pytest.approx(episode.critic["q"][5], abs=0.011)
+    assert float(sigma) == pytest.approx(episode.critic["sigma"][5], abs=0.011)
     page.keyboard.press("n")
     expect(page.get_by_text(f"episode {order[2]}")).to_be_visible()
 
 
-def test_two_drivers_play_in_step(page, seeds, review):
+def test_two_policies_play_in_sync(page, seeds, review):
     page.goto(review(seeds[0].parent) + "#player")
-    choice = page.get_by_label("Compare with")
-    expect(choice.locator("option")).to_have_count(2 + 2 + 3)
+    dropdown = page.get_by_label("Compare with")
+    expect(dropdown.locator("option")).to_have_count(2 + 2 + 3)
     for index, title in ((1, "Scripted expert"), (6, seeds[1].name)):
-        choice.select_option(index=index)
-        expect(page.locator(".stages h2").nth(1)).to_contain_text(title)
+        dropdown.select_option(index=index)
+        expect(page.locator(".videos h2").nth(1)).to_contain_text(title)
         expect(page.locator("video:visible")).to_have_count(2)
         for key in ("End", "Home", "ArrowRight", "ArrowRight"):
             page.keyboard.press(key)
@@ -122,10 +134,10 @@ def test_two_drivers_play_in_step(page, seeds, review):
 
 def test_seeds_are_grouped_with_intervals_and_exported(page, seeds, review, tmp_path):
     page.goto(review(*seeds))
-    for form in ("CSV", "SVG", "PNG"):
+    for file_type in ("CSV", "SVG", "PNG"):
         with page.expect_download() as download:
-            page.locator(".charts .card").nth(1).get_by_text(form).click()
-        download.value.save_as(tmp_path / form)
+            page.locator(".charts .card").nth(1).get_by_text(file_type).click()
+        download.value.save_as(tmp_path / file_type)
     with (tmp_path / "CSV").open() as file:
         last = [row for row in csv.DictReader(file) if row["low"]][-1]
     returns = [read_rows(run / "evals.jsonl")[-1]["return_mean"] for run in seeds]
@@ -136,6 +148,20 @@ def test_seeds_are_grouped_with_intervals_and_exported(page, seeds, review, tmp_
     assert Image.open(tmp_path / "PNG").size == (1920, 1260)
 
 
+def test_runs_with_former_and_current_configs_are_grouped_and_named_by_real_differences(page, stored_dsac, review):
+    runs = [
+        stored_dsac("former"),
+        stored_dsac("current", current_form=True, seed=1),
+        stored_dsac("delayed-0", current_form=True, seed=0, policy_delay=3),
+        stored_dsac("delayed-1", current_form=True, seed=1, policy_delay=3),
+    ]
+    legend = page.locator("span.bar > span:has(.dot)")
+    page.goto(review(*runs[:2]))
+    expect(legend).to_have_text(["follow, dsac (2 seeds)"])
+    page.goto(review(*runs))
+    expect(legend).to_have_text([f"follow, dsac, agent.policy_delay={delay} (2 seeds)" for delay in (2, 3)])
+
+
 def test_the_report_works_from_disk_after_a_move(page, seeds, tmp_path):
     moved = shutil.copytree(seeds[0], tmp_path / "déplacé #1")
     page.goto((moved / "report.html").as_uri())
@@ -143,12 +169,12 @@ def test_the_report_works_from_disk_after_a_move(page, seeds, tmp_path):
     page.get_by_role("link", name="Failure map").click()
     expect(page.locator(".map canvas")).to_have_attribute("data-drawn", "12")
     page.get_by_role("link", name="Player").click()
-    archive = EpisodeArchive(
-        moved / "episodes" / f"step-{json.loads((moved / 'run.json').read_text())['best']['step']:09d}.zip"
-    )
-    plays_and_seeks(page, round(archive.rows[archive.worst_first()[0]]["seconds"] * 10))
+    best_step = json.loads((moved / "run.json").read_text())["best"]["step"]
+    archive = EpisodeArchive(moved / "episodes" / f"step-{best_step:09d}.zip")
+    worst = archive.rows[archive.worst_first()[0]]
+    check_playback(page, round(worst["seconds"] * 10))
     page.get_by_label("Compare with").select_option("expert")
-    expect(page.locator(".stages h2").nth(1)).to_contain_text("Scripted expert")
+    expect(page.locator(".videos h2").nth(1)).to_contain_text("Scripted expert")
 
 
 def test_it_follows_a_run_from_an_empty_folder(page, review, trainer, tmp_path):
@@ -171,11 +197,11 @@ def test_ten_thousand_episodes_are_paged_filtered_and_mapped(page, run_copy, rev
     with zipfile.ZipFile(path) as file:
         members = {name: file.read(name) for name in file.namelist()}
     first, second = json.loads(members["rows.json"])
-    rows = [{**first, "success": 0, "ending": "collision"}] + [
-        {**second, "episode": n, "success": 1} for n in range(1, 10_000)
-    ]
+    collision = {**first, "success": 0, "ending": "collision"}
+    successes = [{**second, "episode": number, "success": 1} for number in range(1, 10_000)]
+    members["rows.json"] = json.dumps([collision, *successes])
     with zipfile.ZipFile(path, "w") as file:
-        for name, data in {**members, "rows.json": json.dumps(rows)}.items():
+        for name, data in members.items():
             file.writestr(name, data)
     page.goto(review(run_copy) + "#episodes")
     expect(page.locator(".gallery a")).to_have_count(48)
@@ -184,8 +210,10 @@ def test_ten_thousand_episodes_are_paged_filtered_and_mapped(page, run_copy, rev
     page.get_by_role("link", name="Failure map").click()
     expect(page.locator(".map canvas")).to_have_attribute("data-drawn", "10000")
     page.get_by_role("button", name="collision 1").click()
-    expect(canvas := page.locator(".map canvas")).to_have_attribute("data-drawn", "1")
+    canvas = page.locator(".map canvas")
+    expect(canvas).to_have_attribute("data-drawn", "1")
     canvas.screenshot(path=run_copy / "map.png")
-    y, x = np.argwhere((np.array(Image.open(run_copy / "map.png"))[..., :3] == (0xF4, 0x3F, 0x3F)).all(2)).mean(0)
+    pixels = np.array(Image.open(run_copy / "map.png"))[..., :3]
+    y, x = np.argwhere((pixels == COLLISION_COLOUR).all(2)).mean(0)
     canvas.click(position={"x": x, "y": y})
     expect(page.get_by_text("episode 0")).to_be_visible()

@@ -16,30 +16,32 @@ from carla_rl.evaluation.frames import HOLD
 from carla_rl.review.reading import RunReader
 
 
-def ask(address, path, method="GET", **headers):
-    connection = http.client.HTTPConnection(urllib.parse.urlsplit(address).netloc, timeout=support.PATIENCE)
-    connection.request(method, path, headers={name.replace("_", "-"): value for name, value in headers.items()})
+def request(base_url, path, method="GET", **headers):
+    connection = http.client.HTTPConnection(urllib.parse.urlsplit(base_url).netloc, timeout=support.PATIENCE)
+    headers = {name.replace("_", "-"): value for name, value in headers.items()}
+    connection.request(method, path, headers=headers)
     response = connection.getresponse()
     return response.status, response.read()
 
 
-def get(address, path, method="GET"):
-    status, body = ask(address, f"/api/{path}", method)
+def get_json(base_url, path, method="GET"):
+    status, body = request(base_url, f"/api/{path}", method)
     assert status == 200, body
     return json.loads(body)
 
 
 def test_any_episode_of_a_moved_run_becomes_a_video_that_is_served_in_ranges(run_copy, review):
     before = sorted(run_copy.rglob("*"))
-    address = review(run_copy)
-    ((evaluation,),) = [run["evaluations"] for run in get(address, "runs")]
+    base_url = review(run_copy)
+    (run,) = get_json(base_url, "runs")
+    (evaluation,) = run["evaluations"]
     for kind in ("episode", "expert"):
-        trace = get(address, f"{kind}/0/{evaluation['name']}/1")
-        url = "/" + get(address, f"film/{kind}/0/{evaluation['name']}/1", "POST")
-        data = ask(address, url)[1]
+        trace = get_json(base_url, f"{kind}/0/{evaluation['name']}/1")
+        url = "/" + get_json(base_url, f"film/{kind}/0/{evaluation['name']}/1", "POST")
+        data = request(base_url, url)[1]
         with av.open(io.BytesIO(data)) as container:
             assert container.streams.video[0].frames == len(trace["series"]["x"]) - 1 + HOLD
-        assert ask(address, url, Range="bytes=100-199") == (206, data[100:200])
+        assert request(base_url, url, Range="bytes=100-199") == (206, data[100:200])
     assert trace["success"] == 1
     assert sorted(run_copy.rglob("*")) == before
 
@@ -49,35 +51,38 @@ def test_it_answers_only_this_machine_and_serves_only_the_runs(run_copy, review,
     (run_copy / "videos").mkdir(exist_ok=True)
     (run_copy / "videos" / "own.mp4").write_bytes(b"own")
     (run_copy / "videos" / "link.mp4").symlink_to(tmp_path / "private.mp4")
-    address = review(run_copy)
-    assert address.startswith("http://127.0.0.1:")
-    assert ask(address, "/videos/0/videos/own.mp4", Host="localhost:9") == (200, b"own")
+    base_url = review(run_copy)
+    assert base_url.startswith("http://127.0.0.1:")
+    assert request(base_url, "/videos/0/videos/own.mp4", Host="localhost:9") == (200, b"own")
     for host in ("example.org", "127.0.0.1.example.org"):
-        assert ask(address, "/api/runs", Host=host)[0] == 400
+        assert request(base_url, "/api/runs", Host=host)[0] == 400
     outside = urllib.parse.quote(str(tmp_path / "private.mp4"))
     for path in ("videos/link.mp4", "../private.mp4", "%2e%2e%2fprivate.mp4", outside, "config.toml", "%00.mp4"):
-        assert ask(address, f"/videos/0/{path}")[0] == 404, path
+        assert request(base_url, f"/videos/0/{path}")[0] == 404, path
     for path in ("/films/..%2fprivate.mp4", "/api/gallery/1/x", "/api/gallery/0/x", "/api/town/0/x"):
-        assert ask(address, path)[0] == 404, path
-    assert ask(address, "/api/film/episode/0/x/0", "POST", Sec_Fetch_Site="cross-site")[0] == 403
+        assert request(base_url, path)[0] == 404, path
+    assert request(base_url, "/api/film/episode/0/x/0", "POST", Sec_Fetch_Site="cross-site")[0] == 403
 
 
 def test_a_run_may_be_empty_half_written_or_gone(run_copy, tmp_path):
     (tmp_path / "empty").mkdir()
-    assert [RunReader(tmp_path / "empty").overview()[key] for key in ("evaluations", "problems")] == [[], []]
+    empty = RunReader(tmp_path / "empty").overview()
+    assert empty["evaluations"] == []
+    assert empty["problems"] == []
     reader = RunReader(run_copy)
     (archive,) = run_copy.glob("episodes/*.zip")
-    whole = reader.overview()
+    intact = reader.overview()
     archive.with_stem("cut").write_bytes(archive.read_bytes()[:900])
     with (run_copy / "evals.jsonl").open("a") as file:
         file.write('{"step": 5000, "return_mean": NaN}\n{"step": 6000, "ret')
     record = run_copy / "run.json"
     record.write_text(record.read_text().replace('"finished"', '"running"'))
     os.utime(record, (0, 0))
-    torn = reader.overview()
-    assert (torn["evaluations"], torn["record"]["status"]) == (whole["evaluations"], "silent")
-    assert torn["evals"]["return_mean"] == [*whole["evals"]["return_mean"], None]
-    assert [problem.split()[0] for problem in torn["problems"]] == ["episodes/cut.zip"]
+    damaged = reader.overview()
+    assert damaged["evaluations"] == intact["evaluations"]
+    assert damaged["record"]["status"] == "silent"
+    assert damaged["evals"]["return_mean"] == [*intact["evals"]["return_mean"], None]
+    assert [problem.split()[0] for problem in damaged["problems"]] == ["episodes/cut.zip"]
     record.write_text("{")
     shutil.rmtree(run_copy / "episodes" / "towns")
     assert len(reader.overview()["problems"]) == 3
@@ -86,17 +91,29 @@ def test_a_run_may_be_empty_half_written_or_gone(run_copy, tmp_path):
 
 
 def test_runs_that_start_later_are_added_and_a_new_video_changes_its_evaluations_stamp(finished_run, review, tmp_path):
-    (runs := tmp_path / "runs").mkdir()
-    address = review(runs)
-    assert [run["name"] for run in get(address, "runs")] == ["runs"]
+    runs = tmp_path / "runs"
+    runs.mkdir()
+    base_url = review(runs)
+    assert [run["name"] for run in get_json(base_url, "runs")] == ["runs"]
     for names in (["b"], ["b", "a"]):
         shutil.copytree(finished_run, runs / names[-1], ignore=shutil.ignore_patterns("test-*"))
-        assert [run["name"] for run in get(address, "runs")] == names
-    (before,) = get(address, "runs")[0]["evaluations"]
+        assert [run["name"] for run in get_json(base_url, "runs")] == names
+    (before,) = get_json(base_url, "runs")[0]["evaluations"]
     (runs / "b" / "videos").mkdir(exist_ok=True)
     (runs / "b" / "videos" / f"{before['name']}-episode-001-success.mp4").touch()
-    assert get(address, "runs")[0]["evaluations"][0]["stamp"] != before["stamp"]
-    assert get(address, f"gallery/0/{before['name']}")[1]["video"].endswith("success.mp4")
+    assert get_json(base_url, "runs")[0]["evaluations"][0]["stamp"] != before["stamp"]
+    assert get_json(base_url, f"gallery/0/{before['name']}")[1]["video"].endswith("success.mp4")
+
+
+def test_former_setting_keys_are_given_their_current_names(stored_dsac):
+    former = RunReader(stored_dsac("former")).overview()["settings"]
+    current = RunReader(stored_dsac("current", current_form=True)).overview()["settings"]
+    assert former["agent.policy_delay"] == 2
+    assert former["collect.num_envs"] == 2
+    assert {key: former[key] for key in current} == current
+    only_former = former.keys() - current.keys()
+    assert "agent.ppo.clip_range" in only_former
+    assert all(key.startswith("agent.") for key in only_former)
 
 
 def test_a_long_run_gives_curves_of_bounded_length(tmp_path):
@@ -110,6 +127,5 @@ def test_bad_input_is_named(run_copy, tmp_path):
     assert "is not a folder" in support.command("review", tmp_path / "absent", status=2).stderr
     assert "is no run" in support.command("review", run_copy / "policies", status=2).stderr
     with socket.create_server(("127.0.0.1", 0)) as taken:
-        assert (
-            "another --port" in support.command("review", run_copy, "--port", taken.getsockname()[1], status=2).stderr
-        )
+        port = taken.getsockname()[1]
+        assert "another --port" in support.command("review", run_copy, "--port", port, status=2).stderr

@@ -1,48 +1,93 @@
-// The frame around the views, and keeping up with runs that are still training.
+// The entry point: tabs, notices, and polling for runs that are still training.
 
-const VIEWS = { overview: ["Overview", overview], episodes: ["Episodes", episodes], map: ["Failure map", failureMap], player: ["Player", player] };
+/**
+ * render(root, route, signal) fills `root`, and `signal` aborts when the user leaves the view.
+ * It may return a function, which is called whenever `runs` has changed.
+ */
+const VIEWS = {
+  overview: { title: "Overview", render: renderOverview },
+  episodes: { title: "Episodes", render: renderGallery },
+  map: { title: "Failure map", render: renderFailureMap },
+  player: { title: "Player", render: renderPlayer },
+};
 const POLL_MILLISECONDS = 2000;
-let leaving = new AbortController(), current = {};
+const MAX_RUN_NOTICES = 8;
+const SERVER_UNREACHABLE = "The review server does not answer. Start `carla-rl review` again.";
 
-function notice(...errors) {
-  const own = runs.flatMap(({ name, problems, record }) => [...problems, record.message].filter(Boolean).map((words) => `${name}: ${words}`));
-  fill(document.getElementById("notices"), [...errors.map((error) => error.message), ...own.slice(0, 8)].map((words) => el("p", {}, words)));
+let viewAbortController = new AbortController();
+let updateView = null;
+
+/** Shows the runs' problems, after the error if one is given. */
+function showNotices(error) {
+  const runNotices = runs.flatMap((run) => {
+    const problems = [...run.problems, run.record.message].filter(Boolean);
+    return problems.map((problem) => `${run.name}: ${problem}`);
+  });
+  const notices = runNotices.slice(0, MAX_RUN_NOTICES);
+  if (error) notices.unshift(error.message);
+  setChildren(document.getElementById("notices"), notices.map((text) => el("p", {}, text)));
 }
 
-async function show() {
-  const place = here(), view = Object.hasOwn(VIEWS, place.view) ? place.view : "overview", root = document.getElementById("view");
-  leaving.abort();
-  const { signal } = (leaving = new AbortController());
-  current = {};
-  root.querySelectorAll(".js-plotly-plot").forEach((plot) => Plotly.purge(plot));
-  fill(document.getElementById("tabs"), Object.entries(VIEWS).map(([name, [words]]) =>
-    el("a", { href: link({ view: name }), "aria-current": name === view && "page" }, words)));
+function showTabs(currentView) {
+  const tabs = Object.entries(VIEWS).map(([view, { title }]) => {
+    const attributes = { href: linkTo({ view }), "aria-current": view === currentView ? "page" : null };
+    return el("a", attributes, title);
+  });
+  setChildren(document.getElementById("tabs"), tabs);
+}
+
+function showHeading() {
+  const title = runs.length > 1 ? `${runs.length} runs` : runs[0].name;
+  document.title = `${title} · carla_rl`;
+  setChildren(document.getElementById("heading"), title, runs.length === 1 && statusBadge(runs[0].record));
+}
+
+/** Replaces the view by the one that the route names. */
+async function renderRoute() {
+  viewAbortController.abort();
+  viewAbortController = new AbortController();
+  updateView = null;
+
+  const { signal } = viewAbortController;
+  const route = currentRoute();
+  const view = Object.hasOwn(VIEWS, route.view) ? route.view : "overview";
+  const root = document.getElementById("view");
+  for (const plot of root.querySelectorAll(".js-plotly-plot")) Plotly.purge(plot);
+  showTabs(view);
   try {
-    const built = await VIEWS[view][1](root, place, signal);
-    if (!signal.aborted) current = built;
+    const update = await VIEWS[view].render(root, route, signal);
+    if (!signal.aborted) updateView = update;
   } catch (error) {
-    if (!signal.aborted) fill(root, empty(error.message));
+    if (!signal.aborted) setChildren(root, placeholder(error.message));
   }
 }
 
-async function poll(first) {
-  if (document.hidden && !first) return setTimeout(poll, POLL_MILLISECONDS, first);
-  try {
-    const fresh = await ask(["runs"]), changed = JSON.stringify(fresh) !== JSON.stringify(runs);
-    if (changed) runs = fresh;
-    notice();
-    if (changed) {
-      const title = runs.length > 1 ? `${runs.length} runs` : runs[0].name;
-      document.title = `${title} · carla_rl`;
-      fill(document.getElementById("heading"), title, runs.length === 1 && statusPill(runs[0].record));
-      first ? show() : current.update?.();
+async function refreshRuns(isFirstLoad) {
+  const latest = await fetchJson(["runs"]);
+  const changed = JSON.stringify(latest) !== JSON.stringify(runs);
+  if (changed) runs = latest;
+  showNotices();
+  if (!changed) return;
+  showHeading();
+  if (isFirstLoad) renderRoute();
+  else updateView?.();
+}
+
+/** A hidden tab does not poll once it has loaded. */
+async function poll(isFirstLoad) {
+  if (isFirstLoad || !document.hidden) {
+    try {
+      await refreshRuns(isFirstLoad);
+      isFirstLoad = false;
+    } catch (error) {
+      const isNetworkError = error instanceof TypeError;
+      showNotices(isNetworkError ? new Error(SERVER_UNREACHABLE) : error);
     }
-    first = false;
-  } catch (error) {
-    notice(error instanceof TypeError ? new Error("The review server does not answer. Start `carla-rl review` again.") : error);
   }
-  if (!embedded) setTimeout(poll, POLL_MILLISECONDS, first);
+  if (!embeddedData) setTimeout(poll, POLL_MILLISECONDS, isFirstLoad);
 }
 
-addEventListener("hashchange", () => runs.length && show());
+addEventListener("hashchange", () => {
+  if (runs.length > 0) renderRoute();
+});
 poll(true);

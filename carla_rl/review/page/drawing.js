@@ -1,92 +1,179 @@
-// Towns and road users on a canvas, from above. CARLA's y points down the screen, as a canvas's does.
+// Towns and road users on a canvas, from above. Lengths are in metres, and CARLA's y points down, as a canvas's does.
+//
+// A camera is { x, y, scale, up }: the point at the centre, pixels per metre, and the heading that points to the top.
+// A polyline is a flat array: x, y, x, y...
 
-const SURFACES = [[2, "#4b5462"], [1, "#3a404c"], [0, "#2e333e"]]; // pavement, shoulder, lane; in painting order
-const LIGHTS = ["#f85252", "#facc15", "#4ade80", "#969ca8"];
-const WALKER = 2;
+const GROUND_COLOUR = "#162224";
+const WHITE_MARKING_COLOUR = "#dee2e8aa";
+const YELLOW_MARKING_COLOUR = "#f0c85acc";
+const EGO_COLOUR = "#eef2f7";
+const CAR_WINDOW_COLOUR = "#1e293b";
 
-/** Clears the canvas and looks at (x, y), `scale` pixels to a metre, with the heading `up` towards the top. */
-function look(canvas, { x, y, scale, up = -Math.PI / 2 }) {
-  const ratio = devicePixelRatio, [width, height] = [canvas.clientWidth, canvas.clientHeight];
-  [canvas.width, canvas.height] = [width * ratio, height * ratio];
-  const pen = canvas.getContext("2d");
-  pen.fillStyle = "#162224";
-  pen.fillRect(0, 0, canvas.width, canvas.height);
-  pen.setTransform(ratio * scale, 0, 0, ratio * scale, canvas.width / 2, canvas.height / 2);
-  pen.rotate(-up - Math.PI / 2);
-  pen.translate(-x, -y);
-  pen.lineJoin = "round";
-  return Object.assign(pen, { camera: { x, y, scale, reach: Math.hypot(width, height) / 2 / scale + 5 } });
+/** In drawing order. `kind` is a value of Python's Surface. */
+const SURFACES = [
+  { kind: 2, colour: "#4b5462" }, // sidewalk
+  { kind: 1, colour: "#3a404c" }, // shoulder
+  { kind: 0, colour: "#2e333e" }, // driving lane
+];
+/** By value of Python's Light: red, yellow, green, off. */
+const LIGHT_COLOURS = ["#f85252", COLOURS.yellow, COLOURS.green, "#969ca8"];
+const LIGHT_OFF = 3;
+const WALKER_KIND = 2;
+
+const CULLING_MARGIN = 5;
+const LANE_OVERLAP = 0.15; // hides the seam between two lanes
+const MIN_LANE_PIXELS = 1.5;
+const MARKINGS_MIN_SCALE = 3;
+const MARKING_WIDTH = 0.14;
+const STOP_LINE_DEPTH = 0.45;
+const WALKER_RADIUS = 0.45;
+
+// The arguments of roundRect, in the car's frame: x, y, length, width, corner radius.
+const CAR_BODY = [-2.45, -0.96, 4.9, 1.92, 0.55];
+const CAR_WINDSCREEN = [0.4, -0.7, 0.75, 1.4, 0.2];
+const CAR_REAR_WINDOW = [-1.7, -0.62, 0.5, 1.24, 0.2];
+
+/** Clears the canvas, and returns a context that draws in the world frame. Its `camera` also has the view's radius. */
+function beginFrame(canvas, { x, y, scale, up = -Math.PI / 2 }) {
+  const { clientWidth, clientHeight } = canvas;
+  canvas.width = clientWidth * devicePixelRatio;
+  canvas.height = clientHeight * devicePixelRatio;
+  const context = canvas.getContext("2d");
+  context.fillStyle = GROUND_COLOUR;
+  context.fillRect(0, 0, canvas.width, canvas.height);
+
+  const deviceScale = devicePixelRatio * scale;
+  context.setTransform(deviceScale, 0, 0, deviceScale, canvas.width / 2, canvas.height / 2);
+  context.rotate(-up - Math.PI / 2);
+  context.translate(-x, -y);
+  context.lineJoin = "round";
+  const radius = Math.hypot(clientWidth, clientHeight) / 2 / scale + CULLING_MARGIN;
+  context.camera = { x, y, scale, radius };
+  return context;
 }
 
-/** Each line is x, y, x, y... */
-function strokeLines(pen, lines, colour, width) {
-  pen.beginPath();
-  for (const line of lines) for (let i = 0; i + 1 < line.length; i += 2) pen[i ? "lineTo" : "moveTo"](line[i], line[i + 1]);
-  [pen.strokeStyle, pen.lineWidth] = [colour, width];
-  pen.stroke();
+/** A camera in which the car heads up, `lookAhead` metres below the centre of a view that is `viewHeight` high. */
+function chaseCamera(canvas, [x, y, yaw], { viewHeight, lookAhead }) {
+  return {
+    x: x + lookAhead * Math.cos(yaw),
+    y: y + lookAhead * Math.sin(yaw),
+    scale: canvas.clientHeight / viewHeight,
+    up: yaw,
+  };
 }
 
-function fillDiscs(pen, places, colour, radius) {
-  pen.fillStyle = colour;
-  for (const [x, y] of places) {
-    pen.beginPath();
-    pen.arc(x, y, radius, 0, 2 * Math.PI);
-    pen.fill();
+/** A camera that shows these bounds, with a margin on every side. */
+function fitCamera(canvas, [minX, minY, maxX, maxY], { marginX, marginY }) {
+  const scaleX = canvas.clientWidth / (maxX - minX + 2 * marginX);
+  const scaleY = canvas.clientHeight / (maxY - minY + 2 * marginY);
+  return { x: (minX + maxX) / 2, y: (minY + maxY) / 2, scale: Math.min(scaleX, scaleY) };
+}
+
+/** [minX, minY, maxX, maxY] */
+function polylineBounds(polyline) {
+  let minX = Infinity;
+  let minY = Infinity;
+  let maxX = -Infinity;
+  let maxY = -Infinity;
+  for (let i = 0; i < polyline.length; i += 2) {
+    minX = Math.min(minX, polyline[i]);
+    maxX = Math.max(maxX, polyline[i]);
+    minY = Math.min(minY, polyline[i + 1]);
+    maxY = Math.max(maxY, polyline[i + 1]);
+  }
+  return [minX, minY, maxX, maxY];
+}
+
+function strokePolylines(context, polylines, colour, width) {
+  context.beginPath();
+  for (const polyline of polylines) {
+    context.moveTo(polyline[0], polyline[1]);
+    for (let i = 2; i + 1 < polyline.length; i += 2) context.lineTo(polyline[i], polyline[i + 1]);
+  }
+  context.strokeStyle = colour;
+  context.lineWidth = width;
+  context.stroke();
+}
+
+function fillCircles(context, centres, colour, radius) {
+  context.fillStyle = colour;
+  for (const [x, y] of centres) {
+    context.beginPath();
+    context.arc(x, y, radius, 0, 2 * Math.PI);
+    context.fill();
   }
 }
 
-function boundsOf(lines) {
-  const bounds = [Infinity, Infinity, -Infinity, -Infinity];
-  for (const line of lines) {
-    line.forEach((value, i) => {
-      bounds[i % 2] = Math.min(bounds[i % 2], value);
-      bounds[2 + (i % 2)] = Math.max(bounds[2 + (i % 2)], value);
-    });
-  }
-  return bounds;
+function fillRoundRect(context, rectangle, colour) {
+  context.fillStyle = colour;
+  context.beginPath();
+  context.roundRect(...rectangle);
+  context.fill();
 }
 
-function drawTown(pen, town, lights = []) {
-  const { x, y, scale, reach } = pen.camera;
-  town.boxes ??= town.lanes.map(([, , line]) => boundsOf([line]));
-  const seen = town.lanes.filter((_, i) => {
-    const [west, north, east, south] = town.boxes[i];
-    return west < x + reach && east > x - reach && north < y + reach && south > y - reach;
+/** Each lane is [surface kind, width, centre line]. */
+function drawLanes(context, town) {
+  const { x, y, scale, radius } = context.camera;
+  town.laneBounds ??= town.lanes.map(([, , centreLine]) => polylineBounds(centreLine));
+  const visibleLanes = town.lanes.filter((_, i) => {
+    const [minX, minY, maxX, maxY] = town.laneBounds[i];
+    return minX < x + radius && maxX > x - radius && minY < y + radius && maxY > y - radius;
   });
-  for (const [surface, colour] of SURFACES) {
-    for (const [kind, width, line] of seen) if (kind === surface) strokeLines(pen, [line], colour, Math.max(width + 0.15, 1.5 / scale));
+  for (const surface of SURFACES) {
+    for (const [kind, width, centreLine] of visibleLanes) {
+      if (kind !== surface.kind) continue;
+      const drawnWidth = Math.max(width + LANE_OVERLAP, MIN_LANE_PIXELS / scale);
+      strokePolylines(context, [centreLine], surface.colour, drawnWidth);
+    }
   }
-  if (scale < 3) return;
-  const marks = town.markings.filter((mark) => Math.hypot(mark[0] - x, mark[1] - y) < reach);
-  strokeLines(pen, marks.filter((mark) => !mark[4]), "#dee2e8aa", 0.14);
-  strokeLines(pen, marks.filter((mark) => mark[4]), "#f0c85acc", 0.14);
-  town.stops.forEach(([sx, sy, yaw, width], i) => {
-    const [dx, dy] = [(Math.sin(yaw) * width) / 2, (-Math.cos(yaw) * width) / 2];
-    strokeLines(pen, [[sx - dx, sy - dy, sx + dx, sy + dy]], LIGHTS[lights[i] ?? 3], 0.45);
+}
+
+/** Each marking is [x0, y0, x1, y1, is yellow]. */
+function drawMarkings(context, town) {
+  const { x, y, radius } = context.camera;
+  const white = [];
+  const yellow = [];
+  for (const [x0, y0, x1, y1, isYellow] of town.markings) {
+    if (Math.hypot(x0 - x, y0 - y) >= radius) continue;
+    const segments = isYellow ? yellow : white;
+    segments.push([x0, y0, x1, y1]);
+  }
+  strokePolylines(context, white, WHITE_MARKING_COLOUR, MARKING_WIDTH);
+  strokePolylines(context, yellow, YELLOW_MARKING_COLOUR, MARKING_WIDTH);
+}
+
+function drawStopLines(context, town, lightStates) {
+  town.stops.forEach(([x, y, yaw, width], i) => {
+    const dx = (Math.sin(yaw) * width) / 2;
+    const dy = (-Math.cos(yaw) * width) / 2;
+    const colour = LIGHT_COLOURS[lightStates[i] ?? LIGHT_OFF];
+    strokePolylines(context, [[x - dx, y - dy, x + dx, y + dy]], colour, STOP_LINE_DEPTH);
   });
 }
 
-/** Each is [x, y, yaw, kind], and the ego comes first. */
-function drawBodies(pen, bodies) {
-  for (const [i, [x, y, yaw, kind]] of [...bodies.entries()].reverse()) {
-    if (kind === WALKER) {
-      fillDiscs(pen, [[x, y]], "#f472b6", 0.45);
-      continue;
-    }
-    pen.save();
-    pen.translate(x, y);
-    pen.rotate(yaw);
-    for (const [colour, ...box] of [[i ? "#60a5fa" : "#eef2f7", -2.45, -0.96, 4.9, 1.92, 0.55], ["#1e293b", 0.4, -0.7, 0.75, 1.4, 0.2], ["#1e293b", -1.7, -0.62, 0.5, 1.24, 0.2]]) {
-      pen.fillStyle = colour;
-      pen.beginPath();
-      pen.roundRect(...box);
-      pen.fill();
-    }
-    pen.restore();
-  }
+/** `lightStates` is indexed by stop line. */
+function drawTown(context, town, lightStates = []) {
+  drawLanes(context, town);
+  if (context.camera.scale < MARKINGS_MIN_SCALE) return;
+  drawMarkings(context, town);
+  drawStopLines(context, town, lightStates);
 }
 
-/** A camera that has the car heading up, `ahead` metres below the middle of a picture `metres` high. */
-function over(canvas, [x, y, up], metres, ahead) {
-  return { x: x + ahead * Math.cos(up), y: y + ahead * Math.sin(up), up, scale: canvas.clientHeight / metres };
+function drawCar(context, x, y, yaw, colour) {
+  context.save();
+  context.translate(x, y);
+  context.rotate(yaw);
+  fillRoundRect(context, CAR_BODY, colour);
+  fillRoundRect(context, CAR_WINDSCREEN, CAR_WINDOW_COLOUR);
+  fillRoundRect(context, CAR_REAR_WINDOW, CAR_WINDOW_COLOUR);
+  context.restore();
+}
+
+/** Each is [x, y, yaw, kind]. The ego comes first, and is drawn on top. */
+function drawRoadUsers(context, roadUsers) {
+  for (let i = roadUsers.length - 1; i >= 0; i--) {
+    const [x, y, yaw, kind] = roadUsers[i];
+    if (kind === WALKER_KIND) fillCircles(context, [[x, y]], COLOURS.pink, WALKER_RADIUS);
+    else drawCar(context, x, y, yaw, i === 0 ? EGO_COLOUR : COLOURS.blue);
+  }
 }

@@ -1,91 +1,168 @@
-// Choosing episodes, and the gallery.
+// Selecting episodes by the route, which the map and the player do too, and the gallery of thumbnails.
+//
+// The route's `run` and `evaluation` select the episodes, `ending` filters them, and `order` sorts them.
 
-const PAGE_SIZE = 48;
-const UNCHOSEN = { episode: null, of: null, versus: null, town: null };
-const ORDERS = {
+const GALLERY_PAGE_SIZE = 48;
+const ALL_EVALUATIONS = "all";
+const NO_EPISODES = "No episodes yet. They appear after the first evaluation.";
+
+/** The parameters of a route that mean nothing in another run or evaluation. */
+const CLEAR_EPISODE = { episode: null, of: null, versus: null, town: null };
+
+const SORT_ORDERS = {
   worst: (a, b) => (a.success ?? 0) - (b.success ?? 0) || a.return - b.return,
-  best: (a, b) => ORDERS.worst(b, a),
+  best: (a, b) => SORT_ORDERS.worst(b, a),
   number: (a, b) => a.episode - b.episode,
 };
 
-/** The run and the evaluations that the address asks for; by default the run's best, or else its last. */
-function chosen(place) {
-  const run = runs[Number(place.run)] ? Number(place.run) : 0;
-  const all = runs[run].evaluations.filter((each) => available("gallery", run, each.name));
-  if (runs[run].evaluations.some((each) => each.name === place.evaluation && !all.includes(each))) throw new Error(NEEDS_SERVER);
-  const one = all.find((each) => each.name === place.evaluation) ?? all.find((each) => each.step === runs[run].record.best?.step) ?? all.at(-1);
-  const everything = place.evaluation === "all";
-  return { run, all, name: everything ? "all" : one?.name, evaluations: everything ? all : one ? [one] : [] };
-}
-
-function evaluationChoice(place) {
-  const { run, all, name } = chosen(place);
-  const options = [...all.map((each) => [each.name, evaluationWords(each, run)]), ["all", "All evaluations"]];
-  return choice("Evaluation", options, name, (value) => go({ ...UNCHOSEN, evaluation: value }));
-}
-
-/** The rows that the address asks for, in its order, and the controls that change it. */
-async function selection(place) {
-  const { run, all, name, evaluations } = chosen(place), every = await rowsOf(run, evaluations);
-  const counts = [...groupBy(every, outcome)].sort(([, a], [, b]) => b.length - a.length);
-  const ending = counts.some(([key]) => key === place.ending) ? place.ending : null;
-  const chip = (key, ...words) => el("button", { "aria-pressed": String(key === ending), onclick: () => go({ ending: key }) }, words);
-  const controls = el("div.bar", {},
-    runs.length > 1 && choice("Run", runs.map((each, i) => [i, each.name]), run, (value) => go({ ...UNCHOSEN, run: value, evaluation: null })),
-    all.length > 0 && [
-      el("span.evaluations", {}, evaluationChoice(place)),
-      chip(null, `all ${number(every.length)}`),
-      counts.map(([key, rows]) => chip(key, dot(outcomeColour(key)), `${plain(key)} ${number(rows.length)}`)),
-    ]);
-  const rows = every.filter((row) => !ending || outcome(row) === ending).sort(ORDERS[place.order] ?? ORDERS.worst);
-  return { run, name, rows, controls };
-}
-
-const playing = ({ run, name }, row) => ({ view: "player", run, evaluation: name, of: row.evaluation.name, episode: row.episode });
-const NO_EPISODES = "No episodes yet. They appear after the first evaluation.";
-
-/** Builds a view again when the evaluations that it shows have changed, and otherwise only lists the new ones. */
-function followEvaluations(place) {
-  const shown = () => JSON.stringify(chosen(place).evaluations), first = shown();
-  let listed = chosen(place).all.length;
-  function update() {
-    if (shown() !== first) return show();
-    if (listed === (listed = chosen(place).all.length)) return;
-    document.querySelectorAll(".evaluations").forEach((each) => fill(each, evaluationChoice(place)));
+/** The run and the evaluations that the route asks for; by default the run's best, or else its last. */
+function selectEvaluations(route) {
+  const runIndex = runs[Number(route.run)] ? Number(route.run) : 0;
+  const run = runs[runIndex];
+  const available = run.evaluations.filter(({ name }) => isAvailable(["gallery", runIndex, name]));
+  if (route.evaluation === ALL_EVALUATIONS) {
+    return { runIndex, available, selected: available, evaluationName: ALL_EVALUATIONS };
   }
-  return { update };
+  const requested = run.evaluations.find(({ name }) => name === route.evaluation);
+  if (requested && !available.includes(requested)) throw new Error(NEEDS_SERVER);
+  const best = available.find(({ step }) => step === run.record.best?.step);
+  const evaluation = requested ?? best ?? available.at(-1);
+  return { runIndex, available, selected: evaluation ? [evaluation] : [], evaluationName: evaluation?.name };
 }
 
-async function drawThumbnail(canvas, run, row) {
-  const town = await remember("town", run, row.place), colour = outcomeColour(outcome(row));
-  const [west, north, east, south] = boundsOf([row.path]);
-  const scale = Math.min(canvas.clientWidth / (east - west + 24), canvas.clientHeight / (south - north + 16));
-  // A failure is shown close up, and a success as a whole.
-  const pen = look(canvas, row.success ? { x: (west + east) / 2, y: (north + south) / 2, scale } : over(canvas, row.end[0], 26, 1));
-  drawTown(pen, town);
-  strokeLines(pen, [row.path], colour, 2 / pen.camera.scale);
-  drawBodies(pen, row.end);
+function runDropdown(runIndex) {
+  const options = runs.map((run, i) => [i, run.name]);
+  return dropdown("Run", options, runIndex, (run) => navigate({ ...CLEAR_EPISODE, run, evaluation: null }));
 }
 
-async function episodes(root, place, signal) {
-  const follow = followEvaluations(place), picked = await selection(place), { run, name, rows, controls } = picked;
-  signal.throwIfAborted();
-  const grid = el("div.gallery"), more = el("button", { onclick: extend });
-  const orders = [["worst", "worst first"], ["best", "best first"], ["number", "by number"]];
-  controls.append(el("span.push", {}, choice("Sort", orders, place.order, (value) => go({ order: value }))));
-  fill(root, controls, rows.length ? [grid, more] : empty(NO_EPISODES));
+function evaluationDropdown(route) {
+  const { runIndex, available, evaluationName } = selectEvaluations(route);
+  const options = available.map((evaluation) => [evaluation.name, evaluationLabel(runs[runIndex], evaluation)]);
+  options.push([ALL_EVALUATIONS, "All evaluations"]);
+  return dropdown("Evaluation", options, evaluationName, (evaluation) => navigate({ ...CLEAR_EPISODE, evaluation }));
+}
 
-  function extend() {
-    for (const row of rows.slice(grid.children.length, grid.children.length + PAGE_SIZE)) {
-      const canvas = row.place && el("canvas"), ended = outcome(row), span = (...words) => el("span", {}, words);
-      const where = name === "all" ? (row.evaluation.step == null ? "test" : `step ${number(row.evaluation.step)}`) : row.town;
-      grid.append(el("a.card", { href: link(playing(picked, row)) }, canvas,
-        el("p", {}, span(dot(outcomeColour(ended)), plain(ended)), span(`return ${number(row.return, 1)}`)),
-        el("p", {}, span(`#${row.episode} ${where ?? ""}`), row.place ? span(`${number(row.metres)} m, ${number(row.seconds, 1)} s`) : row.video && span("video"))));
-      if (canvas) drawThumbnail(canvas, run, row).catch(notice);
+/** A button for all episodes, and one for each outcome, the commonest first. */
+function outcomeFilterButtons(rowsByOutcome, numRows, selectedOutcome) {
+  function button(outcome, ...children) {
+    const onclick = () => navigate({ ending: outcome });
+    return el("button", { "aria-pressed": String(outcome === selectedOutcome), onclick }, children);
+  }
+  const commonestFirst = [...rowsByOutcome].sort(([, rowsA], [, rowsB]) => rowsB.length - rowsA.length);
+  const buttons = [button(null, `all ${formatNumber(numRows)}`)];
+  for (const [outcome, rows] of commonestFirst) {
+    const text = `${formatName(outcome)} ${formatNumber(rows.length)}`;
+    buttons.push(button(outcome, colourDot(outcomeColour(outcome)), text));
+  }
+  return buttons;
+}
+
+/** The rows that the route asks for, in its order, and the controls that change it. */
+async function selectEpisodes(route) {
+  const { runIndex, available, selected, evaluationName } = selectEvaluations(route);
+  const allRows = await fetchRows(runIndex, selected);
+  const rowsByOutcome = groupBy(allRows, outcomeOf);
+  const outcome = rowsByOutcome.has(route.ending) ? route.ending : null;
+  const filteredRows = outcome ? rowsByOutcome.get(outcome) : allRows;
+  const rows = filteredRows.toSorted(SORT_ORDERS[route.order] ?? SORT_ORDERS.worst);
+
+  const controls = el("div.bar");
+  if (runs.length > 1) controls.append(runDropdown(runIndex));
+  if (available.length > 0) {
+    controls.append(el("span.evaluations", {}, evaluationDropdown(route)));
+    controls.append(...outcomeFilterButtons(rowsByOutcome, allRows.length, outcome));
+  }
+  return { runIndex, evaluationName, rows, controls };
+}
+
+/** The route that plays a row. `of` is the row's own evaluation, which matters when all are selected. */
+function playerRoute({ runIndex, evaluationName }, row) {
+  return { view: "player", run: runIndex, evaluation: evaluationName, of: row.evaluation.name, episode: row.episode };
+}
+
+/** A view's update function. It renders the view again if its evaluations have changed, and else lists new ones. */
+function watchEvaluations(route) {
+  const initial = selectEvaluations(route);
+  const renderedJson = JSON.stringify(initial.selected);
+  let numListed = initial.available.length;
+  return () => {
+    const { selected, available } = selectEvaluations(route);
+    if (JSON.stringify(selected) !== renderedJson) {
+      renderRoute();
+    } else if (available.length !== numListed) {
+      numListed = available.length;
+      for (const holder of document.querySelectorAll(".evaluations")) setChildren(holder, evaluationDropdown(route));
     }
-    fill(more, `Show more (${number(rows.length - grid.children.length)} left)`).hidden = grid.children.length === rows.length;
+  };
+}
+
+/** A success is shown as a whole, and a failure close up. A row's `end` has the road users at its last time step. */
+async function drawThumbnail(canvas, runIndex, row) {
+  const town = await fetchTown(runIndex, row.place);
+  const camera = row.success
+    ? fitCamera(canvas, polylineBounds(row.path), { marginX: 12, marginY: 8 })
+    : chaseCamera(canvas, row.end[0], { viewHeight: 26, lookAhead: 1 });
+  const context = beginFrame(canvas, camera);
+  drawTown(context, town);
+  strokePolylines(context, [row.path], outcomeColour(outcomeOf(row)), 2 / camera.scale);
+  drawRoadUsers(context, row.end);
+}
+
+/** Where an episode is from: its evaluation if several are shown, and else its town. */
+function episodeOrigin(selection, row) {
+  if (selection.evaluationName !== ALL_EVALUATIONS) return row.town ?? "";
+  const { step } = row.evaluation;
+  return step == null ? "test" : `step ${formatNumber(step)}`;
+}
+
+function episodeDetails(row) {
+  if (row.place) return `${formatNumber(row.metres)} m, ${formatNumber(row.seconds, 1)} s`;
+  return row.video ? "video" : null;
+}
+
+function episodeCard(selection, row, canvas) {
+  const span = (...children) => el("span", {}, children);
+  const outcome = outcomeOf(row);
+  const outcomeLabel = span(colourDot(outcomeColour(outcome)), formatName(outcome));
+  const details = episodeDetails(row);
+  return el("a.card", { href: linkTo(playerRoute(selection, row)) }, [
+    canvas,
+    el("p", {}, outcomeLabel, span(`return ${formatNumber(row.return, 1)}`)),
+    el("p", {}, span(`#${row.episode} ${episodeOrigin(selection, row)}`), details && span(details)),
+  ]);
+}
+
+function sortDropdown(selectedOrder) {
+  const options = [
+    ["worst", "worst first"],
+    ["best", "best first"],
+    ["number", "by number"],
+  ];
+  return dropdown("Sort", options, selectedOrder, (order) => navigate({ order }));
+}
+
+async function renderGallery(root, route, signal) {
+  const update = watchEvaluations(route);
+  const selection = await selectEpisodes(route);
+  signal.throwIfAborted();
+  const { runIndex, rows, controls } = selection;
+  const grid = el("div.gallery");
+  const moreButton = el("button", { onclick: showNextPage });
+  controls.append(el("span.align-right", {}, sortDropdown(route.order)));
+  setChildren(root, controls, rows.length > 0 ? [grid, moreButton] : placeholder(NO_EPISODES));
+
+  function showNextPage() {
+    const start = grid.children.length;
+    for (const row of rows.slice(start, start + GALLERY_PAGE_SIZE)) {
+      const canvas = row.place ? el("canvas") : null;
+      grid.append(episodeCard(selection, row, canvas));
+      if (canvas) drawThumbnail(canvas, runIndex, row).catch(showNotices);
+    }
+    const numLeft = rows.length - grid.children.length;
+    setChildren(moreButton, `Show more (${formatNumber(numLeft)} left)`);
+    moreButton.hidden = numLeft === 0;
   }
-  extend();
-  return follow;
+
+  showNextPage();
+  return update;
 }

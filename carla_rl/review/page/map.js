@@ -1,79 +1,179 @@
 // The failure map: every trajectory on its town, and where and how each ended.
 
-async function failureMap(root, place, signal) {
-  const follow = followEvaluations(place), picked = await selection(place), { run, controls } = picked;
-  const towns = groupBy(picked.rows.filter((row) => row.place), (row) => row.place);
-  const key = towns.has(place.town) ? place.town : [...towns.keys()][0], town = key && (await remember("town", run, key));
+const MANY_EPISODES = 1000; // an outcome with more than this is drawn finer
+const MARKER_OUTLINE_COLOUR = "#0b0f16";
+const MAX_MAP_SCALE = 60;
+const ZOOM_PER_WHEEL_UNIT = 1.002;
+
+// In pixels
+const HOVER_RADIUS = 12;
+const SUCCESS_HOVER_PENALTY = 4; // a failure wins over a success that is a little nearer
+const MAX_CLICK_MOVEMENT = 4;
+const TOOLTIP_WIDTH = 230;
+
+/** A canvas that pans and zooms. A click on the end of a trajectory calls onSelect(row). */
+class FailureMap {
+  /** The canvas must be in the document already, since its size sets the camera. */
+  constructor(canvas, tooltip, town, rows, onSelect) {
+    this.canvas = canvas;
+    this.tooltip = tooltip;
+    this.town = town;
+    this.rows = rows;
+    this.onSelect = onSelect;
+    this.camera = fitCamera(canvas, town.bounds, { marginX: 20, marginY: 20 });
+    this.minScale = this.camera.scale / 2;
+    this.dragDistance = null; // in pixels; null while no button is down
+    this.drawRequested = false;
+
+    // Successes come first, so that failures are drawn over them.
+    const order = ([outcome]) => (outcome === "success" ? 0 : 1);
+    this.layers = [...groupBy(rows, outcomeOf)].sort((a, b) => order(a) - order(b));
+
+    canvas.onpointerdown = (event) => this.onPointerDown(event);
+    canvas.onpointermove = (event) => this.onPointerMove(event);
+    canvas.onpointerup = (event) => this.onPointerUp(event);
+    canvas.onwheel = (event) => this.onWheel(event);
+  }
+
+  draw() {
+    const context = beginFrame(this.canvas, this.camera);
+    drawTown(context, this.town);
+    this.drawTrajectories(context);
+    this.drawEndMarkers(context);
+    this.canvas.dataset.drawn = this.rows.length;
+  }
+
+  /** Draws at most once for each animation frame. */
+  requestDraw() {
+    if (this.drawRequested) return;
+    this.drawRequested = true;
+    requestAnimationFrame(() => {
+      this.drawRequested = false;
+      this.draw();
+    });
+  }
+
+  drawTrajectories(context) {
+    const pixel = 1 / this.camera.scale;
+    context.globalAlpha = clamp(5 / Math.sqrt(this.rows.length), 0.12, 0.6); // fainter the more there are
+    for (const [outcome, rows] of this.layers) {
+      const width = rows.length > MANY_EPISODES ? pixel : 1.6 * pixel;
+      for (const row of rows) strokePolylines(context, [row.path], outcomeColour(outcome), width);
+    }
+    context.globalAlpha = 1;
+  }
+
+  drawEndMarkers(context) {
+    const pixel = 1 / this.camera.scale;
+    for (const [outcome, rows] of this.layers) {
+      const isSmall = outcome === "success" || rows.length > MANY_EPISODES;
+      const radius = (isSmall ? 2.5 : 5) * pixel;
+      const centres = rows.map((row) => row.end[0]);
+      fillCircles(context, centres, MARKER_OUTLINE_COLOUR, radius + pixel);
+      fillCircles(context, centres, outcomeColour(outcome), radius);
+    }
+  }
+
+  /** The pointer's position in the world frame. */
+  pointerPosition(event) {
+    const { camera, canvas } = this;
+    return {
+      x: camera.x + (event.offsetX - canvas.clientWidth / 2) / camera.scale,
+      y: camera.y + (event.offsetY - canvas.clientHeight / 2) / camera.scale,
+    };
+  }
+
+  /** The episode that ended under the pointer, or null. */
+  rowAt(event) {
+    const pointer = this.pointerPosition(event);
+    let nearest = null;
+    let nearestPixels = HOVER_RADIUS;
+    for (const row of this.rows) {
+      const [x, y] = row.end[0];
+      const penalty = row.success ? SUCCESS_HOVER_PENALTY : 0;
+      const pixels = Math.hypot(x - pointer.x, y - pointer.y) * this.camera.scale + penalty;
+      if (pixels < nearestPixels) {
+        nearest = row;
+        nearestPixels = pixels;
+      }
+    }
+    return nearest;
+  }
+
+  showTooltip(row, event) {
+    const { canvas, tooltip } = this;
+    canvas.style.cursor = row ? "pointer" : "";
+    tooltip.hidden = !row;
+    if (!row) return;
+    setChildren(tooltip, `#${row.episode}: ${formatName(outcomeOf(row))} after ${formatNumber(row.seconds, 1)} s`);
+    tooltip.style.left = `${Math.min(event.offsetX + 14, canvas.clientWidth - TOOLTIP_WIDTH)}px`;
+    tooltip.style.top = `${event.offsetY + 10}px`;
+  }
+
+  onPointerDown(event) {
+    this.dragDistance = 0;
+    this.canvas.setPointerCapture(event.pointerId);
+  }
+
+  onPointerMove(event) {
+    if (this.dragDistance === null) {
+      this.showTooltip(this.rowAt(event), event);
+      return;
+    }
+    this.dragDistance += Math.hypot(event.movementX, event.movementY);
+    this.camera.x -= event.movementX / this.camera.scale;
+    this.camera.y -= event.movementY / this.camera.scale;
+    this.requestDraw();
+  }
+
+  onPointerUp(event) {
+    const row = this.rowAt(event);
+    this.showTooltip(row, event);
+    if (row && this.dragDistance < MAX_CLICK_MOVEMENT) this.onSelect(row);
+    this.dragDistance = null;
+  }
+
+  /** Zooms so that the point under the pointer stays there. */
+  onWheel(event) {
+    event.preventDefault();
+    const { camera } = this;
+    const before = this.pointerPosition(event);
+    camera.scale = clamp(camera.scale * ZOOM_PER_WHEEL_UNIT ** -event.deltaY, this.minScale, MAX_MAP_SCALE);
+    const after = this.pointerPosition(event);
+    camera.x += before.x - after.x;
+    camera.y += before.y - after.y;
+    this.requestDraw();
+  }
+}
+
+function townDropdown(rowsByTown, townKey) {
+  const options = [...rowsByTown].map(([key, rows]) => [key, rows[0].town]);
+  return dropdown("Town", options, townKey, (town) => navigate({ town }));
+}
+
+async function renderFailureMap(root, route, signal) {
+  const update = watchEvaluations(route);
+  const selection = await selectEpisodes(route);
+  const { runIndex, rows, controls } = selection;
+  const drivingRows = rows.filter((row) => row.place);
+  const rowsByTown = groupBy(drivingRows, (row) => row.place);
+  const townKey = rowsByTown.has(route.town) ? route.town : drivingRows[0]?.place;
+  const town = townKey ? await fetchTown(runIndex, townKey) : null;
   signal.throwIfAborted();
   if (!town) {
-    fill(root, controls, empty(picked.rows.length ? "Only driving tasks have a map." : NO_EPISODES));
-    return follow;
-  }
-  const rows = towns.get(key), canvas = el("canvas"), tip = el("div.tip", { hidden: true });
-  if (towns.size > 1) controls.append(choice("Town", [...towns].map(([each, [row]]) => [each, row.town]), key, (value) => go({ town: value })));
-  controls.append(el("span.muted.push", {}, "Scroll to zoom, drag to move, click an ending to watch it"));
-  fill(root, controls, el("div.card.map", {}, canvas, tip));
-
-  const [west, north, east, south] = town.bounds;
-  const fit = Math.min(canvas.clientWidth / (east - west + 40), canvas.clientHeight / (south - north + 40));
-  const camera = { x: (west + east) / 2, y: (north + south) / 2, scale: fit };
-  const layers = [...groupBy(rows, outcome)].sort(([a], [b]) => (b === "success") - (a === "success"));
-  let hovered, dragged = null, waiting = false;
-
-  function paint() {
-    const pen = look(canvas, camera), pixel = 1 / camera.scale;
-    drawTown(pen, town);
-    pen.globalAlpha = Math.max(0.12, Math.min(0.6, 5 / Math.sqrt(rows.length)));
-    for (const [name, own] of layers) for (const row of own) strokeLines(pen, [row.path], outcomeColour(name), own.length > 1000 ? pixel : 1.6 * pixel);
-    pen.globalAlpha = 1;
-    for (const [name, own] of layers) {
-      const ends = own.map((row) => row.end[0]), radius = (name === "success" || own.length > 1000 ? 2.5 : 5) * pixel;
-      fillDiscs(pen, ends, "#0b0f16", radius + pixel);
-      fillDiscs(pen, ends, outcomeColour(name), radius);
-    }
-    canvas.dataset.drawn = rows.length;
+    setChildren(root, controls, placeholder(rows.length > 0 ? "Only driving tasks have a map." : NO_EPISODES));
+    return update;
   }
 
-  function repaint() {
-    if (!waiting) requestAnimationFrame(() => ((waiting = false), paint()));
-    waiting = true;
-  }
+  const canvas = el("canvas");
+  const tooltip = el("div.tooltip", { hidden: true });
+  if (rowsByTown.size > 1) controls.append(townDropdown(rowsByTown, townKey));
+  controls.append(el("span.muted.align-right", {}, "Scroll to zoom, drag to move, click an ending to watch it"));
+  setChildren(root, controls, el("div.card.map", {}, canvas, tooltip));
 
-  const offset = (event) => [event.offsetX - canvas.clientWidth / 2, event.offsetY - canvas.clientHeight / 2];
-
-  function hover(event) {
-    const [dx, dy] = offset(event), [x, y] = [camera.x + dx / camera.scale, camera.y + dy / camera.scale];
-    // A failure wins over a success that is a little nearer.
-    const away = (row) => Math.hypot(row.end[0][0] - x, row.end[0][1] - y) * camera.scale + 4 * row.success;
-    const nearest = rows.reduce((a, b) => (away(b) < away(a) ? b : a));
-    hovered = away(nearest) < 12 ? nearest : null;
-    [tip.hidden, canvas.style.cursor] = [!hovered, hovered ? "pointer" : ""];
-    fill(tip, hovered && `#${hovered.episode}: ${plain(outcome(hovered))} after ${number(hovered.seconds, 1)} s`);
-    [tip.style.left, tip.style.top] = [`${Math.min(event.offsetX + 14, canvas.clientWidth - 230)}px`, `${event.offsetY + 10}px`];
-  }
-
-  canvas.onpointerdown = (event) => ((dragged = 0), canvas.setPointerCapture(event.pointerId));
-  canvas.onpointermove = (event) => {
-    if (dragged === null) return hover(event);
-    dragged += Math.hypot(event.movementX, event.movementY);
-    camera.x -= event.movementX / camera.scale;
-    camera.y -= event.movementY / camera.scale;
-    repaint();
-  };
-  canvas.onpointerup = (event) => {
-    hover(event);
-    if (dragged < 4 && hovered) go(playing(picked, hovered));
-    dragged = null;
-  };
-  canvas.onwheel = (event) => {
-    event.preventDefault();
-    const [dx, dy] = offset(event), scale = Math.min(Math.max(camera.scale * 1.002 ** -event.deltaY, fit / 2), 60);
-    camera.x += dx / camera.scale - dx / scale;
-    camera.y += dy / camera.scale - dy / scale;
-    camera.scale = scale;
-    repaint();
-  };
-  addEventListener("resize", repaint, { signal });
-  paint();
-  return follow;
+  const play = (row) => navigate(playerRoute(selection, row));
+  const map = new FailureMap(canvas, tooltip, town, rowsByTown.get(townKey), play);
+  addEventListener("resize", () => map.requestDraw(), { signal });
+  map.draw();
+  return update;
 }

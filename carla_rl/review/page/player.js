@@ -1,148 +1,267 @@
-// The player: one episode, or the same one under two drivers, beside its charts.
+// The player: one episode, or the same one under two policies, beside its charts.
+//
+// The route's `episode` and `of` name the episode. Its `versus` is "expert" or "RUN_INDEX/EVALUATION_NAME".
+// A clip is what one screen plays: { apiPath, trace, town, title, videoUrl }.
 
-const MARGIN = { l: 40, r: 12, t: 4, b: 18 };
-const SIDES = ["#60a5fa", "#fb923c"];
-const lastMoment = (trace) => trace.series.x.length - 1;
-const storedVideo = (run, path) => `${embedded ? "" : `videos/${run}/`}${address(path.split("/"))}`;
+const EXPERT = "expert";
+const ROUTE_COLOUR = "#2dd4bf33";
+const TRAIL_WIDTH = 0.2; // m
+const KEY_HINTS = [
+  ["Space", "play"],
+  ["← →", "a frame, or ten with Shift"],
+  ["[ ]", "speed"],
+  ["F", "failure"],
+  ["P N", "previous, next"],
+];
 
-/** Those who drove this episode too: the same task, starts, town and seed. Each is [value, words]. */
-function rivals(run, { evaluation, episode, place }) {
-  const found = runs.flatMap((other, i) =>
-    other.evaluations
-      .filter((each) => !(i === run && each.name === evaluation.name) && each.first_seed === evaluation.first_seed && each.task === evaluation.task && each.starts === evaluation.starts)
-      .filter((each) => episode < each.episodes && available("episode", i, each.name, episode))
-      .filter((each) => Object.keys(each.towns)[episode % Object.keys(each.towns).length] === place)
-      .map((each) => [`${i}/${each.name}`, (runs.length > 1 ? `${other.name}: ` : "") + evaluationWords(each, i)]));
-  return [["", "nothing"], ...(available("expert", run, evaluation.name, episode) ? [["expert", "The expert"]] : []), ...found];
+function lastFrameOf(trace) {
+  return trace.series.x.length - 1;
 }
 
-async function loadSide(kind, run, row) {
-  const parts = [kind, run, row.evaluation.name, row.episode], own = kind === "episode";
-  const [trace, town] = await Promise.all([ask(parts), remember("town", run, row.place)]);
-  const title = own ? (runs.length > 1 ? `${runs[run].name}: ` : "") + row.evaluation.caption : "Scripted expert, on the built-in simulator";
-  return { parts, trace, town, title, video: own && row.video && storedVideo(run, row.video) };
+/** `path` is relative to the run, as report.html is. */
+function storedVideoUrl(runIndex, path) {
+  const url = encodePath(path.split("/"));
+  return embeddedData ? url : `videos/${runIndex}/${url}`;
 }
 
-function drawSketch(canvas, { trace, town }, moment) {
-  const { x, y, yaw } = trace.series, ego = [x[moment], y[moment], yaw[moment]], lights = [];
-  for (const [when, line, state] of trace.lights) if (when <= moment) lights[line] = state;
-  const pen = look(canvas, over(canvas, ego, 44, 9));
-  drawTown(pen, town, lights);
-  strokeLines(pen, [trace.route], "#2dd4bf33", 2 * trace.bound);
-  strokeLines(pen, [x.slice(0, moment + 1).flatMap((value, i) => [value, y[i]])], "#fb923c", 0.2);
-  drawBodies(pen, [ego, ...trace.others[moment]]);
+/** Whether another evaluation drove the row's episode too: the same task, starts, seed and town. */
+function hasSameEpisode(other, row) {
+  const { evaluation, episode } = row;
+  const townKeys = Object.keys(other.towns); // episodes take the towns in turn
+  return (
+    other.task === evaluation.task &&
+    other.starts === evaluation.starts &&
+    other.first_seed === evaluation.first_seed &&
+    episode < other.episodes &&
+    townKeys[episode % townKeys.length] === row.place
+  );
 }
 
-/** A sketch plays at once, and the video takes its place when there is one. */
-function stage(side, colour, head) {
-  const { trace } = side, last = lastMoment(trace), ended = outcome(trace);
-  const [canvas, video] = [el("canvas"), el("video", { playsinline: true, hidden: true })];
-  const tip = el("div.tip", {}, embedded ? "A sketch. `carla-rl review` makes the video." : "Making the video…");
-  const download = el("a.muted", { hidden: true, download: `${side.parts[0]}-${trace.episode}.mp4` }, "Save video");
-  let drawn;
-  function start() {
-    head.follow(() => !canvas.hidden && drawn !== Math.min(head.moment, last) && drawSketch(canvas, side, (drawn = Math.min(head.moment, last))));
-    const film = () => (embedded ? null : ask(["film", ...side.parts], { method: "POST", signal: head.signal }).then(use, (error) => fill(tip, error.message)));
-    const use = (url) => (video.src = download.href = url);
-    video.muted = true;
-    video.onloadeddata = () => {
-      [video.hidden, download.hidden, canvas.hidden, tip.hidden] = [false, false, true, true];
-      head.drive(video, last);
-    };
-    video.onerror = () => {
-      video.onerror = () => fill(tip, "This browser cannot play the video.");
-      if (side.video && !embedded) film();
-      else video.onerror();
-    };
-    side.video ? use(side.video) : film();
+/** What the row can be compared with, as options of a dropdown. */
+function comparisonOptions(runIndex, row) {
+  const options = [["", "nothing"]];
+  if (isAvailable([EXPERT, runIndex, row.evaluation.name, row.episode])) options.push([EXPERT, "The expert"]);
+  runs.forEach((otherRun, otherIndex) => {
+    for (const other of otherRun.evaluations) {
+      const isItself = otherIndex === runIndex && other.name === row.evaluation.name;
+      if (isItself || !hasSameEpisode(other, row)) continue;
+      if (!isAvailable(["episode", otherIndex, other.name, row.episode])) continue;
+      options.push([`${otherIndex}/${other.name}`, withRunName(otherRun, evaluationLabel(otherRun, other))]);
+    }
+  });
+  return options;
+}
+
+/** `kind` is "episode" for the stored episode, or "expert" for the expert's drive from the same start. */
+async function loadClip(kind, runIndex, row) {
+  const apiPath = [kind, runIndex, row.evaluation.name, row.episode];
+  const [trace, town] = await Promise.all([fetchJson(apiPath), fetchTown(runIndex, row.place)]);
+  if (kind === EXPERT) {
+    return { apiPath, trace, town, title: "Scripted expert, on the built-in simulator", videoUrl: null };
   }
-  const caption = el("div.bar", {}, el("h2", {}, colour && dot(colour), side.title),
-    el("span", { style: `color:${outcomeColour(ended)}` }, plain(ended)), el("span.muted", {}, `return ${number(trace.return, 1)}`), el("span.push", {}, download));
-  return { start, element: el("section.card", {}, caption, el("div.stage", { onclick: () => head.toggle() }, canvas, video, tip)) };
+  const title = withRunName(runs[runIndex], row.evaluation.caption);
+  const videoUrl = row.video ? storedVideoUrl(runIndex, row.video) : null;
+  return { apiPath, trace, town, title, videoUrl };
 }
 
-/** [title, curves]. Alone, each series has its colour; in a pair, each driver has. */
-function traceCharts(sides) {
-  const pair = sides.length > 1;
-  const curves = (pick) => sides.flatMap(({ trace }, s) =>
-    pick(trace.series, trace).filter(([, y]) => y).map(([name, y, colour, rest], i) => ({
-      name, y, x: y.map((_, moment) => moment * trace.step_seconds), colour: pair ? SIDES[s] : colour, dash: pair && i ? "dot" : undefined, ...rest,
-    })));
-  const total = (terms) => Object.values(terms).reduce((sum, term) => sum.map((value, i) => value + term[i]));
-  const spread = ({ q, sigma }) => sigma && { sigma, low: q.map((value, i) => value - sigma[i]), high: q.map((value, i) => value + sigma[i]) };
-  const terms = ({ terms: all }) => Object.entries(all).map(([name, y], i) => [name, y, colourOf(i)]).filter(([, y]) => y.some((value) => value));
-  // A failure's cost, in the last step, would flatten all the rest.
-  const rewards = curves((_, trace) => (pair ? [["", total(trace.terms)]] : terms(trace)));
-  const reach = 1.15 * rewards.flatMap(({ y }) => y.slice(0, -1)).reduce((most, value) => Math.max(most, Math.abs(value)), 0.1);
-  return [
-    ["Speed, m/s", curves((s) => [["speed", s.speed, "#60a5fa"], ["target", s.target, "#93a0b4", { dash: "dot" }]])],
-    sides[0].trace.series.distance
-      ? ["Distance to the bay, m", curves((s) => [["", s.distance, "#fb923c"]])]
-      : ["Lane offset, m (up is right)", curves((s) => [["", s.lateral, "#fb923c"]]), [-1.1, 1.1].map((side) => side * sides[0].trace.bound)],
-    ["Controls", curves((s) => [["pedal", s.pedal, "#4ade80"], ["steer", s.steer, "#60a5fa"]]), [-1.1, 1.1]],
-    ["Reward", rewards, [-reach, reach]],
-    ["Critic's Q ± σ", curves((s) => [["", s.q, "#c098fc", spread(s)]])],
-  ].filter(([, own]) => own.length);
+/** The clip that `versus` names, or null. */
+async function loadComparisonClip(versus, runIndex, row) {
+  if (!versus) return null;
+  if (versus === EXPERT) return loadClip(EXPERT, runIndex, row);
+  const otherIndex = parseInt(versus);
+  const evaluation = runs[otherIndex].evaluations.find(({ name }) => `${otherIndex}/${name}` === versus);
+  const otherRows = await fetchRows(otherIndex, [evaluation]);
+  const otherRow = otherRows.find(({ episode }) => episode === row.episode);
+  return loadClip("episode", otherIndex, otherRow);
 }
 
-function traceCard([title, curves, range], head) {
-  const [plot, line, readings] = [el("div.plot"), el("div.head"), el("span.readings")], inset = MARGIN.l + MARGIN.r;
-  const seek = (event) => head.seek(((event.clientX - area.getBoundingClientRect().left - MARGIN.l) / (area.clientWidth - inset)) * head.last, false);
-  const area = el("div.trace", { onpointerdown: seek, onpointermove: (event) => event.buttons === 1 && seek(event) }, plot, line);
-  let shown;
-  function start() {
-    const layout = plotlyLayout("screen", { margin: MARGIN, xaxis: { range: [0, head.last * head.seconds], ticksuffix: " s" }, yaxis: { range, nticks: 4 } });
-    Plotly.newPlot(plot, plotlyTraces(curves), layout, { staticPlot: true, responsive: true });
-    head.follow(() => {
-      if (shown === head.moment) return;
-      shown = head.moment;
-      line.style.left = `calc(${MARGIN.l}px + (100% - ${inset}px) * ${shown / head.last})`;
-      fill(readings, curves.map(({ name, y, sigma, colour }) =>
-        el("span", { style: `color:${colour}` }, `${name} ${number(y[shown], 2)}${sigma?.[shown] ? ` ± ${number(sigma[shown], 2)}` : ""}`)));
-    });
+/** The state of each stop line's light at a frame. A trace lists only the changes. */
+function lightStatesAt(trace, frame) {
+  const states = [];
+  for (const [changeFrame, stopLine, state] of trace.lights) {
+    if (changeFrame <= frame) states[stopLine] = state;
   }
-  return { start, element: el("section.card", {}, el("div.bar", {}, el("h2", {}, title), readings), area) };
+  return states;
 }
 
-async function player(root, place, signal) {
-  const picked = await selection(place), { run, rows } = picked;
-  const index = Math.max(rows.findIndex((each) => String(each.episode) === place.episode && each.evaluation.name === (place.of ?? picked.name)), 0);
-  const row = rows[index], neighbour = (by) => () => rows[index + by] && go(playing(picked, rows[index + by]));
+/** Draws one frame from the trace alone. */
+function drawSketch(canvas, { trace, town }, frame) {
+  const { x, y, yaw } = trace.series;
+  const ego = [x[frame], y[frame], yaw[frame]];
+  const trail = [];
+  for (let i = 0; i <= frame; i++) trail.push(x[i], y[i]);
+  const context = beginFrame(canvas, chaseCamera(canvas, ego, { viewHeight: 44, lookAhead: 9 }));
+  drawTown(context, town, lightStatesAt(trace, frame));
+  strokePolylines(context, [trace.route], ROUTE_COLOUR, 2 * trace.bound);
+  strokePolylines(context, [trail], COLOURS.orange, TRAIL_WIDTH);
+  drawRoadUsers(context, [ego, ...trace.others[frame]]);
+}
+
+/** Plays a clip. A sketch on a canvas starts at once, and the video takes its place when there is one. */
+class VideoCard {
+  /** `colour` marks the clip in a comparison, and is null otherwise. */
+  constructor(clip, colour, playhead) {
+    const { trace } = clip;
+    const [kind] = clip.apiPath;
+    this.clip = clip;
+    this.playhead = playhead;
+    this.lastFrame = lastFrameOf(trace);
+    this.drawnFrame = null;
+    this.canvas = el("canvas");
+    this.video = el("video", { playsinline: true, hidden: true });
+    const message = embeddedData ? "A sketch. `carla-rl review` makes the video." : "Making the video…";
+    this.message = el("div.tooltip", {}, message);
+    this.saveLink = el("a.muted", { hidden: true, download: `${kind}-${trace.episode}.mp4` }, "Save video");
+
+    const outcome = outcomeOf(trace);
+    const title = [colour && colourDot(colour), clip.title];
+    const screen = el("div.screen", { onclick: () => playhead.toggle() }, this.canvas, this.video, this.message);
+    this.element = card(title, screen, [
+      el("span", { style: `color:${outcomeColour(outcome)}` }, formatName(outcome)),
+      el("span.muted", {}, `return ${formatNumber(trace.return, 1)}`),
+      el("span.align-right", {}, this.saveLink),
+    ]);
+  }
+
+  /** Call it once `element` is in the document. */
+  start() {
+    this.playhead.subscribe(() => this.updateSketch());
+    this.video.muted = true;
+    this.video.onloadeddata = () => this.showVideo();
+    this.video.onerror = () => this.showPlaybackError();
+    if (this.clip.videoUrl) this.loadStoredVideo();
+    else if (!embeddedData) this.requestVideo();
+  }
+
+  updateSketch() {
+    const frame = Math.min(this.playhead.frame, this.lastFrame);
+    if (this.canvas.hidden || frame === this.drawnFrame) return;
+    this.drawnFrame = frame;
+    drawSketch(this.canvas, this.clip, frame);
+  }
+
+  loadVideo(url) {
+    this.video.src = url;
+    this.saveLink.href = url;
+  }
+
+  /** If the stored video does not play, the server renders a new one. */
+  loadStoredVideo() {
+    if (!embeddedData) {
+      this.video.onerror = () => {
+        this.video.onerror = () => this.showPlaybackError();
+        this.requestVideo();
+      };
+    }
+    this.loadVideo(this.clip.videoUrl);
+  }
+
+  async requestVideo() {
+    try {
+      const url = await fetchJson(["film", ...this.clip.apiPath], { method: "POST", signal: this.playhead.signal });
+      this.loadVideo(url);
+    } catch (error) {
+      setChildren(this.message, error.message);
+    }
+  }
+
+  showVideo() {
+    this.video.hidden = false;
+    this.saveLink.hidden = false;
+    this.canvas.hidden = true;
+    this.message.hidden = true;
+    this.playhead.attachVideo(this.video, this.lastFrame);
+  }
+
+  showPlaybackError() {
+    setChildren(this.message, "This browser cannot play the video.");
+  }
+}
+
+/** Plays one clip, or two side by side. `extraActions` are further keys. */
+function playClips(root, titleBar, clips, extraActions, signal) {
+  const traces = clips.map((clip) => clip.trace);
+  const isComparison = clips.length > 1;
+  const playhead = new Playhead(Math.max(...traces.map(lastFrameOf)), traces[0].step_seconds, signal);
+  const failure = traces.find((trace) => !trace.success);
+  const actions = playbackActions(playhead, lastFrameOf(failure ?? traces[0]));
+  bindKeys({ ...actions, ...extraActions }, signal);
+
+  const videoCards = clips.map((clip, i) => new VideoCard(clip, isComparison ? COMPARISON_COLOURS[i] : null, playhead));
+  const traceCards = traceCharts(traces).map((chart) => new TraceCard(chart, playhead));
+  const keyHints = KEY_HINTS.map(([key, meaning]) => el("span", {}, el("kbd", {}, key), ` ${meaning}`));
+  const videoColumn = el("div.video-column", {}, [
+    el("div.videos", {}, videoCards.map(({ element }) => element)),
+    playbackControls(playhead, actions, Boolean(failure)),
+    el("div.bar.muted", {}, keyHints),
+  ]);
+  const traceColumn = el("div.traces", {}, traceCards.map(({ element }) => element));
+  setChildren(root, titleBar, el(isComparison ? "div.player.comparison" : "div.player", {}, videoColumn, traceColumn));
+  for (const playerCard of [...videoCards, ...traceCards]) playerCard.start();
+  playhead.toggle();
+}
+
+/** An episode of an environment other than ours has no trace, and at most a recorded video. */
+function recordedVideo(runIndex, row) {
+  if (!row.video) return placeholder("This environment's episodes have a video only if one was recorded.");
+  return el("video", { src: storedVideoUrl(runIndex, row.video), controls: true });
+}
+
+/** The index of the row that the route names; by default the first. */
+function selectedRowIndex({ rows, evaluationName }, route) {
+  const name = route.of ?? evaluationName;
+  const index = rows.findIndex((row) => String(row.episode) === route.episode && row.evaluation.name === name);
+  return Math.max(index, 0);
+}
+
+async function renderPlayer(root, route, signal) {
+  const selection = await selectEpisodes(route);
   signal.throwIfAborted();
-  if (!row) return fill(root, empty(NO_EPISODES)) && followEvaluations(place);
-  const options = row.place ? rivals(run, row) : [], versus = options.some(([value]) => value === place.versus) ? place.versus : "";
-  const bar = el("div.bar", {},
-    el("button", { onclick: neighbour(-1) }, "‹ Previous"), el("button", { onclick: neighbour(1) }, "Next ›"),
-    el("h2", {}, `${row.evaluation.task}${row.town ? ` in ${row.town}` : ""}, episode ${row.episode}`),
-    el("span.muted", {}, `${number(index + 1)} of ${number(rows.length)}`),
-    options.length > 1 && el("span.push", {}, choice("Compare with", options, versus, (value) => go({ ...playing(picked, row), versus: value }))));
+  const { runIndex, rows } = selection;
+  if (rows.length === 0) {
+    setChildren(root, placeholder(NO_EPISODES));
+    return watchEvaluations(route);
+  }
+
+  const index = selectedRowIndex(selection, route);
+  const row = rows[index];
+  function openRow(otherIndex) {
+    if (rows[otherIndex]) navigate(playerRoute(selection, rows[otherIndex]));
+  }
+  const openPrevious = () => openRow(index - 1);
+  const openNext = () => openRow(index + 1);
+  const titleBar = el("div.bar", {}, [
+    el("button", { onclick: openPrevious }, "‹ Previous"),
+    el("button", { onclick: openNext }, "Next ›"),
+    el("h2", {}, `${withTownName(row.evaluation.task, row.town)}, episode ${row.episode}`),
+    el("span.muted", {}, `${formatNumber(index + 1)} of ${formatNumber(rows.length)}`),
+  ]);
   if (!row.place) {
-    fill(root, bar, row.video ? el("video", { src: storedVideo(run, row.video), controls: true }) : empty("This environment's episodes have a video only if one was recorded."));
-    return {};
+    setChildren(root, titleBar, recordedVideo(runIndex, row));
+    return null;
   }
-  if (!available("episode", run, row.evaluation.name, row.episode)) return fill(root, bar, empty(NEEDS_SERVER)) && {};
 
-  const loading = [loadSide("episode", run, row)];
-  if (versus === "expert") loading.push(loadSide("expert", run, row));
-  else if (versus) {
-    const other = parseInt(versus), evaluation = runs[other].evaluations.find((each) => `${other}/${each.name}` === versus);
-    loading.push(rowsOf(other, [evaluation]).then((own) => loadSide("episode", other, own.find((each) => each.episode === row.episode))));
+  const options = comparisonOptions(runIndex, row);
+  const versus = options.some(([value]) => value === route.versus) ? route.versus : "";
+  if (options.length > 1) {
+    const compareWith = (value) => navigate({ ...playerRoute(selection, row), versus: value });
+    titleBar.append(el("span.align-right", {}, dropdown("Compare with", options, versus, compareWith)));
   }
-  fill(root, bar, empty("Loading…"));
-  const refused = (error) => void bar.append(el("span.muted", {}, `No comparison: ${error.message}`));
-  const sides = (await Promise.all([loading[0], loading[1]?.catch(refused)])).filter(Boolean), pair = sides.length > 1;
+  if (!isAvailable(["episode", runIndex, row.evaluation.name, row.episode])) {
+    setChildren(root, titleBar, placeholder(NEEDS_SERVER));
+    return null;
+  }
+
+  function skipComparison(error) {
+    titleBar.append(el("span.muted", {}, `No comparison: ${error.message}`));
+    return null;
+  }
+  setChildren(root, titleBar, placeholder("Loading…"));
+  const clips = await Promise.all([
+    loadClip("episode", runIndex, row),
+    loadComparisonClip(versus, runIndex, row).catch(skipComparison),
+  ]);
   signal.throwIfAborted();
-  const head = new Playhead(Math.max(...sides.map(({ trace }) => lastMoment(trace))), sides[0].trace.step_seconds, signal);
-  const failing = sides.find(({ trace }) => !trace.success);
-  const stages = sides.map((side, i) => stage(side, pair && SIDES[i], head)), cards = traceCharts(sides).map((chart) => traceCard(chart, head));
-  const keys = [["Space", "play"], ["← →", "a frame, or ten with Shift"], ["[ ]", "speed"], ["F", "failure"], ["P N", "previous, next"]];
-  fill(root, bar, el(pair ? "div.player.pair" : "div.player", {},
-    el("div.screens", {},
-      el("div.stages", {}, stages.map((each) => each.element)),
-      transport(head, lastMoment((failing ?? sides[0]).trace), failing, { n: neighbour(1), p: neighbour(-1) }),
-      el("div.bar.muted", {}, keys.map(([key, words]) => el("span", {}, el("kbd", {}, key), ` ${words}`)))),
-    el("div.traces", {}, cards.map((each) => each.element))));
-  for (const part of [...stages, ...cards]) part.start();
-  head.toggle();
-  return {};
+  playClips(root, titleBar, clips.filter(Boolean), { n: openNext, p: openPrevious }, signal);
+  return null;
 }

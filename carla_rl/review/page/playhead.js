@@ -1,93 +1,165 @@
-// One clock that videos, sketches and charts all follow, so that two episodes stay in step.
+// One clock that videos, sketches and charts all follow, so that two episodes stay in sync; and its controls.
 
-const RATES = [0.25, 0.5, 1, 2, 4, 8];
-const BEFORE_FAILURE = 2; // seconds
+const PLAYBACK_RATES = [0.25, 0.5, 1, 2, 4, 8];
+const SECONDS_BEFORE_FAILURE = 2;
+const FRAMES_PER_LONG_STEP = 10;
 
+// A playing video that drifts from the playhead runs faster or slower, and beyond this limit it seeks.
+const MAX_DRIFT_SECONDS = 0.3;
+const CATCH_UP_FACTOR = 1.2;
+const FALL_BACK_FACTOR = 0.8;
+
+/** A frame is one time step of an episode, and one frame of its video. */
 class Playhead {
-  /** `last` is the final moment, and each lasts `seconds`. */
-  constructor(last, seconds, signal) {
-    Object.assign(this, { last, seconds, signal, position: 0, rate: 1, playing: false, followers: [] });
-    let before = performance.now();
-    const tick = (now) => {
-      if (signal.aborted) return;
-      if (this.playing) {
-        this.position = Math.min(this.position + (Math.max(now - before, 0) / 1000 / seconds) * this.rate, last);
-        this.playing = this.position < last;
-        this.tell();
-      }
-      before = now;
-      requestAnimationFrame(tick);
-    };
-    requestAnimationFrame(tick);
+  /** It runs until `signal` aborts. */
+  constructor(lastFrame, frameSeconds, signal) {
+    this.lastFrame = lastFrame;
+    this.frameSeconds = frameSeconds;
+    this.signal = signal;
+    this.position = 0; // in frames, with a fraction
+    this.rate = 1;
+    this.playing = false;
+    this.listeners = [];
+    this.previousTickTime = performance.now();
+    requestAnimationFrame((time) => this.tick(time));
   }
 
-  get moment() {
+  get frame() {
     return Math.floor(this.position);
   }
 
-  follow(follower) {
-    this.followers.push(follower);
-    follower();
+  tick(time) {
+    if (this.signal.aborted) return;
+    if (this.playing) {
+      const elapsedSeconds = Math.max(time - this.previousTickTime, 0) / 1000;
+      const elapsedFrames = (elapsedSeconds / this.frameSeconds) * this.rate;
+      this.position = Math.min(this.position + elapsedFrames, this.lastFrame);
+      this.playing = this.position < this.lastFrame;
+      this.notify();
+    }
+    this.previousTickTime = time;
+    requestAnimationFrame((nextTime) => this.tick(nextTime));
   }
 
-  tell() {
-    for (const follower of this.followers) follower();
+  /** Calls `listener` now, and after every change. */
+  subscribe(listener) {
+    this.listeners.push(listener);
+    listener();
   }
 
-  seek(moment, playing = this.playing) {
-    this.position = Math.min(Math.max(Math.round(moment), 0), this.last);
+  notify() {
+    for (const listener of this.listeners) listener();
+  }
+
+  seek(frame, { playing = this.playing } = {}) {
+    this.position = clamp(Math.round(frame), 0, this.lastFrame);
     this.playing = playing;
-    this.tell();
+    this.notify();
   }
 
+  /** Plays or pauses. At the end, it plays from the start. */
   toggle() {
-    this.seek(!this.playing && this.moment === this.last ? 0 : this.moment, !this.playing);
+    const hasEnded = !this.playing && this.frame === this.lastFrame;
+    this.seek(hasEnded ? 0 : this.frame, { playing: !this.playing });
   }
 
-  hasten(by) {
-    this.rate = RATES[RATES.indexOf(this.rate) + by] ?? this.rate;
-    this.tell();
+  /** Takes the next faster rate for 1, and the next slower for -1. */
+  changeRate(direction) {
+    this.rate = PLAYBACK_RATES[PLAYBACK_RATES.indexOf(this.rate) + direction] ?? this.rate;
+    this.notify();
   }
 
-  /** Moment `m` is the video's frame `m`. An episode that ends sooner holds its `last`. */
-  drive(video, last) {
-    const keepUp = () => {
-      const moving = this.playing && this.position < last, wanted = (Math.min(this.position, last) + 0.5) * this.seconds;
-      const behind = wanted - video.currentTime;
-      if (!video.seeking && Math.abs(behind) > (moving ? 0.3 * Math.max(this.rate, 1) : this.seconds / 4)) video.currentTime = wanted;
-      video.playbackRate = this.rate * (behind > this.seconds / 2 ? 1.2 : behind < -this.seconds / 2 ? 0.8 : 1);
-      if (moving === video.paused) moving ? video.play().catch(() => {}) : video.pause();
-    };
-    video.onseeked = keepUp;
-    this.signal.addEventListener("abort", () => (video.removeAttribute("src"), video.load()));
-    this.follow(keepUp);
+  /** Keeps a <video> at the playhead. One whose episode ends sooner holds its own last frame. */
+  attachVideo(video, lastVideoFrame) {
+    const sync = () => this.syncVideo(video, lastVideoFrame);
+    video.onseeked = sync;
+    this.signal.addEventListener("abort", () => {
+      video.removeAttribute("src");
+      video.load();
+    });
+    this.subscribe(sync);
+  }
+
+  syncVideo(video, lastVideoFrame) {
+    const shouldPlay = this.playing && this.position < lastVideoFrame;
+    const targetTime = (Math.min(this.position, lastVideoFrame) + 0.5) * this.frameSeconds; // the middle of a frame
+    const lag = targetTime - video.currentTime;
+    const tolerance = shouldPlay ? MAX_DRIFT_SECONDS * Math.max(this.rate, 1) : this.frameSeconds / 4;
+    if (!video.seeking && Math.abs(lag) > tolerance) video.currentTime = targetTime;
+
+    let correction = 1;
+    if (lag > this.frameSeconds / 2) correction = CATCH_UP_FACTOR;
+    if (lag < -this.frameSeconds / 2) correction = FALL_BACK_FACTOR;
+    video.playbackRate = this.rate * correction;
+
+    if (shouldPlay && video.paused) video.play().catch(() => {}); // it rejects if a pause comes first
+    else if (!shouldPlay && !video.paused) video.pause();
   }
 }
 
-/** Buttons and keys. `ending` is the moment to jump to, and `extra` has more actions by key. */
-function transport(head, ending, failed, extra) {
-  const step = (by) => head.seek(head.moment + by, false), lead = ending - BEFORE_FAILURE / head.seconds;
-  const keys = {
-    " ": () => head.toggle(), ArrowLeft: (far) => step(far ? -10 : -1), ArrowRight: (far) => step(far ? 10 : 1),
-    "[": () => head.hasten(-1), "]": () => head.hasten(1), Home: () => head.seek(0),
-    f: () => head.seek(lead, true), End: () => head.seek(ending, false), ...extra,
+/** What each key does. An action is told whether Shift is held. */
+function playbackActions(playhead, endFrame) {
+  function step(direction, shift) {
+    const frames = shift ? FRAMES_PER_LONG_STEP : 1;
+    playhead.seek(playhead.frame + direction * frames, { playing: false });
+  }
+  const leadInFrame = endFrame - SECONDS_BEFORE_FAILURE / playhead.frameSeconds;
+  return {
+    " ": () => playhead.toggle(),
+    ArrowLeft: (shift) => step(-1, shift),
+    ArrowRight: (shift) => step(1, shift),
+    "[": () => playhead.changeRate(-1),
+    "]": () => playhead.changeRate(1),
+    Home: () => playhead.seek(0),
+    End: () => playhead.seek(endFrame, { playing: false }),
+    f: () => playhead.seek(leadInFrame, { playing: true }),
   };
-  addEventListener("keydown", (event) => {
-    if (!keys[event.key] || event.metaKey || event.ctrlKey !== event.altKey || event.target.tagName === "SELECT") return;
-    event.preventDefault();
-    if (event.key === " ") event.target.blur?.();
-    keys[event.key](event.shiftKey);
-  }, { signal: head.signal });
+}
 
-  const button = (key, title, words) => el("button", { title, "aria-label": title, onclick: () => keys[key]() }, words);
-  const play = button(" ", "Play or pause"), time = el("span.time"), rate = el("span.rate");
-  const slider = el("input", { type: "range", max: head.last, "aria-label": "Time", oninput: () => head.seek(Number(slider.value)) });
-  head.follow(() => {
-    const words = [head.playing ? "Pause" : "Play", `${(head.moment * head.seconds).toFixed(1)} / ${(head.last * head.seconds).toFixed(1)} s`, `${head.rate}×`];
-    [play, time, rate].forEach((element, i) => element.textContent !== words[i] && fill(element, words[i]));
-    slider.value = head.moment;
+function bindKeys(actions, signal) {
+  function onKeyDown(event) {
+    // Ctrl with Alt is AltGr, which some keyboards need for [ and ].
+    const isBrowserShortcut = event.metaKey || event.ctrlKey !== event.altKey;
+    if (!actions[event.key] || isBrowserShortcut || event.target.tagName === "SELECT") return;
+    event.preventDefault();
+    if (event.key === " ") event.target.blur?.(); // or a focused button would be pressed too
+    actions[event.key](event.shiftKey);
+  }
+  addEventListener("keydown", onKeyDown, { signal });
+}
+
+function setTextIfChanged(element, text) {
+  if (element.textContent !== text) setChildren(element, text);
+}
+
+/** The buttons and the slider. `actions` are those of `playbackActions`. */
+function playbackControls(playhead, actions, hasFailure) {
+  function button(key, title, text) {
+    return el("button", { title, "aria-label": title, onclick: () => actions[key]() }, text);
+  }
+  const formatTime = (frame) => (frame * playhead.frameSeconds).toFixed(1);
+  const playButton = button(" ", "Play or pause");
+  playButton.style.width = "64px";
+  const timeLabel = el("span.time");
+  const rateLabel = el("span.rate");
+  const slider = el("input", { type: "range", max: playhead.lastFrame, "aria-label": "Time" });
+  slider.oninput = () => playhead.seek(Number(slider.value));
+
+  playhead.subscribe(() => {
+    setTextIfChanged(playButton, playhead.playing ? "Pause" : "Play");
+    setTextIfChanged(timeLabel, `${formatTime(playhead.frame)} / ${formatTime(playhead.lastFrame)} s`);
+    setTextIfChanged(rateLabel, `${playhead.rate}×`);
+    slider.value = playhead.frame;
   });
-  play.style.width = "64px";
-  return el("div.card.bar.transport", {}, play, button("ArrowLeft", "One frame back", "‹"), button("ArrowRight", "One frame on", "›"), slider, time,
-    button("[", "Slower", "−"), rate, button("]", "Faster", "+"), button("f", "Jump to the ending", failed ? "To the failure" : "To the end"));
+  return el("div.card.bar.playback", {}, [
+    playButton,
+    button("ArrowLeft", "One frame back", "‹"),
+    button("ArrowRight", "One frame on", "›"),
+    slider,
+    timeLabel,
+    button("[", "Slower", "−"),
+    rateLabel,
+    button("]", "Faster", "+"),
+    button("f", "Jump to the ending", hasFailure ? "To the failure" : "To the end"),
+  ]);
 }

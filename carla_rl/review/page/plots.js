@@ -1,74 +1,158 @@
-// Charts, their intervals and their export. A curve is {name, colour, x, y} and perhaps low, high, dash and targets.
+// Plotly charts, confidence intervals and export.
+//
+// A curve is { name, colour, x, y }. It may also have:
+//   dash          Plotly's dash style
+//   low, high     the edges of a band around it
+//   counts        how many runs each point averages
+//   evaluations   [run index, step] of the evaluation that each point opens
+//   faint         true to draw only pale markers, as for one seed of a group
 
 const THEMES = {
-  screen: { paper: "rgba(0,0,0,0)", text: "#93a0b4", grid: "#222c3d" },
-  print: { paper: "#ffffff", text: "#1a1a1a", grid: "#e4e4e4" },
+  screen: { background: "rgba(0,0,0,0)", text: COLOURS.grey, grid: "#222c3d" },
+  print: { background: "#ffffff", text: "#1a1a1a", grid: "#e4e4e4" },
 };
-const STUDENT = [12.706, 4.303, 3.182, 2.776, 2.571, 2.447, 2.365, 2.306, 2.262, 2.228]; // 95%, from 1 degree of freedom
+const BAND_ALPHA = "33"; // appended to a hex colour
+const MAX_LARGE_MARKERS = 40;
+
+/** Two-sided 95% critical values of Student's t, from 1 degree of freedom. */
+const T_CRITICAL_VALUES = [12.706, 4.303, 3.182, 2.776, 2.571, 2.447, 2.365, 2.306, 2.262, 2.228];
 
 /** Plotly reads some HTML in names. */
-const literal = (text) => text.replaceAll("&", "&amp;").replaceAll("<", "&lt;");
-
-function plotlyTraces(curves) {
-  return curves.flatMap(({ name, colour, x, y, low, high, dash, targets, faint }) => {
-    const common = { x, type: "scatter", legendgroup: name };
-    const edge = { ...common, mode: "lines", line: { width: 0 }, showlegend: false, hoverinfo: "skip" };
-    const filled = (side) => side.map((value, i) => value ?? y[i]);
-    const band = low ? [{ ...edge, y: filled(low) }, { ...edge, y: filled(high), fill: "tonexty", fillcolor: `${colour}33` }] : [];
-    const line = {
-      ...common, y, name: literal(name), customdata: targets, connectgaps: true, showlegend: !faint,
-      mode: faint ? "markers" : targets || x.length === 1 ? "lines+markers" : "lines", opacity: faint ? 0.55 : 1,
-      line: { color: colour, width: dash ? 1.5 : 2, dash }, marker: { size: x.length > 40 ? 4 : 7, color: colour },
-      hovertemplate: "%{y:.4~g} at %{x:,.4~r}<extra>%{fullData.name}</extra>",
-    };
-    return [...band, line];
-  });
+function escapeHtml(text) {
+  return text.replaceAll("&", "&amp;").replaceAll("<", "&lt;");
 }
 
-function plotlyLayout(theme, { xaxis, yaxis, ...rest }) {
-  const { paper, text, grid } = THEMES[theme];
-  const axis = { gridcolor: grid, zerolinecolor: grid };
+function bandTraces({ name, colour, x, y, low, high }) {
+  if (!low) return [];
+  const edge = (values) => ({
+    type: "scatter",
+    mode: "lines",
+    x,
+    y: values.map((value, i) => value ?? y[i]),
+    line: { width: 0 },
+    legendgroup: name,
+    showlegend: false,
+    hoverinfo: "skip",
+  });
+  return [edge(low), { ...edge(high), fill: "tonexty", fillcolor: colour + BAND_ALPHA }];
+}
+
+function lineMode({ x, evaluations, faint }) {
+  if (faint) return "markers";
+  return evaluations || x.length === 1 ? "lines+markers" : "lines";
+}
+
+function lineTrace(curve) {
+  const { name, colour, x, y, dash, evaluations, faint } = curve;
   return {
-    paper_bgcolor: paper, plot_bgcolor: paper, font: { color: text, size: 11, family: "system-ui, sans-serif" },
-    showlegend: false, hovermode: "closest", margin: { l: 46, r: 14, t: 8, b: 28 },
-    xaxis: { ...axis, ...xaxis }, yaxis: { ...axis, ...yaxis }, ...rest,
+    type: "scatter",
+    mode: lineMode(curve),
+    x,
+    y,
+    name: escapeHtml(name),
+    legendgroup: name,
+    showlegend: !faint,
+    customdata: evaluations,
+    connectgaps: true,
+    opacity: faint ? 0.55 : 1,
+    line: { color: colour, width: dash ? 1.5 : 2, dash },
+    marker: { color: colour, size: x.length > MAX_LARGE_MARKERS ? 4 : 7 },
+    hovertemplate: "%{y:.4~g} at %{x:,.4~r}<extra>%{fullData.name}</extra>",
   };
 }
 
-function interpolate({ x, y }, at) {
-  const right = x.findIndex((value) => value >= at);
-  if (right <= 0) return y[right < 0 ? y.length - 1 : 0];
-  return y[right - 1] + ((y[right] - y[right - 1]) * (at - x[right - 1])) / (x[right] - x[right - 1]);
+function plotlyTraces(curves) {
+  return curves.flatMap((curve) => [...bandTraces(curve), lineTrace(curve)]);
 }
 
-/** The mean of the curves that reach each x, their count, and where there are two or more its 95% interval. */
+function plotlyLayout(theme, { xaxis, yaxis, ...overrides }) {
+  const axisStyle = { gridcolor: theme.grid, zerolinecolor: theme.grid };
+  return {
+    paper_bgcolor: theme.background,
+    plot_bgcolor: theme.background,
+    font: { color: theme.text, size: 11, family: "system-ui, sans-serif" },
+    showlegend: false,
+    hovermode: "closest",
+    margin: { l: 46, r: 14, t: 8, b: 28 },
+    xaxis: { ...axisStyle, ...xaxis },
+    yaxis: { ...axisStyle, ...yaxis },
+    ...overrides,
+  };
+}
+
+/** Linear between a curve's points, and constant beyond its ends. */
+function interpolate({ x, y }, position) {
+  const right = x.findIndex((value) => value >= position);
+  if (right < 0) return y.at(-1);
+  if (right === 0) return y[0];
+  const left = right - 1;
+  return y[left] + ((y[right] - y[left]) * (position - x[left])) / (x[right] - x[left]);
+}
+
+/** The mean and its 95% confidence interval. One value has no interval. */
+function meanWithInterval(values) {
+  const count = values.length;
+  const mean = sum(values) / count;
+  const degreesOfFreedom = count - 1;
+  if (degreesOfFreedom === 0) return { count, mean, low: null, high: null };
+  const variance = sum(values.map((value) => (value - mean) ** 2)) / degreesOfFreedom;
+  const approximateT = 1.96 + 2.6 / degreesOfFreedom; // beyond the table
+  const criticalT = T_CRITICAL_VALUES[degreesOfFreedom - 1] ?? approximateT;
+  const halfWidth = criticalT * Math.sqrt(variance / count);
+  return { count, mean, low: mean - halfWidth, high: mean + halfWidth };
+}
+
+/** At each x of the longest curve, the mean of the curves that reach it. */
 function meanCurve(curves) {
-  const ends = curves.map(({ x }) => x.at(-1)), longest = curves[ends.indexOf(Math.max(...ends))].x;
-  const slack = longest.at(-1) / 50; // evaluations of different runs fall on slightly different steps
-  const points = longest.map((at) => {
-    const values = curves.filter(({ x }) => x[0] <= at + slack && at - slack <= x.at(-1)).map((curve) => interpolate(curve, at));
-    const mean = values.reduce((a, b) => a + b) / values.length, freedom = values.length - 1;
-    const variance = values.reduce((sum, value) => sum + (value - mean) ** 2, 0) / freedom;
-    return [mean, freedom ? (STUDENT[freedom - 1] ?? 1.96 + 2.6 / freedom) * Math.sqrt(variance / values.length) : null, values.length];
+  const ends = curves.map((curve) => curve.x.at(-1));
+  const longest = curves[ends.indexOf(Math.max(...ends))];
+  const tolerance = longest.x.at(-1) / 50; // evaluations of different runs fall on slightly different steps
+  const points = longest.x.map((position) => {
+    const reaching = curves.filter(({ x }) => x[0] <= position + tolerance && position - tolerance <= x.at(-1));
+    return meanWithInterval(reaching.map((curve) => interpolate(curve, position)));
   });
-  const side = (sign) => points.map(([mean, spread]) => (spread == null ? null : mean + sign * spread));
-  return { x: longest, y: points.map(([mean]) => mean), low: side(-1), high: side(1), counts: points.map((point) => point[2]) };
+  return {
+    x: longest.x,
+    y: points.map((point) => point.mean),
+    low: points.map((point) => point.low),
+    high: points.map((point) => point.high),
+    counts: points.map((point) => point.count),
+  };
 }
 
-async function exportChart(format, title, xTitle, curves, yaxis) {
-  const name = `${title.toLowerCase().replace(/\W+/g, "-").replace(/-$/, "")}.${format}`;
-  if (format === "csv") {
-    // A spreadsheet would run a name that starts like a formula.
-    const cell = (text) => `"${text.replace(/^[=+@-]/, "'$&").replaceAll('"', '""')}"`;
-    const lines = curves.flatMap((c) => c.x.map((x, i) => [cell(c.name), x, c.y[i], c.low?.[i], c.high?.[i], c.counts?.[i] ?? 1].join()));
-    const text = [`curve,${xTitle},value,low,high,runs`, ...lines, ""].join("\n");
-    return save(name, URL.createObjectURL(new Blob([text], { type: "text/csv" })));
+function csvCell(text) {
+  const inert = text.replace(/^[=+@-]/, "'$&"); // a spreadsheet would run a name that starts like a formula
+  return `"${inert.replaceAll('"', '""')}"`;
+}
+
+function csvUrl(curves, xTitle) {
+  const lines = [`curve,${xTitle},value,low,high,runs`];
+  for (const { name, x, y, low, high, counts } of curves) {
+    for (let i = 0; i < x.length; i++) {
+      const cells = [csvCell(name), x[i], y[i], low?.[i], high?.[i], counts?.[i] ?? 1];
+      lines.push(cells.join(","));
+    }
   }
-  const layout = plotlyLayout("print", {
-    xaxis: { title: { text: xTitle } }, yaxis: { ...yaxis, title: { text: literal(title) } },
-    showlegend: true, legend: { orientation: "h", y: 1, yanchor: "bottom" }, margin: { l: 64, r: 16, t: 30, b: 48 },
+  return URL.createObjectURL(new Blob([`${lines.join("\n")}\n`], { type: "text/csv" }));
+}
+
+function imageUrl(format, chart, curves, xTitle) {
+  const layout = plotlyLayout(THEMES.print, {
+    xaxis: { title: { text: xTitle } },
+    yaxis: { ...chart.yaxis, title: { text: escapeHtml(chart.title) } },
+    showlegend: true,
+    legend: { orientation: "h", y: 1, yanchor: "bottom" },
+    margin: { l: 64, r: 16, t: 30, b: 48 },
     font: { color: THEMES.print.text, size: 13, family: "Helvetica, Arial, sans-serif" },
   });
   const data = plotlyTraces(curves.filter((curve) => !curve.faint));
-  save(name, await Plotly.toImage({ data, layout }, { format, width: 640, height: 420, scale: format === "png" ? 3 : 1 }));
+  const scale = format === "png" ? 3 : 1;
+  return Plotly.toImage({ data, layout }, { format, width: 640, height: 420, scale });
+}
+
+/** Downloads a chart as "png", "svg" or "csv". */
+async function exportChart(format, chart, curves, xTitle) {
+  const stem = chart.title.toLowerCase().replace(/\W+/g, "-").replace(/-$/, "");
+  const url = format === "csv" ? csvUrl(curves, xTitle) : await imageUrl(format, chart, curves, xTitle);
+  download(`${stem}.${format}`, url);
 }
