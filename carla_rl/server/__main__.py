@@ -32,7 +32,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     add("--vehicle", metavar="FILE", type=Path, help="a vehicle file, for all its cars (default: the Lincoln)")
     flags = parser.parse_args(arguments)
     from carla_rl.server.engine import Engine, log
-    from carla_rl.server.network import Network, listen
+    from carla_rl.server.socket_server import Network, listen
     from carla_rl.sim.settings import VehicleConfig
 
     logging.basicConfig(stream=sys.stdout, format="%(asctime)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")

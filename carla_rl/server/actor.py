@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from typing import Any
 
-from carla_rl.server import physics, wire
+from carla_rl.server import physics_control, wire
 from carla_rl.server.bodies import EXTENTS
 from carla_rl.sim.scene import Kind
 
@@ -26,7 +26,7 @@ class Actor:
     token: bytes = b""  # a sensor's stream has the number `id`
     trigger: list[list[float]] | None = None  # a light's: the centre and half extents of where it affects cars
     lamps: int = 0  # a car's, as CARLA's bit mask
-    physics: list[Any] = dataclasses.field(default_factory=lambda: physics.LINCOLN)
+    physics: list[Any] = dataclasses.field(default_factory=lambda: physics_control.LINCOLN)
 
     @property
     def name(self) -> str:

@@ -13,9 +13,9 @@ from carla_rl.server import wire
 from carla_rl.server.actor import NOWHERE, ROAD_RECORD, Actor
 from carla_rl.server.blueprints import ATTRIBUTES, COLLISION, INVASION, KINDS
 from carla_rl.server.bodies import MASS, ROAD, Bodies
-from carla_rl.server.lights import Lights
-from carla_rl.server.orders import Orders
+from carla_rl.server.deferred_controls import Orders
 from carla_rl.server.sensors import SENSORS, Sensor, Surroundings
+from carla_rl.server.traffic_lights import Lights
 from carla_rl.server.wire import Refusal
 from carla_rl.sim.carla.address import GENERATED
 from carla_rl.sim.perspective import Air, frame

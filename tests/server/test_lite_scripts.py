@@ -29,7 +29,7 @@ def client(request, tmp_path_factory):
 @pytest.mark.parametrize("script", SCRIPTS)
 def test_it_runs_unchanged(script, client):
     python, server = client
-    command = [python, support.ROOT / "tests" / "ordinary.py", str(server.port), catalog.find("Grid"), script]
+    command = [python, support.ROOT / "tests" / "server" / "carla_scripts.py", str(server.port), catalog.find("Grid"), script]
     done = subprocess.run(command, capture_output=True, text=True, timeout=support.PATIENCE)
     assert done.returncode == 0, done.stderr + server.log
     assert "not supported" not in server.log

@@ -14,8 +14,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from carla_rl.server import wire
-from carla_rl.server.calls import CALLS, Caller
 from carla_rl.server.engine import Engine
+from carla_rl.server.rpc.dispatcher import CALLS, Caller
 
 carla = pytest.importorskip("carla")
 

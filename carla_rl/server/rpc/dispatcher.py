@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 from carla_rl.server import wire
-from carla_rl.server.calls import actors, batch, episode, lights, vehicles  # noqa: F401 (each registers its calls)
-from carla_rl.server.calls.registry import CALLS, FAILURES
 from carla_rl.server.engine import Engine, log
+from carla_rl.server.rpc import actors, batch, episode, traffic_lights, vehicles  # noqa: F401 (each registers its calls)
+from carla_rl.server.rpc.registry import CALLS, FAILURES
 
 
 class Caller:

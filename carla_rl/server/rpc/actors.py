@@ -7,8 +7,8 @@ from typing import Any
 
 from carla_rl.server import blueprints
 from carla_rl.server.actor import Actor
-from carla_rl.server.calls.registry import call, numbers, transform
 from carla_rl.server.engine import Engine
+from carla_rl.server.rpc.registry import call, numbers, transform
 from carla_rl.sim.scene import Kind
 
 MOVERS = Kind.VEHICLE, Kind.WALKER

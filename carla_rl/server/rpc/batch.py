@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from carla_rl.server.calls.registry import CALLS, FAILURES, call
 from carla_rl.server.engine import Engine
+from carla_rl.server.rpc.registry import CALLS, FAILURES, call
 from carla_rl.server.wire import Refusal
 
 SPAWN = 0

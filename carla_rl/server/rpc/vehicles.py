@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from carla_rl.server import physics
-from carla_rl.server.calls.registry import call, numbers
+from carla_rl.server import physics_control
 from carla_rl.server.engine import Engine
+from carla_rl.server.rpc.registry import call, numbers
 from carla_rl.sim.scene import Kind
 
 
@@ -45,8 +45,8 @@ def get_physics_control(engine: Engine, actor: int) -> list[Any]:
 @call
 def apply_physics_control(engine: Engine, actor: int, control: list[Any]) -> None:
     slot = _car(engine, actor)
-    control = physics.checked(control)
-    engine.world.bodies.retune(slot, physics.gains(control), control[physics.MASS_AT])
+    control = physics_control.checked(control)
+    engine.world.bodies.retune(slot, physics_control.gains(control), control[physics_control.MASS_AT])
     engine.world.actor(actor).physics = control
 
 

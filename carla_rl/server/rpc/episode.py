@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from carla_rl.server import wire
-from carla_rl.server.calls.registry import call, numbers
 from carla_rl.server.engine import DEFAULT_SETTINGS, Engine, log
+from carla_rl.server.rpc.registry import call, numbers
 from carla_rl.sim.carla.address import LITE_MARK
 
 

@@ -10,8 +10,8 @@ from typing import Literal, NoReturn
 
 from carla_rl.errors import CarlaRLError
 from carla_rl.server import wire
-from carla_rl.server.calls import Caller
 from carla_rl.server.engine import Engine, log
+from carla_rl.server.rpc.dispatcher import Caller
 
 MAX_BACKLOG = 64 << 20  # a peer that has this much unread is dropped
 

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from carla_rl.server.calls.registry import call, numbers
 from carla_rl.server.engine import Engine
-from carla_rl.server.lights import Stage
+from carla_rl.server.rpc.registry import call, numbers
+from carla_rl.server.traffic_lights import Stage
 
 
 @call
