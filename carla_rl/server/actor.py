@@ -9,36 +9,50 @@ from carla_rl.server import physics_control, wire
 from carla_rl.server.bodies import EXTENTS
 from carla_rl.sim.scene import Kind
 
-TAGS = {Kind.VEHICLE: 14, Kind.WALKER: 12}
+SEMANTIC_TAGS = {Kind.VEHICLE: 14, Kind.WALKER: 12}
 ROAD_TAG = 1
-NOWHERE = [[0.0, 0.0, 0.0], [0.0, 0.0, 0.0]]
-ROAD_RECORD = [0, 0, [0, "static.road", []], [*[[0.0] * 3] * 3, 0], bytes([ROAD_TAG]), b""]
+_EMPTY_BOX = [wire.ZERO_VECTOR, wire.ZERO_VECTOR, wire.ZERO_VECTOR, 0]
+SERIALIZED_ROAD = [0, 0, [0, "static.road", []], _EMPTY_BOX, bytes([ROAD_TAG]), b""]
+"""The other actor in a collision with the road, in the form of `Actor.serialize`."""
 
 
 @dataclasses.dataclass
 class Actor:
+    """Anything with an actor id. Only vehicles and walkers have a body; sensors, lights and the spectator have none."""
+
     id: int
-    description: list[Any]
-    parent: int = 0
+    description: list[Any]  # the blueprint's uid, its id, and a [name, type, value] for each attribute
+    parent_id: int = 0  # 0 if it is not attached
     kind: Kind = Kind.NONE
-    slot: int = -1  # among the bodies, for a car or a walker
-    pose: wire.Transform = dataclasses.field(default_factory=lambda: NOWHERE)  # without a body; in its parent's frame
-    token: bytes = b""  # a sensor's stream has the number `id`
-    trigger: list[list[float]] | None = None  # a light's: the centre and half extents of where it affects cars
-    lamps: int = 0  # a car's, as CARLA's bit mask
+    slot: int = -1  # of its body, in `Bodies`
+    # Read only for an actor without a body, and relative to its parent if it has one.
+    transform: wire.Transform = dataclasses.field(default_factory=lambda: wire.IDENTITY)
+    stream_token: bytes = b""  # a sensor's; its stream id is its actor id
+    trigger_volume: list[list[float]] | None = None  # a traffic light's: centre and half extents
+    light_state: int = 0  # a vehicle's, as CARLA's bit mask
     physics: list[Any] = dataclasses.field(default_factory=lambda: physics_control.LINCOLN)
 
     @property
-    def name(self) -> str:
+    def type_id(self) -> str:
+        """The id of its blueprint, such as `sensor.other.imu`."""
         return self.description[1]
 
     @property
-    def box(self) -> list[Any]:
-        extents = list(EXTENTS.get(self.kind, (0.0, 0.0, 0.0)))
-        own = [[0.0, 0.0, extents[2] * (self.kind == Kind.VEHICLE)], extents]
-        return [*(self.trigger or own), [0.0, 0.0, 0.0], self.id]
+    def has_body(self) -> bool:
+        return self.kind != Kind.NONE
 
     @property
-    def record(self) -> list[Any]:
-        tags = bytes([TAGS[self.kind]] if self.kind else [])
-        return [self.id, self.parent, self.description, self.box, tags, self.token]
+    def bounding_box(self) -> list[Any]:
+        """Centre, half extents, rotation and actor id."""
+        if self.trigger_volume:
+            centre, extents = self.trigger_volume
+        else:
+            extents = list(EXTENTS.get(self.kind, wire.ZERO_VECTOR))
+            # A vehicle's origin is at its underside, and a walker's at its centre.
+            centre = [0.0, 0.0, extents[2] if self.kind == Kind.VEHICLE else 0.0]
+        return [centre, extents, wire.ZERO_VECTOR, self.id]
+
+    def serialize(self) -> list[Any]:
+        """The fields of CARLA's `rpc::Actor`."""
+        tags = bytes([SEMANTIC_TAGS[self.kind]]) if self.has_body else b""
+        return [self.id, self.parent_id, self.description, self.bounding_box, tags, self.stream_token]

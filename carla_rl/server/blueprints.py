@@ -1,70 +1,81 @@
-"""What a lite server can spawn. Every car has the Lincoln's box and dynamics, and every walker is alike."""
+"""A lite server's blueprint library. Every vehicle has the Lincoln's box and dynamics, and all walkers are alike."""
 
 from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from carla_rl.server.wire import BOOL, COLOUR, FLOAT, INT, STRING, Dialect
+from carla_rl.server.wire import BOOL, COLOUR, FLOAT, INT, STRING, ProtocolVersion
 from carla_rl.sim.scene import Kind
 from carla_rl.sim.vehicle import BLUEPRINTS
 
 COLLISION = "sensor.other.collision"
-INVASION = "sensor.other.lane_invasion"
+LANE_INVASION = "sensor.other.lane_invasion"
 GNSS = "sensor.other.gnss"
 IMU = "sensor.other.imu"
-RGB = "sensor.camera.rgb"
+RGB_CAMERA = "sensor.camera.rgb"
 
-_CARS = """audi.a2 audi.etron audi.tt bmw.grandtourer chevrolet.impala citroen.c3 dodge.charger_2020 ford.crown
-ford.mustang jeep.wrangler_rubicon mercedes.coupe mercedes.coupe_2020 mini.cooper_s mini.cooper_s_2021 nissan.micra
-nissan.patrol nissan.patrol_2021 seat.leon tesla.cybertruck tesla.model3 toyota.prius"""
-KINDS = {
-    **dict.fromkeys(sorted([*BLUEPRINTS, *(f"vehicle.{name}" for name in _CARS.split())]), Kind.VEHICLE),
-    **dict.fromkeys((f"walker.pedestrian.{number:04d}" for number in range(1, 11)), Kind.WALKER),
-}
+_OTHER_VEHICLES = """audi.a2 audi.etron audi.tt bmw.grandtourer chevrolet.impala citroen.c3 dodge.charger_2020
+ford.crown ford.mustang jeep.wrangler_rubicon mercedes.coupe mercedes.coupe_2020 mini.cooper_s mini.cooper_s_2021
+nissan.micra nissan.patrol nissan.patrol_2021 seat.leon tesla.cybertruck tesla.model3 toyota.prius"""
+_VEHICLES = sorted([*BLUEPRINTS, *(f"vehicle.{name}" for name in _OTHER_VEHICLES.split())])
+_WALKERS = [f"walker.pedestrian.{number:04d}" for number in range(1, 11)]
+BODY_KINDS = dict.fromkeys(_VEHICLES, Kind.VEHICLE) | dict.fromkeys(_WALKERS, Kind.WALKER)
+"""The blueprints whose actors have a body."""
 
 
 class Attribute(NamedTuple):
     name: str
     type: int
-    values: str  # those recommended, the default first
+    values: str  # the recommended ones, separated by spaces; the first is the default
     modifiable: bool = True
+
+    @property
+    def default(self) -> str:
+        return self.values.split()[0]
+
+    def serialize(self, protocol: ProtocolVersion) -> list[Any]:
+        type_code = self.type + protocol.attribute_type_offset
+        restrict_to_recommended = False
+        return [self.name, type_code, self.default, self.values.split(), self.modifiable, restrict_to_recommended]
 
 
 def _floats(**defaults: float) -> list[Attribute]:
     return [Attribute(name, FLOAT, str(float(value))) for name, value in defaults.items()]
 
 
-_BY_KIND = {
+_BODY_ATTRIBUTES = {
     Kind.VEHICLE: [
         Attribute("role_name", STRING, "autopilot scenario ego_vehicle"),
         Attribute("color", COLOUR, "16,16,16 200,200,200 140,20,20 20,40,120"),
         Attribute("sticky_control", BOOL, "true"),
         Attribute("terramechanics", BOOL, "false"),
-        Attribute("number_of_wheels", INT, "4", False),
-        Attribute("generation", INT, "2", False),
-        Attribute("base_type", STRING, "car", False),
-        Attribute("has_lights", BOOL, "true", False),
+        Attribute("number_of_wheels", INT, "4", modifiable=False),
+        Attribute("generation", INT, "2", modifiable=False),
+        Attribute("base_type", STRING, "car", modifiable=False),
+        Attribute("has_lights", BOOL, "true", modifiable=False),
     ],
     Kind.WALKER: [
         Attribute("role_name", STRING, "pedestrian"),
         Attribute("is_invincible", BOOL, "true"),
         Attribute("speed", FLOAT, "0.0 1.7 4.0"),
-        Attribute("generation", INT, "2", False),
+        Attribute("generation", INT, "2", modifiable=False),
     ],
 }
-_ROLE = Attribute("role_name", STRING, "front back left right")
-_TIMED = [_ROLE, *_floats(sensor_tick=0)]
-_NOISY = [*_TIMED, Attribute("noise_seed", INT, "0")]
+_SENSOR_ROLE = Attribute("role_name", STRING, "front back left right")
+_PERIODIC_SENSOR = [_SENSOR_ROLE, *_floats(sensor_tick=0)]
+_NOISY_SENSOR = [*_PERIODIC_SENSOR, Attribute("noise_seed", INT, "0")]
 GNSS_AXES = ("lat", "lon", "alt")
-IMU_NOISES = ("accel_stddev", "gyro_stddev", "gyro_bias")
+_GNSS_NOISE = {f"noise_{axis}_{term}": 0 for axis in GNSS_AXES for term in ("stddev", "bias")}
+_IMU_NOISE = {f"noise_{term}_{axis}": 0 for term in ("accel_stddev", "gyro_stddev", "gyro_bias") for axis in "xyz"}
+
 ATTRIBUTES = {
-    **{name: _BY_KIND[kind] for name, kind in KINDS.items()},
-    COLLISION: [_ROLE],
-    INVASION: [_ROLE],
-    GNSS: _NOISY + _floats(**{f"noise_{axis}_{noise}": 0 for axis in GNSS_AXES for noise in ("stddev", "bias")}),
-    IMU: _NOISY + _floats(**{f"noise_{noise}_{axis}": 0 for noise in IMU_NOISES for axis in "xyz"}),
-    RGB: [
-        *_TIMED,
+    **{name: _BODY_ATTRIBUTES[kind] for name, kind in BODY_KINDS.items()},
+    COLLISION: [_SENSOR_ROLE],
+    LANE_INVASION: [_SENSOR_ROLE],
+    GNSS: _NOISY_SENSOR + _floats(**_GNSS_NOISE),
+    IMU: _NOISY_SENSOR + _floats(**_IMU_NOISE),
+    RGB_CAMERA: [
+        *_PERIODIC_SENSOR,
         Attribute("image_size_x", INT, "800"),
         Attribute("image_size_y", INT, "600"),
         *_floats(fov=90),
@@ -77,14 +88,13 @@ ATTRIBUTES = {
         *_floats(chromatic_aberration_intensity=0, chromatic_aberration_offset=0),
     ],
 }
+"""The attributes of every blueprint, by its id."""
 
 
-def definitions(dialect: Dialect) -> list[Any]:
-    def described(each: Attribute) -> list[Any]:
-        values = each.values.split()
-        return [each.name, each.type + dialect.first_attribute_type, values[0], values, each.modifiable, False]
-
-    return [
-        [uid, name, ",".join(name.split(".")), list(map(described, listed))]
-        for uid, (name, listed) in enumerate(ATTRIBUTES.items(), 1)
-    ]
+def definitions(protocol: ProtocolVersion) -> list[Any]:
+    """The blueprint library as the client reads it: each blueprint's uid, id, tags and attributes."""
+    blueprints = []
+    for uid, (type_id, attributes) in enumerate(ATTRIBUTES.items(), 1):
+        tags = type_id.replace(".", ",")
+        blueprints.append([uid, type_id, tags, [attribute.serialize(protocol) for attribute in attributes]])
+    return blueprints

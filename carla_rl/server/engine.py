@@ -1,4 +1,4 @@
-"""The lite server's clock and episodes: when to tick, and what to send on which stream."""
+"""The lite server's clock and episodes: when to tick, and what to publish on which stream."""
 
 from __future__ import annotations
 
@@ -8,107 +8,198 @@ import logging
 import random
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import NamedTuple
 
 from carla_rl.errors import CarlaRLError
 from carla_rl.roads import catalog
 from carla_rl.server import wire
-from carla_rl.server.actor import NOWHERE
-from carla_rl.server.world import World
+from carla_rl.server.world import SensorData, World
 from carla_rl.sim.carla.address import GENERATED
 from carla_rl.sim.perspective import Air, perspective_of
 from carla_rl.sim.settings import CameraConfig, VehicleConfig
 
-IDLE_TICK = 0.05  # the period of the server's own clock, when no client holds it
-LATE_SHARE, LATE_SECONDS = 0.25, 0.003  # sensor data that arrives after `tick` has returned
-DEFAULT_SETTINGS: tuple[Any, ...] = (False, False, [False], True, 0.01, 10, 0.0, True, 3000.0, 2000.0, True)
+ASYNCHRONOUS_TICK_SECONDS = 0.05  # the wall-clock period of ticks in asynchronous mode
+IDLE_SECONDS = 1.0  # how long to wait for a request in synchronous mode, when nothing is due
+MIN_DELTA_SECONDS = 1e-3  # the limits of a variable time step
+MAX_DELTA_SECONDS = 0.1
+LATE_DATA_PROBABILITY = 0.25  # that sensor data arrives after the client's `tick` has returned
+LATE_DATA_SECONDS = 0.003
 
 log = logging.getLogger("carla_rl.server")
 
 
+class EpisodeSettings(NamedTuple):
+    """`carla.WorldSettings`, in the order of the wire. Only the first three have an effect."""
+
+    synchronous_mode: bool = False
+    no_rendering_mode: bool = False
+    fixed_delta_seconds: tuple[float, ...] = (False,)  # an optional: (False,) or (True, seconds)
+    substepping: bool = True
+    max_substep_delta_time: float = 0.01
+    max_substeps: int = 10
+    max_culling_distance: float = 0.0
+    deterministic_ragdolls: bool = True
+    tile_stream_distance: float = 3000.0
+    actor_active_distance: float = 2000.0
+    spectator_as_ego: bool = True
+
+
+class Weather(NamedTuple):
+    """`carla.WeatherParameters`, in the order of the wire. The defaults are ClearNoon's."""
+
+    cloudiness: float = 5.0
+    precipitation: float = 0.0
+    precipitation_deposits: float = 0.0
+    wind_intensity: float = 10.0
+    sun_azimuth_angle: float = -1.0
+    sun_altitude_angle: float = 45.0
+    fog_density: float = 2.0
+    fog_distance: float = 0.75
+    fog_falloff: float = 0.1
+    wetness: float = 0.0
+    scattering_intensity: float = 1.0
+    mie_scattering_scale: float = 0.03
+    rayleigh_scattering_scale: float = 0.0331
+    dust_storm: float = 0.0
+
+
+class _QueuedMessage(NamedTuple):
+    due: float  # by `time.monotonic`
+    frame: int
+    stream_id: int
+    message: bytes
+
+
 class Engine:
+    """The state of a server that outlasts an episode. It has no sockets: a SocketServer sets its two callbacks."""
+
     def __init__(
-        self, town: str, port: int, dialect: wire.Dialect, tick_seconds: float = 0.0, car: VehicleConfig | None = None
+        self,
+        town: str,
+        port: int,
+        protocol: wire.ProtocolVersion,
+        tick_delay: float = 0.0,
+        vehicle_config: VehicleConfig | None = None,
     ) -> None:
-        """`tick_seconds` makes each tick take that long, as Unreal's do."""
-        self.dialect = dialect
+        """`tick_delay` makes each tick take that many seconds, as Unreal's do."""
+        self.protocol = protocol
         self.stream_port = port + 1
-        self._tick_seconds = tick_seconds
-        self.send: Callable[[int, bytes], None] = lambda stream, message: None
-        self.is_heard: Callable[[int], bool] = lambda stream: True
-        self._car = car or VehicleConfig()
-        self.settings: list[Any] = list(DEFAULT_SETTINGS)
-        self.weather: list[float] = [5.0, 0.0, 0.0, 10.0, -1.0, 45.0, 2.0, 0.75, 0.1, 0.0, 1.0, 0.03, 0.0331, 0.0]
+        self.publish: Callable[[int, bytes], None] = lambda stream_id, message: None
+        self.has_subscriber: Callable[[int], bool] = lambda stream_id: True
+        self.settings = EpisodeSettings()
+        self.weather = Weather()
         self.frame = 0
-        self.cues = 0
-        self.episode = random.getrandbits(48)
-        self.actor_ids = itertools.count(wire.EPISODE_STREAM + 1)
-        self.managers: dict[int, str] = {}  # the host of each Traffic Manager that has registered, by its port
-        self.sent_text: str | None = None  # the last OpenDRIVE that a client sent
-        self._late: list[tuple[float, int, int, bytes]] = []
-        self._random = random.Random(0)
-        self._ticked = time.monotonic()
+        self.pending_ticks = 0  # requested by clients, and not yet run
+        self.episode_id = random.getrandbits(48)
+        self.actor_ids = itertools.count(wire.EPISODE_STREAM + 1)  # a sensor's id is also its stream's
+        self.traffic_managers: dict[int, str] = {}  # the host of each that has registered, by its port
+        self.client_opendrive: str | None = None  # the last that a client sent
+        self._tick_delay = tick_delay
+        self._vehicle_config = vehicle_config or VehicleConfig()
+        self._sensor_queue: list[_QueuedMessage] = []  # a heap
+        self._rng = random.Random(0)
+        self._last_tick_time = time.monotonic()
 
         # Unreal lists CARLA's towns and not ours, so a client has to send ours.
-        first = catalog.find(town)
+        first_map = catalog.find(town)
         self.maps = {name: path for name, path in catalog.known_towns().items() if path.parent != catalog.own_folder()}
-        self.maps[first.stem] = first
-        self.load(first.stem)
-        world = self.world  # the camera's kernels are compiled now, too
-        perspective_of(world.town).from_ego(CameraConfig(), world.bodies.bodies, world.lights.by_stop_line())
+        self.maps[first_map.stem] = first_map
+        self.load_episode(first_map.stem)
+        self._compile_camera()
 
-    def load(self, name: str) -> None:
-        if name == GENERATED and self.sent_text is not None:
-            text = self.sent_text
-            source = "that the client sent"
-        elif path := self.maps.get(name) or self.maps.get(
-            name.removesuffix("_Opt")
-        ):  # a layered town has the same roads
-            text = catalog.read(path)
-            source = str(path)
-        else:
-            raise CarlaRLError("map not found")
-        town = catalog.from_text(text, name, source)
-        self.world = World(name, text, town, self.actor_ids, self._car)
-        self.last_state = b""  # for new subscribers
-        self.episode = self.episode + 1
-        self._flags = wire.MAP_CHANGED
-        self._ticked = time.monotonic()
-        log.info("loaded %s", name)
+    def _compile_camera(self) -> None:
+        """Draws one image now. In a tick, compiling the kernels could outlast a client's time-out."""
+        world = self.world
+        perspective_of(world.town).from_ego(CameraConfig(), world.bodies.boxes, world.lights.states_by_stop_line())
 
-    def has_stream(self, stream: int) -> bool:
-        return stream == wire.EPISODE_STREAM or bool(stream in self.world.actors and self.world.actors[stream].token)
+    def load_episode(self, map_name: str) -> None:
+        """Replaces the world with an empty one on this map."""
+        opendrive, source = self._find_opendrive(map_name)
+        town = catalog.from_text(opendrive, map_name, source)
+        self.world = World(map_name, opendrive, town, self.actor_ids, self._vehicle_config)
+        self.last_snapshot = b""  # for new subscribers
+        self.episode_id += 1
+        self._snapshot_flags = wire.MAP_CHANGED
+        self._last_tick_time = time.monotonic()
+        log.info("loaded %s", map_name)
 
-    def advance(self) -> float:
-        """Does whatever is due, and returns how long nothing more will be."""
+    def _find_opendrive(self, map_name: str) -> tuple[str, str]:
+        """The map's text, and its source for error messages."""
+        if map_name == GENERATED and self.client_opendrive is not None:
+            return self.client_opendrive, "that the client sent"
+        for name in (map_name, map_name.removesuffix("_Opt")):  # a layered town has the same roads
+            if name in self.maps:
+                return catalog.read(self.maps[name]), str(self.maps[name])
+        raise CarlaRLError("map not found")
+
+    def has_stream(self, stream_id: int) -> bool:
+        if stream_id == wire.EPISODE_STREAM:
+            return True
+        actor = self.world.actors.get(stream_id)
+        return actor is not None and bool(actor.stream_token)
+
+    def poll(self) -> float:
+        """Publishes the sensor data that is due and runs at most one tick. Returns the seconds until more is due."""
         now = time.monotonic()
-        while self._late and self._late[0][0] <= now:
-            self.send(*heapq.heappop(self._late)[2:])
-        synchronous = self.settings[0]
-        if self.cues or (not synchronous and now >= self._ticked + IDLE_TICK):
-            self.cues = max(self.cues - 1, 0)
+        while self._sensor_queue and self._sensor_queue[0].due <= now:
+            queued = heapq.heappop(self._sensor_queue)
+            self.publish(queued.stream_id, queued.message)
+        if self.pending_ticks:
+            self.pending_ticks -= 1
             self._tick()
-        waits = [self._late[0][0] - now] if self._late else []
-        waits.append(0.0 if self.cues else 1.0 if synchronous else self._ticked + IDLE_TICK - now)
-        return max(min(waits), 0.0)
+        elif not self.settings.synchronous_mode and now >= self._last_tick_time + ASYNCHRONOUS_TICK_SECONDS:
+            self._tick()
+        return self._seconds_until_due(now)
+
+    def _seconds_until_due(self, now: float) -> float:
+        if self.pending_ticks:
+            return 0.0
+        if self.settings.synchronous_mode:
+            seconds = IDLE_SECONDS
+        else:
+            seconds = self._last_tick_time + ASYNCHRONOUS_TICK_SECONDS - now
+        if self._sensor_queue:
+            seconds = min(seconds, self._sensor_queue[0].due - now)
+        return max(seconds, 0.0)
+
+    def _delta_seconds(self, now: float) -> float:
+        is_set, *fixed = self.settings.fixed_delta_seconds
+        if is_set and fixed[0] > 0:
+            return fixed[0]
+        return min(max(now - self._last_tick_time, MIN_DELTA_SECONDS), MAX_DELTA_SECONDS)
 
     def _tick(self) -> None:
-        if self._tick_seconds:
-            time.sleep(self._tick_seconds)
+        if self._tick_delay:
+            time.sleep(self._tick_delay)
         now = time.monotonic()
-        world = self.world
-        fixed = self.settings[2]
-        step = fixed[1] if fixed[0] and fixed[1] > 0 else min(max(now - self._ticked, 1e-3), 0.1)
-        self.frame = self.frame + 1
-        self._ticked = now
-        states, events = world.tick(step)
-        payload = wire.episode_state(self.episode, now, step, self._flags, states)
-        self._flags = 0
-        self.last_state = wire.sensor_message(self.dialect.episode_sensor, self.frame, world.seconds, NOWHERE, payload)
-        self.send(wire.EPISODE_STREAM, self.last_state)
-        air = None if self.settings[1] else Air(self.weather[0], self.weather[5], self.weather[6])
-        for sensor, kind, data in (*events, *world.measure(step, air, self.is_heard)):
-            message = wire.sensor_message(kind, self.frame, world.seconds, world.pose(sensor), data)
-            due = now + LATE_SECONDS * (self._random.random() < LATE_SHARE)
-            in_order = max([due, *(entry[0] for entry in self._late)])
-            heapq.heappush(self._late, (in_order, self.frame, sensor.id, message))
+        dt = self._delta_seconds(now)
+        self.frame += 1
+        self._last_tick_time = now
+        actor_snapshots, collision_events = self.world.tick(dt)
+        self._publish_snapshot(actor_snapshots, now, dt)
+
+        air = None
+        if not self.settings.no_rendering_mode:
+            air = Air(self.weather.cloudiness, self.weather.sun_altitude_angle, self.weather.fog_density)
+        measurements = list(self.world.measure(dt, air, self.has_subscriber))
+        for data in collision_events + measurements:
+            self._queue_sensor_data(data, now)
+
+    def _publish_snapshot(self, actor_snapshots: list[bytes], now: float, dt: float) -> None:
+        payload = wire.world_snapshot(self.episode_id, now, dt, self._snapshot_flags, actor_snapshots)
+        self._snapshot_flags = 0
+        self.last_snapshot = wire.sensor_message(
+            self.protocol.snapshot_sensor_type, self.frame, self.world.elapsed_seconds, wire.IDENTITY, payload
+        )
+        self.publish(wire.EPISODE_STREAM, self.last_snapshot)
+
+    def _queue_sensor_data(self, data: SensorData, now: float) -> None:
+        """Some of it is delayed, as in Unreal, but none overtakes what is already queued."""
+        transform = self.world.transform_of(data.sensor)
+        message = wire.sensor_message(data.sensor_type, self.frame, self.world.elapsed_seconds, transform, data.payload)
+        due = now
+        if self._rng.random() < LATE_DATA_PROBABILITY:
+            due += LATE_DATA_SECONDS
+        for queued in self._sensor_queue:
+            due = max(due, queued.due)
+        heapq.heappush(self._sensor_queue, _QueuedMessage(due, self.frame, data.sensor.id, message))

@@ -15,125 +15,178 @@ from carla_rl.server.actor import Actor
 from carla_rl.sim.scene import Kind, Light
 from carla_rl.sim.traffic.lights import ALL_RED_SECONDS, YELLOW_SECONDS
 
-SECONDS = (10.0, YELLOW_SECONDS, ALL_RED_SECONDS)  # of each Stage
-TRIGGER = (2.0, 9.0)  # a car is at a light when its centre is between these distances before the stop line
+GREEN_SECONDS = 10.0
+TRIGGER_NEAR = 2.0  # m; a car is at a light when its centre is between these two distances before the stop line
+TRIGGER_FAR = 9.0
+MIN_HEADING_COSINE = 0.7  # and it heads within about 45 degrees of the lane
+UNKNOWN_STATE = Light.OFF + 1  # the last value of `carla.TrafficLightState`
 
 
-class Stage(enum.IntEnum):
+class SignalInterval(enum.IntEnum):
+    """The parts of a signal phase, in order. Each is also a column of a snapshot's `times`."""
+
     GREEN = 0
     YELLOW = 1
     RED = 2
 
 
-class Lights:
-    """The phases of a group take turns to go through the stages. A state that is set lasts until the next stage."""
+_DEFAULT_DURATIONS = (GREEN_SECONDS, YELLOW_SECONDS, ALL_RED_SECONDS)  # by SignalInterval
+_STATES = (Light.GREEN, Light.YELLOW, Light.RED)  # by SignalInterval
+_ELAPSED_COLUMN = 3  # of `times`
 
-    def __init__(self, town: Town, ids: Iterator[int]) -> None:
-        self._lit = town.stop_lines["kind"] == Signal.LIGHT
-        self._lines = town.stop_lines[self._lit]
+
+class TrafficLights:
+    """In each group, one phase after another runs through its intervals while the others show red.
+
+    A state that a client sets lasts until the group's next interval.
+    """
+
+    def __init__(self, town: Town, actor_ids: Iterator[int]) -> None:
+        self._has_light = town.stop_lines["kind"] == Signal.LIGHT
+        self._lines = town.stop_lines[self._has_light]
         self._frozen = False
-        signals, first, self._light_of_line = np.unique(self._lines["signal"], return_index=True, return_inverse=True)
-        lines = self._lines[first]
-        self._group = lines["group"]
-        self._phase = lines["phase"]
-        self._turns, self._elapsed, self._lasts = np.zeros((3, self._group.max(initial=-1) + 1))  # of each group
-        self.actors = {}
-        for line in lines:
-            pose = [[float(line[axis]) for axis in "xyz"], [0.0, math.remainder(math.degrees(line["yaw"]), 360), 0.0]]
-            box = [[-sum(TRIGGER) / 2, 0.0, 1.0], [(TRIGGER[1] - TRIGGER[0]) / 2, float(line["width"]) / 2, 1.0]]
-            actor = Actor(next(ids), [0, "traffic.traffic_light", []], pose=pose, trigger=box)
-            self.actors[actor.id] = actor
-        self._numbers = {actor: number for number, actor in enumerate(self.actors)}
-        self.records = records = np.zeros(len(signals), wire.ACTOR)
-        records["id"] = list(self.actors)
-        records["active"] = 1
-        records["signal"] = signals
-        records["times"][:, :3] = SECONDS
-        records["pole"] = self._phase
-        records["motion"][:, :6] = np.reshape([actor.pose for actor in self.actors.values()], (-1, 6))
+
+        # For each light. One may govern several stop lines, and it stands at the first.
+        signal_ids, first, self._light_of_line = np.unique(
+            self._lines["signal"], return_index=True, return_inverse=True
+        )
+        first_lines = self._lines[first]
+        self._group = first_lines["group"]
+        self._phase = first_lines["phase"]
+        actors = [_light_actor(next(actor_ids), line) for line in first_lines]
+        self.actors = {actor.id: actor for actor in actors}
+        self._indices = {actor.id: index for index, actor in enumerate(actors)}
+
+        # For each group.
+        num_groups = self._group.max(initial=-1) + 1
+        self._interval_count = np.zeros(num_groups, int)  # since its cycle was reset
+        self._elapsed = np.zeros(num_groups)  # seconds of its current interval
+        self._duration = np.zeros(num_groups)
+
+        self.snapshots = np.zeros(len(actors), wire.ACTOR_SNAPSHOT)
+        self.snapshots["id"] = list(self.actors)
+        self.snapshots["active"] = 1
+        self.snapshots["signal_id"] = signal_ids
+        self.snapshots["times"][:, :_ELAPSED_COLUMN] = _DEFAULT_DURATIONS
+        self.snapshots["pole_index"] = self._phase
+        self.snapshots["kinematics"][:, :6] = np.reshape([actor.transform for actor in actors], (-1, 6))
         self.reset()
 
-    def number(self, actor: int) -> int:
-        if actor not in self._numbers:
-            raise wire.Refusal(f"Actor is not a traffic light. Actor Id: {actor}")
-        return self._numbers[actor]
+    def index_of(self, actor_id: int) -> int:
+        """Raises RpcError unless the actor is a traffic light."""
+        if actor_id not in self._indices:
+            raise wire.RpcError(f"Actor is not a traffic light. Actor Id: {actor_id}")
+        return self._indices[actor_id]
 
-    def group_of(self, actor: int) -> list[int]:
-        return self.records["id"][self._group == self._group[self.number(actor)]].tolist()
+    def group_members(self, actor_id: int) -> list[int]:
+        """The actor ids of the lights in this light's group."""
+        group = self._group[self.index_of(actor_id)]
+        return self.snapshots["id"][self._group == group].tolist()
 
-    def reset(self, actor: int | None = None) -> None:
-        """Starts the cycle again: of this light's group, or of all."""
-        for group in np.unique(self._group) if actor is None else [self._group[self.number(actor)]]:
-            self._enter(group, 0)
+    def reset(self) -> None:
+        """Restarts the cycle of every group."""
+        for group in np.unique(self._group):
+            self._start_interval(group, 0)
+
+    def reset_group(self, actor_id: int) -> None:
+        """Restarts the cycle of this light's group."""
+        self._start_interval(self._group[self.index_of(actor_id)], 0)
 
     def freeze(self, frozen: bool) -> None:
-        self._frozen = self.records["frozen"] = frozen
+        self._frozen = frozen
+        self.snapshots["frozen"] = frozen
 
-    def set_state(self, actor: int, state: int) -> None:
-        if not 0 <= state <= Light.OFF + 1:
-            raise wire.Refusal(f"{state} is not the state of a traffic light")
-        self.records["state"][self.number(actor)] = state
+    def set_state(self, actor_id: int, state: int) -> None:
+        if not 0 <= state <= UNKNOWN_STATE:
+            raise wire.RpcError(f"{state} is not the state of a traffic light")
+        self.snapshots["state"][self.index_of(actor_id)] = state
 
-    def set_time(self, actor: int, stage: Stage, seconds: float) -> None:
-        """For all the lights of its phase."""
-        group = self._group[self.number(actor)]
-        phase = self._phase[self.number(actor)]
-        self.records["times"][(self._group == group) & (self._phase == phase), stage] = seconds
-        self._active(group)
+    def set_duration(self, actor_id: int, interval: SignalInterval, seconds: float) -> None:
+        """Applies to all the lights of this light's phase."""
+        index = self.index_of(actor_id)
+        group = self._group[index]
+        in_phase = (self._group == group) & (self._phase == self._phase[index])
+        self.snapshots["times"][in_phase, interval] = seconds
+        self._update_duration(group)
 
-    def _active(self, group: int) -> tuple[np.ndarray, int]:
-        """The lights whose turn it is, and their Stage, whose length it notes."""
+    def _current(self, group: int) -> tuple[np.ndarray, int]:
+        """A mask of the lights in the group's current phase, and their SignalInterval."""
         members = self._group == group
-        (turn, stage) = divmod(int(self._turns[group]), len(Stage))
-        active = members & (self._phase == turn % max(self._phase[members].max() + 1, 2))
-        self._lasts[group] = self.records["times"][active, stage][0] if active.any() else SECONDS[stage]
-        return active, stage
+        phase_count, interval = divmod(int(self._interval_count[group]), len(SignalInterval))
+        num_phases = max(self._phase[members].max() + 1, 2)  # a lone phase alternates with an empty one
+        return members & (self._phase == phase_count % num_phases), interval
 
-    def _enter(self, group: int, turn: int) -> None:
-        self._turns[group] = turn
+    def _update_duration(self, group: int) -> None:
+        active, interval = self._current(group)
+        if active.any():
+            self._duration[group] = self.snapshots["times"][active, interval][0]
+        else:
+            self._duration[group] = _DEFAULT_DURATIONS[interval]
+
+    def _start_interval(self, group: int, interval_count: int) -> None:
+        self._interval_count[group] = interval_count
         self._elapsed[group] = 0.0
-        active, stage = self._active(group)
-        self.records["state"][self._group == group] = Light.RED
-        self.records["state"][active] = (Light.GREEN, Light.YELLOW, Light.RED)[stage]
+        self._update_duration(group)
+        active, interval = self._current(group)
+        self.snapshots["state"][self._group == group] = Light.RED
+        self.snapshots["state"][active] = _STATES[interval]
 
-    def tick(self, seconds: float) -> None:
-        if self.actors and not self._frozen:
-            self._elapsed += seconds
-            for group in (self._elapsed >= self._lasts - 1e-6).nonzero()[0].tolist():
-                if group in self._group:
-                    self._enter(group, self._turns[group] + 1)
-            self.records["times"][:, 3] = self._elapsed[self._group]
+    def tick(self, dt: float) -> None:
+        if self._frozen or not self.actors:
+            return
+        self._elapsed += dt
+        (finished_groups,) = (self._elapsed >= self._duration - 1e-6).nonzero()
+        for group in finished_groups.tolist():
+            if group in self._group:  # a group number may have no lights
+                self._start_interval(group, self._interval_count[group] + 1)
+        self.snapshots["times"][:, _ELAPSED_COLUMN] = self._elapsed[self._group]
 
-    def by_stop_line(self) -> np.ndarray:
-        states = np.full(len(self._lit), Light.OFF, np.int8)
-        states[self._lit] = np.minimum(self.records["state"][self._light_of_line], Light.OFF)
+    def states_by_stop_line(self) -> np.ndarray:
+        """A Light for each of the town's stop lines; OFF for those without a light."""
+        states = np.full(len(self._has_light), Light.OFF, np.int8)
+        states[self._has_light] = np.minimum(self.snapshots["state"][self._light_of_line], Light.OFF)
         return states
 
-    def mark_cars(self, records: np.ndarray, bodies: np.ndarray) -> None:
-        """Tells each car which light it is at."""
-        lines = np.empty(len(bodies), int)
-        if _lines_ahead(bodies, self._lines, int(Kind.VEHICLE), lines):
-            at = lines >= 0
-            lights = self.records[self._light_of_line[lines[at]]]
-            records["at_light"][at] = True
-            records["light"][at] = lights["id"]
-            records["light_state"][at] = lights["state"]
+    def annotate_vehicles(self, snapshots: np.ndarray, boxes: np.ndarray) -> None:
+        """Writes into each vehicle's snapshot the light that it is at. Both arrays are by slot."""
+        lines = np.empty(len(boxes), int)
+        if _find_triggered_lines(boxes, self._lines, int(Kind.VEHICLE), lines):
+            at_light = lines >= 0
+            lights = self.snapshots[self._light_of_line[lines[at_light]]]
+            snapshots["at_traffic_light"][at_light] = True
+            snapshots["traffic_light_id"][at_light] = lights["id"]
+            snapshots["traffic_light_state"][at_light] = lights["state"]
+
+
+def _light_actor(actor_id: int, line: np.void) -> Actor:
+    """A light that stands on this stop line, with its trigger volume on the lane before it."""
+    location = [float(line[axis]) for axis in "xyz"]
+    rotation = [0.0, math.remainder(math.degrees(line["yaw"]), 360), 0.0]
+    centre = [-(TRIGGER_NEAR + TRIGGER_FAR) / 2, 0.0, 1.0]
+    extents = [(TRIGGER_FAR - TRIGGER_NEAR) / 2, float(line["width"]) / 2, 1.0]
+    description = [0, "traffic.traffic_light", []]
+    return Actor(actor_id, description, transform=[location, rotation], trigger_volume=[centre, extents])
 
 
 @inner
-def _lines_ahead(bodies: np.ndarray, lines: np.ndarray, vehicle: int, found: np.ndarray) -> bool:
-    """Fills `found` with the line that each car is about to reach, or -1. Returns whether there is any."""
+def _find_triggered_lines(boxes: np.ndarray, lines: np.ndarray, vehicle_kind: int, out: np.ndarray) -> bool:
+    """Fills `out` with the line whose trigger volume each vehicle is in, or -1. Returns whether there is any."""
     any_found = False
-    for slot, car in enumerate(bodies):
-        found[slot] = -1
-        for number in range(len(lines) if car.kind == vehicle else 0):
-            line = lines[number]
-            dx = line.x - car.x
-            dy = line.y - car.y
-            if abs(dx) + abs(dy) < 2 * TRIGGER[1] and math.cos(car.yaw - line.yaw) > 0.7:
+    for slot, body in enumerate(boxes):
+        out[slot] = -1
+        if body.kind != vehicle_kind:
+            continue
+        for index in range(len(lines)):
+            line = lines[index]
+            dx = line.x - body.x
+            dy = line.y - body.y
+            is_near = abs(dx) + abs(dy) < 2 * TRIGGER_FAR
+            if is_near and math.cos(body.yaw - line.yaw) > MIN_HEADING_COSINE:
                 cos = math.cos(line.yaw)
                 sin = math.sin(line.yaw)
-                if TRIGGER[0] < dx * cos + dy * sin < TRIGGER[1] and abs(dy * cos - dx * sin) < line.width / 2:
-                    found[slot] = number
+                longitudinal = dx * cos + dy * sin
+                lateral = dy * cos - dx * sin
+                if TRIGGER_NEAR < longitudinal < TRIGGER_FAR and abs(lateral) < line.width / 2:
+                    out[slot] = index
                     any_found = True
     return any_found

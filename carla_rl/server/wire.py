@@ -1,87 +1,121 @@
-"""CARLA's wire formats. Calls are MessagePack; streams are packed little-endian records."""
+"""CARLA's wire formats. RPCs are MessagePack; stream messages are packed little-endian structs."""
 
 from __future__ import annotations
 
 import dataclasses
 import struct
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgpack
 import numpy as np
 
-MAX_REQUEST = 32 << 20
-EPISODE_STREAM = 1
-COLLISION_SENSOR = 0
-MAP_CHANGED = 1
+MAX_REQUEST_BYTES = 32 << 20
+EPISODE_STREAM = 1  # the id of the stream that carries a world snapshot at each tick
+COLLISION_SENSOR = 0  # the sensor type of a collision event
+MAP_CHANGED = 1  # a flag of a snapshot
 BOOL, INT, FLOAT, STRING, COLOUR = range(5)  # attribute types, as 0.9.15 numbers them
-
-_FOUR_ITEMS = 0x94  # how every request begins
-_SENSOR_HEADER = struct.Struct("<IQQd6f")  # after the message's length: type, frame, seconds, transform
-_EPISODE = struct.Struct("<Qdf4i")
-
-_ACTOR_FIELDS = {  # name: type, offset
-    "id": ("<u4", 0), "active": ("u1", 4), "motion": (("<f4", 15), 5), "detail": (("u1", 54), 65),
-    # a vehicle's detail
-    "throttle": ("<f4", 65), "steer": ("<f4", 69), "brake": ("<f4", 73), "hand_brake": ("?", 77), "reverse": ("?", 78),
-    "manual": ("?", 79), "gear": ("<i4", 80), "speed_limit": ("<f4", 84), "light_state": ("u1", 88),
-    "at_light": ("?", 89), "light": ("<u4", 90),
-    # a walker's
-    "walk": (("<f4", 4), 65),
-    # a traffic light's
-    "signal": ("S32", 65), "times": (("<f4", 4), 97), "pole": ("<u4", 113), "frozen": ("?", 117), "state": ("u1", 118),
-}  # fmt: skip
-ACTOR = np.dtype(_ACTOR_FIELDS)  # type: ignore[call-overload]
-"""An actor in a tick. `motion` is its transform, velocity, angular velocity (degrees a second) and acceleration. `walk`
-is a direction and a speed, and `times` are the green, yellow, red and elapsed seconds."""
 
 Transform = list[list[float]]
 """[[x, y, z], [pitch, yaw, roll]], in metres and degrees."""
+
+ZERO_VECTOR = [0.0, 0.0, 0.0]
+IDENTITY: Transform = [ZERO_VECTOR, ZERO_VECTOR]
+
+_REQUEST = 0  # MessagePack-RPC's message types
+_RESPONSE = 1
+_ARRAY_OF_FOUR = 0x94  # the MessagePack byte with which every request begins
+_LENGTH_PREFIX_BYTES = 4
+_SENSOR_HEADER = struct.Struct("<IQQd6f")  # message length, sensor type, frame, elapsed seconds, transform
+_SNAPSHOT_HEADER = struct.Struct("<Qdf4i")  # episode id, platform time, delta seconds, map origin, flags
+_ACTOR_HEADER = struct.Struct("<IB6f")  # how an ACTOR_SNAPSHOT begins: id, active, transform
+
+_ACTOR_SNAPSHOT_FIELDS = {  # name: (type, byte offset)
+    "id": ("<u4", 0),
+    "active": ("u1", 4),
+    # Location, rotation, velocity, angular velocity (degrees a second) and acceleration.
+    "kinematics": (("<f4", 15), 5),
+    # A C union, which all the fields below overlay.
+    "type_dependent": (("u1", 54), 65),
+    # For a vehicle:
+    "throttle": ("<f4", 65),
+    "steer": ("<f4", 69),
+    "brake": ("<f4", 73),
+    "hand_brake": ("?", 77),
+    "reverse": ("?", 78),
+    "manual_gear_shift": ("?", 79),
+    "gear": ("<i4", 80),
+    "speed_limit": ("<f4", 84),
+    "traffic_light_state": ("u1", 88),
+    "at_traffic_light": ("?", 89),
+    "traffic_light_id": ("<u4", 90),
+    # For a walker:
+    "walker_control": (("<f4", 4), 65),  # direction and speed
+    # For a traffic light:
+    "signal_id": ("S32", 65),
+    "times": (("<f4", 4), 97),  # green, yellow, red and elapsed seconds
+    "pole_index": ("<u4", 113),
+    "frozen": ("?", 117),
+    "state": ("u1", 118),
+}
+ACTOR_SNAPSHOT = np.dtype(_ACTOR_SNAPSHOT_FIELDS)  # type: ignore[call-overload]
+"""One actor in a world snapshot."""
 
 
 class ProtocolError(Exception):
     """The peer does not speak the protocol; its connection is closed."""
 
 
-class Refusal(Exception):
-    """A call failed; the client raises a RuntimeError with this text."""
+class RpcError(Exception):
+    """An RPC failed; the client raises a RuntimeError with this text."""
 
 
 @dataclasses.dataclass(frozen=True)
-class Dialect:
-    """What differs between clients. They do not say which they are, so a server is started for one."""
+class ProtocolVersion:
+    """What differs between client releases. A client does not say which it is, so a server is started for one."""
 
     version: str
-    episode_sensor: int
-    first_attribute_type: int
+    snapshot_sensor_type: int  # in the header of the episode stream's messages
+    attribute_type_offset: int  # added to BOOL, INT and the rest
 
 
-DIALECTS = {"0.9.15": Dialect("0.9.15", 16, 0), "0.9.16": Dialect("0.9.16", 17, 1)}
+PROTOCOLS = {
+    "0.9.15": ProtocolVersion("0.9.15", snapshot_sensor_type=16, attribute_type_offset=0),
+    "0.9.16": ProtocolVersion("0.9.16", snapshot_sensor_type=17, attribute_type_offset=1),
+}
+LATEST_PROTOCOL = PROTOCOLS["0.9.16"]
+
+
+class Request(NamedTuple):
+    id: int
+    method: str
+    arguments: list[Any]
+    blocking: bool = True  # whether the client waits for the response
 
 
 class RequestDecoder:
-    def __init__(self) -> None:
-        self._unpacker = msgpack.Unpacker(max_buffer_size=MAX_REQUEST, max_array_len=20_000, max_map_len=0)
-        self._fed = self._decoded = 0
+    """Splits the bytes of one connection into requests."""
 
-    def feed(self, data: bytes) -> Iterator[tuple[int, str, list[Any], bool]]:
-        """Yields the id, name and arguments of each request that `data` completes, and whether its client waits."""
-        start = self._fed
-        self._fed += len(data)
+    def __init__(self) -> None:
+        self._unpacker = msgpack.Unpacker(max_buffer_size=MAX_REQUEST_BYTES, max_array_len=20_000, max_map_len=0)
+        self._bytes_fed = 0
+        self._bytes_decoded = 0
+
+    def feed(self, data: bytes) -> Iterator[Request]:
+        """Yields each request that `data` completes."""
+        data_offset = self._bytes_fed
+        self._bytes_fed += len(data)
         try:
             self._unpacker.feed(data)
-            while self._decoded < self._fed:
-                if self._decoded >= start and data[self._decoded - start] != _FOUR_ITEMS:
+            while self._bytes_decoded < self._bytes_fed:
+                start = self._bytes_decoded - data_offset  # negative if the request began in earlier data
+                if start >= 0 and data[start] != _ARRAY_OF_FOUR:
                     raise ProtocolError("it is not a request")
-                request = self._unpacker.unpack()
-                self._decoded = self._unpacker.tell()
-                match request:
-                    case [0, int(number), str(name), [[bool(no_wait)], *arguments]]:
-                        yield number, name, arguments, not no_wait
-                    case _:
-                        raise ProtocolError("it is not a request")
+                message = self._unpacker.unpack()
+                self._bytes_decoded = self._unpacker.tell()
+                yield _parse_request(message)
         except msgpack.OutOfData:
-            if self._fed - self._decoded > MAX_REQUEST:
+            if self._bytes_fed - self._bytes_decoded > MAX_REQUEST_BYTES:
                 raise ProtocolError("it is too large") from None
         except msgpack.BufferFull:
             raise ProtocolError("it is too large") from None
@@ -89,32 +123,66 @@ class RequestDecoder:
             raise ProtocolError(f"it is not valid MessagePack ({error})") from None
 
 
-def reply(number: int, result: Any) -> bytes:
-    return bytes(msgpack.packb([1, number, None, result]))
+def _parse_request(message: Any) -> Request:
+    match message:
+        case [message_type, int(request_id), str(method), [[bool(asynchronous)], *arguments]]:
+            if message_type == _REQUEST:
+                return Request(request_id, method, arguments, not asynchronous)
+    raise ProtocolError("it is not a request")
 
 
-def transport_error(number: int, text: str) -> bytes:
-    return bytes(msgpack.packb([1, number, text, None]))
+def reply(request_id: int, result: Any) -> bytes:
+    return bytes(msgpack.packb([_RESPONSE, request_id, None, result]))
 
 
-def token(stream: int, port: int) -> bytes:
+def transport_error(request_id: int, text: str) -> bytes:
+    """An error of MessagePack-RPC itself. CARLA's own errors travel inside a `reply`."""
+    return bytes(msgpack.packb([_RESPONSE, request_id, text, None]))
+
+
+def success(value: Any) -> list[Any]:
+    """CARLA's `Response<T>`, holding a value."""
+    return [[1, value]]
+
+
+def failure(error: Exception) -> list[Any]:
+    """CARLA's `Response<T>`, holding an error."""
+    return [[0, [str(error)]]]
+
+
+def void_response(error: Exception | None = None) -> list[Any]:
+    """CARLA's `Response<void>`, which is an optional error."""
+    return [[False]] if error is None else [[True, [str(error)]]]
+
+
+def stream_token(stream_id: int, port: int) -> bytes:
     """Tells the client to fetch a stream over TCP from the host it already uses."""
-    return struct.pack("<IHBB16x", stream, port, 1, 0)
+    tcp = 1
+    no_address = 0
+    return struct.pack("<IHBB16x", stream_id, port, tcp, no_address)
 
 
-def sensor_message(sensor: int, frame: int, seconds: float, transform: Transform, payload: bytes) -> bytes:
-    length = _SENSOR_HEADER.size - 4 + len(payload)
-    return _SENSOR_HEADER.pack(length, sensor, frame, seconds, *transform[0], *transform[1]) + payload
+def sensor_message(sensor_type: int, frame: int, elapsed_seconds: float, transform: Transform, payload: bytes) -> bytes:
+    location, rotation = transform
+    length = _SENSOR_HEADER.size - _LENGTH_PREFIX_BYTES + len(payload)
+    return _SENSOR_HEADER.pack(length, sensor_type, frame, elapsed_seconds, *location, *rotation) + payload
 
 
-def episode_state(episode: int, platform_time: float, step: float, flags: int, actors: Sequence[bytes]) -> bytes:
-    return _EPISODE.pack(episode, platform_time, step, 0, 0, 0, flags) + b"".join(actors)
+def world_snapshot(
+    episode_id: int, platform_time: float, delta_seconds: float, flags: int, actor_snapshots: Sequence[bytes]
+) -> bytes:
+    """The payload of a message on the episode stream."""
+    map_origin = (0, 0, 0)
+    header = _SNAPSHOT_HEADER.pack(episode_id, platform_time, delta_seconds, *map_origin, flags)
+    return header + b"".join(actor_snapshots)
 
 
-def resting_actor(actor: int, transform: Transform) -> bytes:
-    return struct.pack("<IB6f", actor, 1, *transform[0], *transform[1]).ljust(ACTOR.itemsize, b"\0")
+def static_actor_snapshot(actor_id: int, transform: Transform) -> bytes:
+    """An ACTOR_SNAPSHOT that has a transform and nothing else."""
+    location, rotation = transform
+    return _ACTOR_HEADER.pack(actor_id, True, *location, *rotation).ljust(ACTOR_SNAPSHOT.itemsize, b"\0")
 
 
-def packed(records: np.ndarray) -> bytes:
-    """The active ones among ACTOR records."""
-    return records.view(f"V{ACTOR.itemsize}")[records["active"] > 0].tobytes()
+def pack_active(snapshots: np.ndarray) -> bytes:
+    """The bytes of the active ones in an array of ACTOR_SNAPSHOT."""
+    return snapshots.view(f"V{ACTOR_SNAPSHOT.itemsize}")[snapshots["active"] > 0].tobytes()

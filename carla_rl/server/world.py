@@ -1,157 +1,198 @@
-"""One episode of a lite server: a town and the actors in it. Clients see a change only in the next tick's state."""
+"""One episode of a lite server: a town and the actors in it. Clients see a change only in the next tick's snapshot."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import msgpack
 import numpy as np
 
 from carla_rl.roads.town import Town
-from carla_rl.server import wire
-from carla_rl.server.actor import NOWHERE, ROAD_RECORD, Actor
-from carla_rl.server.blueprints import ATTRIBUTES, COLLISION, INVASION, KINDS
-from carla_rl.server.bodies import MASS, ROAD, Bodies
-from carla_rl.server.deferred_controls import Orders
-from carla_rl.server.sensors import SENSORS, Sensor, Surroundings
-from carla_rl.server.traffic_lights import Lights
-from carla_rl.server.wire import Refusal
+from carla_rl.server import blueprints, wire
+from carla_rl.server.actor import SERIALIZED_ROAD, Actor
+from carla_rl.server.bodies import ROAD, VEHICLE_MASS, Bodies, Collision
+from carla_rl.server.deferred_controls import AckermannControl, DeferredControls
+from carla_rl.server.sensors import SENSOR_CLASSES, Sensor, SensorInput
+from carla_rl.server.traffic_lights import TrafficLights
+from carla_rl.server.wire import RpcError
 from carla_rl.sim.carla.address import GENERATED
 from carla_rl.sim.perspective import Air, frame
 from carla_rl.sim.scene import Kind
 from carla_rl.sim.settings import VehicleConfig
 
-SPAWN_REFUSED = "Spawn failed because of collision at spawn position"
+SPAWN_HEIGHT = 0.5  # of a spawn point above the road, in metres
+GENERATED_SPAWN_HEIGHT = 3.0  # the same, in a world generated from a client's OpenDRIVE
+MIN_SPAWN_LANE_LENGTH = 15.0  # m
 
-Reading = tuple[Actor, int, bytes]
-"""A sensor, its type and its data."""
+
+class SensorData(NamedTuple):
+    """A measurement or an event, to publish on a sensor's stream."""
+
+    sensor: Actor
+    sensor_type: int
+    payload: bytes
 
 
 class World:
-    def __init__(self, name: str, text: str, town: Town, ids: Iterator[int], car: VehicleConfig) -> None:
-        self.name = name
-        self.text = text
+    """The actor registry of an episode, and the parts that simulate its actors."""
+
+    def __init__(
+        self, map_name: str, opendrive: str, town: Town, actor_ids: Iterator[int], vehicle_config: VehicleConfig
+    ) -> None:
+        self.map_name = map_name
+        self.opendrive = opendrive
         self.town = town
-        self.spectator = Actor(next(ids), [0, "spectator", []])
-        self.bodies = Bodies(town, name != GENERATED, car)
-        self.lights = Lights(town, ids)
-        self.orders = Orders(self.bodies)
-        self._sensors = dict[int, Sensor]()
-        self._bodiless = {self.spectator.id: self.spectator}  # the lights apart
-        self.actors = self.lights.actors | self._bodiless
-        self.seconds = 0.0
-        # Compiles the kernels and indexes the ground now. In a first tick, that could outlast a client's time-out.
-        slot = self.bodies.add(0, Kind.VEHICLE, [[0.0, 0.0, 1e6], [0.0, 0.0, 0.0]]) or 0
-        self.bodies.set_velocity(slot, (2.0, 0.0, 0.0))
-        self.orders.ackermann[slot] = 0.0, 0.0, 0.0
+        self.spectator = Actor(next(actor_ids), [0, "spectator", []])
+        self.bodies = Bodies(town, has_terrain=map_name != GENERATED, vehicle_config=vehicle_config)
+        self.lights = TrafficLights(town, actor_ids)
+        self.controls = DeferredControls(self.bodies)
+        self._periodic_sensors: dict[int, Sensor] = {}
+        self._bodiless_actors = {self.spectator.id: self.spectator}  # and every sensor, but not the lights
+        self.actors = self.lights.actors | self._bodiless_actors
+        self.elapsed_seconds = 0.0
+        self._warm_up()
+
+    def _warm_up(self) -> None:
+        """Compiles the kernels and indexes the ground now. In a first tick, that could outlast a client's time-out."""
+        high_above_town = [[0.0, 0.0, 1e6], wire.ZERO_VECTOR]
+        slot = self.bodies.add(0, Kind.VEHICLE, high_above_town) or 0
+        self.bodies.set_target_velocity(slot, (2.0, 0.0, 0.0))
+        self.controls.ackermann[slot] = AckermannControl(steer=0.0, speed=0.0, acceleration=0.0)
         self.tick(1e-9)
-        self.orders.forget(slot)
+        self.controls.clear(slot)
         self.bodies.remove(slot)
 
     def spawn_points(self) -> list[wire.Transform]:
-        lift = 3.0 if self.name == GENERATED else 0.5
+        """The middle of each driving lane that is long enough and outside junctions."""
+        height = GENERATED_SPAWN_HEIGHT if self.map_name == GENERATED else SPAWN_HEIGHT
         lanes = self.town.lanes
-        chosen = [
-            lane for lane in self.town.driving_lanes if lanes["junction"][lane] < 0 and lanes["length"][lane] > 15
-        ]
-        middles = [line[len(line) // 2].item() for line in map(self.town.centre_line, chosen)]
-        return [[[x, y, z + lift], [0.0, math.remainder(math.degrees(yaw), 360), 0.0]] for x, y, z, yaw, *_ in middles]
+        points = []
+        for lane in self.town.driving_lanes:
+            if lanes["junction"][lane] < 0 and lanes["length"][lane] > MIN_SPAWN_LANE_LENGTH:
+                line = self.town.centre_line(lane)
+                x, y, z, yaw, *_ = line[len(line) // 2].item()
+                yaw_degrees = math.remainder(math.degrees(yaw), 360)
+                points.append([[x, y, z + height], [0.0, yaw_degrees, 0.0]])
+        return points
 
-    def actor(self, actor_id: int) -> Actor:
+    def get_actor(self, actor_id: int, *kinds: Kind) -> Actor:
+        """Raises RpcError unless the actor exists and, if `kinds` are given, is of one of them."""
         if actor_id not in self.actors:
-            raise Refusal(f"Actor could not be found in the registry. Actor Id: {actor_id}")
-        return self.actors[actor_id]
-
-    def slot(self, actor_id: int, *kinds: Kind) -> int:
-        """That of an actor which must be of one of these kinds."""
-        if (actor := self.actor(actor_id)).kind not in kinds:
-            raise Refusal(f"Actor is not a {kinds[0].name.title()}. Actor Id: {actor_id}")
-        return actor.slot
-
-    def spawn(self, actor: Actor, stream_port: int) -> Actor:
-        if actor.parent:
-            self.actor(actor.parent)
-        if actor.name not in ATTRIBUTES:
-            raise Refusal(f"Spawn failed because of invalid actor description: the lite server has no '{actor.name}'")
-        if actor.name in KINDS:
-            if (slot := self.bodies.add(actor.id, KINDS[actor.name], actor.pose)) is None:
-                raise Refusal(SPAWN_REFUSED)
-            actor.kind = KINDS[actor.name]
-            actor.slot = slot
-        else:
-            if actor.name in SENSORS:
-                self._sensors[actor.id] = SENSORS[actor.name](actor, self.town, self.text)
-            if actor.name != INVASION:  # the client computes that one's events
-                actor.token = wire.token(actor.id, stream_port)
-            self._bodiless[actor.id] = actor
-        self.actors[actor.id] = actor
+            raise RpcError(f"Actor could not be found in the registry. Actor Id: {actor_id}")
+        actor = self.actors[actor_id]
+        if kinds and actor.kind not in kinds:
+            raise RpcError(f"Actor is not a {kinds[0].name.title()}. Actor Id: {actor_id}")
         return actor
 
+    def spawn(self, actor: Actor, stream_port: int) -> None:
+        if actor.parent_id:
+            self.get_actor(actor.parent_id)  # it must exist
+        if actor.type_id not in blueprints.ATTRIBUTES:
+            raise RpcError(
+                f"Spawn failed because of invalid actor description: the lite server has no '{actor.type_id}'"
+            )
+        if actor.type_id in blueprints.BODY_KINDS:
+            self._spawn_body(actor)
+        else:
+            self._spawn_sensor(actor, stream_port)
+        self.actors[actor.id] = actor
+
+    def _spawn_body(self, actor: Actor) -> None:
+        kind = blueprints.BODY_KINDS[actor.type_id]
+        slot = self.bodies.add(actor.id, kind, actor.transform)
+        if slot is None:
+            raise RpcError("Spawn failed because of collision at spawn position")
+        actor.kind = kind
+        actor.slot = slot
+
+    def _spawn_sensor(self, actor: Actor, stream_port: int) -> None:
+        if actor.type_id in SENSOR_CLASSES:
+            self._periodic_sensors[actor.id] = SENSOR_CLASSES[actor.type_id](actor, self.town, self.opendrive)
+        if actor.type_id != blueprints.LANE_INVASION:  # the client computes that one's events
+            actor.stream_token = wire.stream_token(actor.id, stream_port)
+        self._bodiless_actors[actor.id] = actor
+
     def destroy(self, actor_id: int) -> None:
-        """What was attached to it stays where it is."""
-        if (actor := self.actor(actor_id)) is self.spectator or actor_id in self.lights.actors:
-            raise Refusal("the spectator and the traffic lights cannot be destroyed")
-        for child in self._bodiless.values():
-            if child.parent == actor_id:
-                child.pose = self.pose(child)
-                child.parent = 0
-        if actor.kind:
+        """What was attached to the actor stays where it is."""
+        actor = self.get_actor(actor_id)
+        if actor is self.spectator or actor_id in self.lights.actors:
+            raise RpcError("the spectator and the traffic lights cannot be destroyed")
+        for child in self._bodiless_actors.values():
+            if child.parent_id == actor_id:
+                child.transform = self.transform_of(child)
+                child.parent_id = 0
+        if actor.has_body:
             self.bodies.remove(actor.slot)
-            self.orders.forget(actor.slot)
-        for table in (self._bodiless, self._sensors, self.actors):
+            self.controls.clear(actor.slot)
+        for table in (self._bodiless_actors, self._periodic_sensors, self.actors):
             table.pop(actor_id, None)
 
-    def tick(self, seconds: float) -> tuple[list[bytes], list[Reading]]:
-        """Returns every actor's state, and the collision sensors' events."""
-        self.seconds += seconds
-        self.lights.tick(seconds)
-        self.orders.carry_out(seconds)
-        hits = self.bodies.tick(seconds)
-        owners = self.bodies.states["actor"]
-        records = self.bodies.records(seconds)
-        self.lights.mark_cars(records, self.bodies.bodies)
-        states = [wire.packed(records), self.lights.records.tobytes()]
-        states += [wire.resting_actor(actor.id, self.pose(actor)) for actor in self._bodiless.values()]
-        events = []
-        for slot, other, speed in hits:
-            for sensor in self._bodiless.values():
-                if sensor.name == COLLISION and sensor.parent == owners[slot]:
-                    met = ROAD_RECORD if other == ROAD else self.actors[owners[other]].record
-                    event = [self.actors[sensor.parent].record, met, [MASS * speed, 0.0, 0.0]]
-                    events.append((sensor, wire.COLLISION_SENSOR, msgpack.packb(event)))
-        return states, events
+    def tick(self, dt: float) -> tuple[list[bytes], list[SensorData]]:
+        """Returns the packed snapshots of all actors, and the collision sensors' events."""
+        self.elapsed_seconds += dt
+        self.lights.tick(dt)
+        self.controls.apply(dt)
+        collisions = self.bodies.tick(dt)
+        body_snapshots = self.bodies.take_snapshots(dt)
+        self.lights.annotate_vehicles(body_snapshots, self.bodies.boxes)
+        snapshots = [wire.pack_active(body_snapshots), self.lights.snapshots.tobytes()]
+        for actor in self._bodiless_actors.values():
+            snapshots.append(wire.static_actor_snapshot(actor.id, self.transform_of(actor)))
+        events = [event for collision in collisions for event in self._collision_events(collision)]
+        return snapshots, events
 
-    def measure(self, seconds: float, air: Air | None, is_heard: Callable[[int], bool]) -> Iterator[Reading]:
-        """After a tick, the readings of the other sensors that somebody listens to."""
-        for number, sensor in self._sensors.items():
-            actor = self.actors[number]
-            bodies = self.bodies.bodies
-            if sensor.is_due(seconds, pose := _matrix(self.pose(actor))) and is_heard(number):
-                carrier = self.actors.get(actor.parent, actor)
-                yaw_rate = float(bodies["yaw_rate"][carrier.slot]) if carrier.kind else 0.0
-                around = Surroundings(pose, yaw_rate, bodies, self.lights.by_stop_line(), air)
-                yield actor, sensor.TYPE, sensor.measure(around)
+    def _collision_events(self, collision: Collision) -> Iterator[SensorData]:
+        """One for each collision sensor that is attached to the body."""
+        actor_ids = self.bodies.states["actor_id"]
+        for sensor in self._bodiless_actors.values():
+            if sensor.type_id == blueprints.COLLISION and sensor.parent_id == actor_ids[collision.slot]:
+                if collision.other_slot == ROAD:
+                    other = SERIALIZED_ROAD
+                else:
+                    other = self.actors[actor_ids[collision.other_slot]].serialize()
+                normal_impulse = [VEHICLE_MASS * collision.speed, 0.0, 0.0]
+                event = [self.actors[sensor.parent_id].serialize(), other, normal_impulse]
+                yield SensorData(sensor, wire.COLLISION_SENSOR, msgpack.packb(event))
 
-    def pose(self, actor: Actor) -> wire.Transform:
-        """In the world's frame."""
-        if actor.kind:
+    def measure(self, dt: float, air: Air | None, has_subscriber: Callable[[int], bool]) -> Iterator[SensorData]:
+        """After a tick, the measurements of the periodic sensors that are due and that a client listens to."""
+        boxes = self.bodies.boxes
+        for actor_id, sensor in self._periodic_sensors.items():
+            actor = self.actors[actor_id]
+            matrix = _to_matrix(self.transform_of(actor))
+            is_due = sensor.tick(dt, matrix)
+            if is_due and has_subscriber(actor_id):
+                parent = self.actors.get(actor.parent_id, actor)
+                yaw_rate = float(boxes["yaw_rate"][parent.slot]) if parent.has_body else 0.0
+                inputs = SensorInput(matrix, yaw_rate, boxes, self.lights.states_by_stop_line(), air)
+                yield SensorData(actor, sensor.TYPE, sensor.measure(inputs))
+
+    def transform_of(self, actor: Actor) -> wire.Transform:
+        """In the world frame."""
+        if actor.has_body:
             return self.bodies.transform(actor.slot)
-        if not actor.parent:
-            return actor.pose
-        carrier = self.pose(self.actors[actor.parent])
-        if actor.pose == NOWHERE:
-            return carrier
-        own = _matrix(carrier) @ _matrix(actor.pose)
-        (x, y, z) = own[:3, 0]
-        pitch = math.asin(min(max(own[2, 0], -1), 1))
-        yaw = math.atan2(y, x)
-        roll = math.atan2(-own[2, 1], own[2, 2])
-        if abs(z) > 1 - 1e-9:  # looking straight up or down, yaw and roll are one
-            yaw = math.atan2(-own[0, 1], own[1, 1])
-            roll = 0.0
-        return [own[:3, 3].tolist(), [math.degrees(angle) for angle in (pitch, yaw, roll)]]
+        if not actor.parent_id:
+            return actor.transform
+        parent_transform = self.transform_of(self.actors[actor.parent_id])
+        if actor.transform == wire.IDENTITY:
+            return parent_transform
+        return _from_matrix(_to_matrix(parent_transform) @ _to_matrix(actor.transform))
 
 
-def _matrix(transform: wire.Transform) -> np.ndarray:
-    return frame(transform[0], *map(math.radians, transform[1]))
+def _to_matrix(transform: wire.Transform) -> np.ndarray:
+    location, rotation = transform
+    return frame(location, *map(math.radians, rotation))
+
+
+def _from_matrix(matrix: np.ndarray) -> wire.Transform:
+    forward_x, forward_y, forward_z = matrix[:3, 0]
+    pitch = math.asin(min(max(forward_z, -1), 1))
+    if abs(forward_z) > 1 - 1e-9:  # gimbal lock: looking straight up or down, yaw and roll turn about the same axis
+        yaw = math.atan2(-matrix[0, 1], matrix[1, 1])
+        roll = 0.0
+    else:
+        yaw = math.atan2(forward_y, forward_x)
+        roll = math.atan2(-matrix[2, 1], matrix[2, 2])
+    return [matrix[:3, 3].tolist(), [math.degrees(angle) for angle in (pitch, yaw, roll)]]

@@ -9,27 +9,30 @@ import support
 
 from carla_rl.roads import catalog
 
-OLD = os.environ.get("CARLA_RL_OLD_PYTHON")
+OLD_PYTHON = os.environ.get("CARLA_RL_OLD_PYTHON")
+SCRIPT_FILE = support.ROOT / "tests" / "server" / "carla_scripts.py"
 SCRIPTS = ["asynchronous_mode", "several_clients", "sensors", "batch_commands", "towns_and_lights"]
 
 
 @pytest.fixture(scope="module", params=["installed", "0.9.15"])
 def client(request, tmp_path_factory):
-    """A Python, and a server for its client."""
+    """A Python interpreter, and a server for the client that it has."""
     pytest.importorskip("carla")
     old = request.param == "0.9.15"
-    if old and not OLD:
+    if old and not OLD_PYTHON:
         pytest.skip("set CARLA_RL_OLD_PYTHON to a Python 3.10 that has carla==0.9.15")
-    arguments = ["--town", "Ring", *["--client-version", "0.9.15"] * old]
+    arguments = ["--town", "Ring"]
+    if old:
+        arguments += ["--client-version", "0.9.15"]
     server = support.LiteServer(tmp_path_factory.mktemp("lite"), arguments, None, {})
-    yield OLD if old else sys.executable, server
+    yield OLD_PYTHON if old else sys.executable, server
     server.kill()
 
 
 @pytest.mark.parametrize("script", SCRIPTS)
-def test_it_runs_unchanged(script, client):
+def test_a_carla_script_runs_unchanged(script, client):
     python, server = client
-    command = [python, support.ROOT / "tests" / "server" / "carla_scripts.py", str(server.port), catalog.find("Grid"), script]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=support.PATIENCE)
-    assert done.returncode == 0, done.stderr + server.log
+    command = [python, SCRIPT_FILE, str(server.port), catalog.find("Grid"), script]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=support.PATIENCE)
+    assert result.returncode == 0, result.stderr + server.log
     assert "not supported" not in server.log

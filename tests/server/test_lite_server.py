@@ -1,4 +1,4 @@
-"""The lite server, through the real client: it must be no kinder than Unreal."""
+"""The lite server, through the real client: it must be no more forgiving than Unreal."""
 
 import contextlib
 import functools
@@ -14,8 +14,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from carla_rl.server import wire
-from carla_rl.server.engine import Engine
-from carla_rl.server.rpc.dispatcher import CALLS, Caller
+from carla_rl.server.engine import Engine, EpisodeSettings
+from carla_rl.server.rpc.dispatcher import RpcDispatcher
+from carla_rl.server.rpc.registry import HANDLERS
 
 carla = pytest.importorskip("carla")
 
@@ -40,25 +41,26 @@ def world(server):
     world.apply_settings(carla.WorldSettings())
 
 
-def at(x, z=0.3):
+def in_lane(x, z=0.3):
     return carla.Transform(carla.Location(x, 1.75, z))
 
 
 def spawn(world, x=50, z=0.3):
-    return world.spawn_actor(world.get_blueprint_library().find("vehicle.lincoln.mkz_2020"), at(x, z))
+    return world.spawn_actor(world.get_blueprint_library().find("vehicle.lincoln.mkz_2020"), in_lane(x, z))
 
 
-def ticks(world, count):
+def run_ticks(world, count):
     for _ in range(count):
         world.tick()
 
 
-def calls_of(engine):
-    return types.SimpleNamespace(**{name: functools.partial(function, engine) for name, function in CALLS.items()})
+def rpcs_of(engine):
+    """The RPC handlers as methods, to call without a socket."""
+    return types.SimpleNamespace(**{name: functools.partial(function, engine) for name, function in HANDLERS.items()})
 
 
-def engage(world, car, gear):
-    ticks(world, 8)
+def put_in_gear(world, car, gear):
+    run_ticks(world, 8)
     car.apply_control(carla.VehicleControl(manual_gear_shift=True, gear=gear))
     world.tick()
 
@@ -68,7 +70,7 @@ def test_changes_show_only_after_a_tick(world):
     assert car.get_location() == carla.Location(0, 0, 0)
     world.tick()
     assert car.get_location().x == 50
-    car.set_transform(at(80))
+    car.set_transform(in_lane(80))
     world.get_settings()
     assert car.get_location().x == 50
     world.tick()
@@ -79,15 +81,15 @@ def test_a_new_car_falls_and_ignores_the_throttle_unless_put_in_gear(world):
     lagging = spawn(world)
     geared = spawn(world, 100)
     high = spawn(world, 150, z=3)
-    engage(world, geared, 1)
+    put_in_gear(world, geared, 1)
     assert high.get_location().z == pytest.approx(3 - 9.81 * 0.45**2 / 2, abs=0.15)
     for car in (lagging, geared):
         car.apply_control(carla.VehicleControl(throttle=1))
-    ticks(world, 28)
+    run_ticks(world, 28)
     assert high.get_location().z == 0
     assert lagging.get_velocity().x == 0
     assert geared.get_velocity().x > 7
-    ticks(world, 24)
+    run_ticks(world, 24)
     assert lagging.get_velocity().x > 4
 
 
@@ -101,16 +103,16 @@ def test_spawns_in_the_ground_or_in_another_car_are_refused(world):
 def test_a_velocity_needs_its_gear_spikes_the_acceleration_and_survives_a_teleport(world):
     cars = {gear: spawn(world, 10 + 20 * gear) for gear in (1, 5)}
     for gear, car in cars.items():
-        engage(world, car, gear)
+        put_in_gear(world, car, gear)
     for car in cars.values():
         car.apply_control(carla.VehicleControl(throttle=0.5))
         car.set_target_velocity(carla.Vector3D(25, 0, 0))
     world.tick()
     assert cars[5].get_acceleration().x > 400
-    ticks(world, 40)
+    run_ticks(world, 40)
     assert 15 < cars[1].get_velocity().x < 20
     assert 23 < cars[5].get_velocity().x < 24.5
-    cars[5].set_transform(at(300))
+    cars[5].set_transform(in_lane(300))
     world.tick()
     assert cars[5].get_velocity().x > 23
     assert cars[5].get_control().throttle == 0.5
@@ -118,9 +120,9 @@ def test_a_velocity_needs_its_gear_spikes_the_acceleration_and_survives_a_telepo
 
 def test_yaw_rate_is_in_degrees(world):
     car = spawn(world)
-    engage(world, car, 1)
+    put_in_gear(world, car, 1)
     car.apply_control(carla.VehicleControl(throttle=0.6, steer=0.1))
-    ticks(world, 30)
+    run_ticks(world, 30)
     before = car.get_transform().rotation.yaw
     world.tick()
     assert car.get_angular_velocity().z == pytest.approx((car.get_transform().rotation.yaw - before) / 0.05, rel=0.05)
@@ -132,7 +134,7 @@ def test_collisions_are_reported_by_frame(world):
     events = []
     sensor = world.spawn_actor(world.get_blueprint_library().find("sensor.other.collision"), carla.Transform(), car)
     sensor.listen(events.append)
-    engage(world, car, 1)
+    put_in_gear(world, car, 1)
     assert not events
     car.apply_control(carla.VehicleControl(throttle=1))
     support.wait_for(lambda: world.tick() and len(events) > 5)
@@ -143,9 +145,11 @@ def test_collisions_are_reported_by_frame(world):
 
 
 def test_a_quarter_of_sensor_data_comes_late(monkeypatch):
-    engine = Engine("Ring", 2000, wire.DIALECTS["0.9.16"])
+    engine = Engine("Ring", 2000, wire.PROTOCOLS["0.9.16"])
     sent = []
-    engine.send, engine.settings[0], api = lambda stream, message: sent.append(stream), True, calls_of(engine)
+    engine.publish = lambda stream_id, message: sent.append(stream_id)
+    engine.settings = EpisodeSettings(synchronous_mode=True)
+    api = rpcs_of(engine)
     car = api.spawn_actor([1, "vehicle.lincoln.mkz_2020", []], [[50, 1.75, 0.3], [0, 0, 0]])[0]
     sensor = api.spawn_actor_with_parent([3, "sensor.other.collision", []], [[0] * 3] * 2, car)[0]
     clock = [time.monotonic()]
@@ -154,22 +158,24 @@ def test_a_quarter_of_sensor_data_comes_late(monkeypatch):
     for count in range(1, 201):
         api.set_actor_transform(car, [[50, 1.75, -0.5], [0, 0, 0]])  # into the road
         api.tick_cue()
-        engine.advance()
-        engine.advance()
-        late += sent.count(sensor) < count
+        engine.poll()
+        engine.poll()
+        if sent.count(sensor) < count:
+            late += 1
         clock[0] += 1
-        engine.advance()
+        engine.poll()
         assert sent.count(sensor) == count
     assert 30 < late < 70
 
 
 def test_it_listens_on_three_loopback_ports_and_says_when_one_is_taken(server):
-    listening = {each.laddr for each in psutil.Process(server.process.pid).net_connections() if each.status == "LISTEN"}
+    connections = psutil.Process(server.process.pid).net_connections()
+    listening = {connection.laddr for connection in connections if connection.status == "LISTEN"}
     assert listening == {("127.0.0.1", server.port + i) for i in range(3)}
     assert "choose another --port" in support.command("server", "--port", server.port + 1, status=2).stderr
 
 
-def test_an_unsupported_call_is_named(world, server):
+def test_an_unsupported_rpc_is_named(world, server):
     with pytest.raises(RuntimeError, match="start_recorder"):
         server.client().start_recorder("file")
     spawn(world).open_door(carla.VehicleDoor.FL)  # the client does not wait for this one
@@ -197,7 +203,7 @@ def test_an_unsupported_call_is_named(world, server):
 def test_garbage_closes_that_connection_and_nothing_else(offset, garbage, server, world):
     car = spawn(world)
     if garbage == "oversized":
-        garbage = b"\x94\x00\x00\xdb\x7f\xff\xff\xff" + b"x" * (wire.MAX_REQUEST + 1)
+        garbage = b"\x94\x00\x00\xdb\x7f\xff\xff\xff" + b"x" * (wire.MAX_REQUEST_BYTES + 1)
     with socket.create_connection(("127.0.0.1", server.port)) as stalled:
         stalled.sendall(b"\x94\x00")
         assert support.closed_by_peer(server.port + offset, garbage)
@@ -205,7 +211,7 @@ def test_garbage_closes_that_connection_and_nothing_else(offset, garbage, server
     assert car.get_location().x == 50
 
 
-values = st.recursive(
+any_value = st.recursive(
     st.none()
     | st.booleans()
     | st.integers(-5, 8)
@@ -225,8 +231,10 @@ def decode(chunks):
 @given(
     st.lists(st.tuples(st.integers(0, 2**32), st.text(), st.lists(st.integers(0, 999))), max_size=5), st.integers(1, 40)
 )
-def test_requests_decode_however_they_are_cut(requests, size):
-    data = b"".join(msgpack.packb([0, number, name, [[False], *arguments]]) for number, name, arguments in requests)
+def test_requests_decode_however_they_are_split(requests, size):
+    data = b"".join(
+        msgpack.packb([0, request_id, name, [[False], *arguments]]) for request_id, name, arguments in requests
+    )
     assert decode(data[i : i + size] for i in range(0, len(data), size)) == requests
 
 
@@ -234,18 +242,21 @@ def test_requests_decode_however_they_are_cut(requests, size):
 @given(st.binary(max_size=30), st.integers(0, 14))
 def test_the_decoder_yields_requests_or_a_protocol_error(junk, kept):
     with contextlib.suppress(wire.ProtocolError):
-        for number, name, arguments in decode([msgpack.packb([0, 1, "version", [[False]]])[:kept], junk]):
-            assert (type(number), type(name), type(arguments)) in ((int, str, list), (bool, str, list))
+        for request_id, name, arguments in decode([msgpack.packb([0, 1, "version", [[False]]])[:kept], junk]):
+            assert (type(request_id), type(name), type(arguments)) in ((int, str, list), (bool, str, list))
 
 
 @settings(max_examples=300)
-@given(st.sampled_from(sorted(CALLS)), st.lists(values, max_size=3), st.booleans())
+@given(st.sampled_from(sorted(HANDLERS)), st.lists(any_value, max_size=3), st.booleans())
 def test_any_arguments_get_a_reply_and_leave_the_world_working(name, arguments, about_the_car):
-    engine = Engine("Ring", 2000, wire.DIALECTS["0.9.16"])
-    api = calls_of(engine)
+    engine = Engine("Ring", 2000, wire.PROTOCOLS["0.9.16"])
+    api = rpcs_of(engine)
     car = api.spawn_actor([1, "vehicle.lincoln.mkz_2020", []], [[50, 1.75, 0.3], [0, 0, 0]])[0]
-    assert msgpack.unpackb(Caller(engine).answer(7, name, [car] * about_the_car + arguments))[:3] == [1, 7, None]
+    if about_the_car:
+        arguments = [car, *arguments]
+    reply = RpcDispatcher(engine).dispatch(wire.Request(7, name, arguments))
+    assert msgpack.unpackb(reply)[:3] == [1, 7, None]
     frame = api.tick_cue()
-    while engine.cues:
-        engine.advance()
+    while engine.pending_ticks:
+        engine.poll()
     assert engine.frame == frame

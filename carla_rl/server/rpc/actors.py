@@ -1,4 +1,4 @@
-"""Calls about actors of any kind, and walkers."""
+"""RPCs for actors of any kind, and for walkers."""
 
 from __future__ import annotations
 
@@ -8,123 +8,146 @@ from typing import Any
 from carla_rl.server import blueprints
 from carla_rl.server.actor import Actor
 from carla_rl.server.engine import Engine
-from carla_rl.server.rpc.registry import call, numbers, transform
+from carla_rl.server.rpc.registry import parse_floats, parse_transform, rpc
 from carla_rl.sim.scene import Kind
 
-MOVERS = Kind.VEHICLE, Kind.WALKER
-MOST_TURNING = 1e13  # Unreal takes these in centimetres and degrees
+MAX_TORQUE = 1e13  # large, since Unreal takes torques and angular impulses in centimetres and degrees
 
 
-@call
+def _body_slot(engine: Engine, actor_id: int) -> int:
+    return engine.world.get_actor(actor_id, Kind.VEHICLE, Kind.WALKER).slot
+
+
+@rpc
 def get_actor_definitions(engine: Engine) -> list[Any]:
-    return blueprints.definitions(engine.dialect)
+    return blueprints.definitions(engine.protocol)
 
 
-@call
+@rpc
 def get_spectator(engine: Engine) -> list[Any]:
-    return engine.world.spectator.record
+    return engine.world.spectator.serialize()
 
 
-@call
-def get_actors_by_id(engine: Engine, ids: list[int]) -> list[Any]:
+@rpc
+def get_actors_by_id(engine: Engine, actor_ids: list[int]) -> list[Any]:
     actors = engine.world.actors
-    return [actors[actor].record for actor in ids if actor in actors]
+    return [actors[actor_id].serialize() for actor_id in actor_ids if actor_id in actors]
 
 
-@call
-def get_actor_bounding_box(engine: Engine, actor: int) -> list[Any]:
-    return engine.world.actor(actor).box
+@rpc
+def get_actor_bounding_box(engine: Engine, actor_id: int) -> list[Any]:
+    return engine.world.get_actor(actor_id).bounding_box
 
 
-@call
-def spawn_actor(engine: Engine, description: list[Any], pose: Any) -> list[Any]:
-    return spawn_actor_with_parent(engine, description, pose, 0)
+@rpc
+def spawn_actor(engine: Engine, description: list[Any], transform: Any) -> list[Any]:
+    return spawn_actor_with_parent(engine, description, transform, 0)
 
 
-@call
+@rpc
 def spawn_actor_with_parent(
-    engine: Engine, description: list[Any], pose: Any, parent: int, *attachment: Any
+    engine: Engine, description: list[Any], transform: Any, parent_id: int, *attachment: Any
 ) -> list[Any]:
     """Every attachment is rigid."""
-    uid, kind, attributes = description  # rebuilt, since a malformed record would abort other clients
-    listed = [[str(key), int(code) % 8, str(value)] for key, code, value in attributes]
-    actor = Actor(next(engine.actor_ids), [int(uid) % 2**32, str(kind), listed], int(parent), pose=transform(pose))
-    return engine.world.spawn(actor, engine.stream_port).record
+    # The description is rebuilt from checked values, since a malformed one would abort other clients.
+    uid, type_id, attributes = description
+    attributes = [[str(name), int(type_code) % 8, str(value)] for name, type_code, value in attributes]
+    actor = Actor(
+        id=next(engine.actor_ids),
+        description=[int(uid) % 2**32, str(type_id), attributes],
+        parent_id=int(parent_id),
+        transform=parse_transform(transform),
+    )
+    engine.world.spawn(actor, engine.stream_port)
+    return actor.serialize()
 
 
-@call
-def destroy_actor(engine: Engine, actor: int) -> bool:
-    engine.world.destroy(actor)
+@rpc
+def destroy_actor(engine: Engine, actor_id: int) -> bool:
+    engine.world.destroy(actor_id)
     return True
 
 
-@call
-def set_actor_transform(engine: Engine, actor: int, pose: Any) -> None:
+@rpc
+def set_actor_transform(engine: Engine, actor_id: int, transform: Any) -> None:
     """That of an attached sensor is relative to its parent."""
-    found = engine.world.actor(actor)
-    found.pose = transform(pose)
-    if found.kind:
-        engine.world.bodies.teleport(found.slot, found.pose)
+    actor = engine.world.get_actor(actor_id)
+    actor.transform = parse_transform(transform)
+    if actor.has_body:
+        engine.world.bodies.teleport(actor.slot, actor.transform)
 
 
-@call
-def set_actor_location(engine: Engine, actor: int, location: Any) -> None:
-    found = engine.world.actor(actor)
-    set_actor_transform(engine, actor, [location, (engine.world.pose(found) if found.kind else found.pose)[1]])
+@rpc
+def set_actor_location(engine: Engine, actor_id: int, location: Any) -> None:
+    actor = engine.world.get_actor(actor_id)
+    _, rotation = engine.world.transform_of(actor) if actor.has_body else actor.transform
+    set_actor_transform(engine, actor_id, [location, rotation])
 
 
-@call
-def set_actor_target_velocity(engine: Engine, actor: int, velocity: Any) -> None:
-    engine.world.bodies.set_velocity(engine.world.slot(actor, *MOVERS), numbers(velocity, 3))
+@rpc
+def set_actor_target_velocity(engine: Engine, actor_id: int, velocity: Any) -> None:
+    slot = _body_slot(engine, actor_id)
+    engine.world.bodies.set_target_velocity(slot, parse_floats(velocity, 3))
 
 
-@call
-def set_actor_target_angular_velocity(engine: Engine, actor: int, degrees: Any) -> None:
-    engine.world.bodies.set_yaw_rate(engine.world.slot(actor, *MOVERS), math.radians(numbers(degrees, 3)[2]))
+@rpc
+def set_actor_target_angular_velocity(engine: Engine, actor_id: int, degrees_per_second: Any) -> None:
+    slot = _body_slot(engine, actor_id)
+    _, _, about_z = parse_floats(degrees_per_second, 3)
+    engine.world.bodies.set_yaw_rate(slot, math.radians(about_z))
 
 
-@call
-def add_actor_impulse(engine: Engine, actor: int, impulse: Any) -> None:
-    engine.world.orders.push(engine.world.slot(actor, *MOVERS), [*numbers(impulse, 3), 0.0], lasts=False)
+@rpc
+def add_actor_impulse(engine: Engine, actor_id: int, impulse: Any) -> None:
+    slot = _body_slot(engine, actor_id)
+    engine.world.controls.add_impulse(slot, linear=parse_floats(impulse, 3))
 
 
-@call
-def add_actor_force(engine: Engine, actor: int, force: Any) -> None:
-    engine.world.orders.push(engine.world.slot(actor, *MOVERS), [*numbers(force, 3), 0.0], lasts=True)
+@rpc
+def add_actor_force(engine: Engine, actor_id: int, force: Any) -> None:
+    slot = _body_slot(engine, actor_id)
+    engine.world.controls.add_force(slot, linear=parse_floats(force, 3))
 
 
-@call
-def add_actor_angular_impulse(engine: Engine, actor: int, impulse: Any) -> None:
-    engine.world.orders.push(
-        engine.world.slot(actor, *MOVERS), [0.0, 0.0, 0.0, numbers(impulse, 3, MOST_TURNING)[2]], lasts=False
-    )
+@rpc
+def add_actor_angular_impulse(engine: Engine, actor_id: int, impulse: Any) -> None:
+    slot = _body_slot(engine, actor_id)
+    _, _, about_z = parse_floats(impulse, 3, MAX_TORQUE)
+    engine.world.controls.add_impulse(slot, angular=about_z)
 
 
-@call
-def add_actor_torque(engine: Engine, actor: int, torque: Any) -> None:
-    engine.world.orders.push(
-        engine.world.slot(actor, *MOVERS), [0.0, 0.0, 0.0, numbers(torque, 3, MOST_TURNING)[2]], lasts=True
-    )
+@rpc
+def add_actor_torque(engine: Engine, actor_id: int, torque: Any) -> None:
+    slot = _body_slot(engine, actor_id)
+    _, _, about_z = parse_floats(torque, 3, MAX_TORQUE)
+    engine.world.controls.add_force(slot, angular=about_z)
 
 
-@call
-def set_actor_simulate_physics(engine: Engine, actor: int, enabled: bool) -> None:
-    if (found := engine.world.actor(actor)).kind:
-        engine.world.bodies.states["simulated"][found.slot] = bool(enabled)
+@rpc
+def set_actor_simulate_physics(engine: Engine, actor_id: int, enabled: bool) -> None:
+    actor = engine.world.get_actor(actor_id)
+    if actor.has_body:
+        engine.world.bodies.states["simulate_physics"][actor.slot] = bool(enabled)
 
 
-@call
-def set_actor_enable_gravity(engine: Engine, actor: int, enabled: bool) -> None:
-    engine.world.bodies.states["weightless"][engine.world.slot(actor, *MOVERS)] = not enabled
+@rpc
+def set_actor_enable_gravity(engine: Engine, actor_id: int, enabled: bool) -> None:
+    slot = _body_slot(engine, actor_id)
+    engine.world.bodies.states["gravity_disabled"][slot] = not enabled
 
 
-@call
-def apply_control_to_walker(engine: Engine, actor: int, control: list[Any]) -> None:
-    engine.world.bodies.walk(engine.world.slot(actor, Kind.WALKER), numbers(control[0], 3), *numbers(control[1:2], 1))
+@rpc
+def apply_control_to_walker(engine: Engine, actor_id: int, control: list[Any]) -> None:
+    walker = engine.world.get_actor(actor_id, Kind.WALKER)
+    direction = parse_floats(control[0], 3)
+    (speed,) = parse_floats(control[1:2], 1)
+    engine.world.bodies.set_walker_control(walker.slot, direction, speed)
 
 
-@call
-def set_walker_state(engine: Engine, actor: int, pose: Any, speed: float) -> None:
-    yaw = math.radians(transform(pose)[1][1])
-    apply_control_to_walker(engine, actor, [[math.cos(yaw), math.sin(yaw), 0.0], speed])
-    set_actor_transform(engine, actor, pose)
+@rpc
+def set_walker_state(engine: Engine, actor_id: int, transform: Any, speed: float) -> None:
+    _, (_, yaw_degrees, _) = parse_transform(transform)
+    yaw = math.radians(yaw_degrees)
+    direction = [math.cos(yaw), math.sin(yaw), 0.0]
+    apply_control_to_walker(engine, actor_id, [direction, speed])
+    set_actor_transform(engine, actor_id, transform)

@@ -1,16 +1,19 @@
-"""Batches of commands. All but two are calls by another name."""
+"""Batches of commands. All but two of the commands are RPCs by another name."""
 
 from __future__ import annotations
 
 from typing import Any
 
+from carla_rl.server import wire
 from carla_rl.server.engine import Engine
-from carla_rl.server.rpc.registry import CALLS, FAILURES, call
-from carla_rl.server.wire import Refusal
+from carla_rl.server.rpc.actors import spawn_actor_with_parent
+from carla_rl.server.rpc.episode import tick_cue
+from carla_rl.server.rpc.registry import HANDLERS, REQUEST_ERRORS, rpc
 
-SPAWN = 0
-CONSOLE = 20
-COMMANDS = {
+# A command's type is its index in CARLA's variant of commands.
+SPAWN_COMMAND = 0
+CONSOLE_COMMAND = 20
+COMMAND_RPCS = {
     1: "destroy_actor",
     2: "apply_control_to_vehicle",
     3: "apply_ackermann_control_to_vehicle",
@@ -34,27 +37,38 @@ COMMANDS = {
 }
 
 
-@call
+@rpc
 def apply_batch(engine: Engine, commands: list[Any], tick: bool) -> list[Any]:
-    results = [_carry_out(engine, command, spawned=0) for command in commands]
+    responses = [_execute(engine, command) for command in commands]
     if tick:
-        CALLS["tick_cue"](engine)
-    return results
+        tick_cue(engine)
+    return responses
 
 
-def _carry_out(engine: Engine, command: Any, spawned: int) -> list[Any]:
+def _execute(engine: Engine, command: Any, future_actor_id: int = 0) -> list[Any]:
+    """Returns the command's response. In a command chained to a spawn, `future_actor_id` replaces the actor id."""
     try:
-        [[index, fields]], actor = command, 0
-        if index == SPAWN:
-            description, pose, parent, *_, following = fields
-            actor = CALLS["spawn_actor_with_parent"](engine, description, pose, parent[1] if parent[0] else 0)[0]
-            for each in following:
-                _carry_out(engine, each, spawned=actor)
-        elif index in COMMANDS:
-            actor = spawned or int(fields[0])
-            CALLS[COMMANDS[index]](engine, actor, *fields[1:])
-        elif index != CONSOLE:  # there is no console to tell
-            raise Refusal(f"the lite server does not support batch command {index}")
-    except FAILURES as error:
-        return [[0, [str(error)]]]
-    return [[1, actor]]
+        [[command_type, fields]] = command
+        if command_type == SPAWN_COMMAND:
+            actor_id = _spawn(engine, fields)
+        elif command_type in COMMAND_RPCS:
+            actor_id = future_actor_id if future_actor_id else int(fields[0])
+            handler = HANDLERS[COMMAND_RPCS[command_type]]
+            handler(engine, actor_id, *fields[1:])
+        elif command_type == CONSOLE_COMMAND:  # accepted, though there is no console
+            actor_id = 0
+        else:
+            raise wire.RpcError(f"the lite server does not support batch command {command_type}")
+    except REQUEST_ERRORS as error:
+        return wire.failure(error)
+    return wire.success(actor_id)
+
+
+def _spawn(engine: Engine, fields: list[Any]) -> int:
+    """Spawns an actor, executes the commands chained to it with `then`, and returns its id."""
+    description, transform, optional_parent, *_, chained_commands = fields
+    parent_id = optional_parent[1] if optional_parent[0] else 0
+    actor_id, *_ = spawn_actor_with_parent(engine, description, transform, parent_id)
+    for command in chained_commands:
+        _execute(engine, command, future_actor_id=actor_id)
+    return actor_id

@@ -1,137 +1,150 @@
-"""Calls about the episode: its clock, settings, weather and town."""
+"""RPCs for the episode: its clock, settings, weather and town."""
 
 from __future__ import annotations
 
 from typing import Any
 
 from carla_rl.server import wire
-from carla_rl.server.engine import DEFAULT_SETTINGS, Engine, log
-from carla_rl.server.rpc.registry import call, numbers
+from carla_rl.server.engine import Engine, EpisodeSettings, Weather, log
+from carla_rl.server.rpc.registry import parse_floats, rpc
 from carla_rl.sim.carla.address import LITE_MARK
 
 
-@call
+@rpc
 def version(engine: Engine) -> str:
-    return engine.dialect.version + LITE_MARK
+    return engine.protocol.version + LITE_MARK
 
 
-@call
+@rpc
 def get_episode_info(engine: Engine) -> list[Any]:
-    return [engine.episode, get_sensor_token(engine, wire.EPISODE_STREAM)]
+    return [engine.episode_id, get_sensor_token(engine, wire.EPISODE_STREAM)]
 
 
-@call
-def get_sensor_token(engine: Engine, stream: int) -> list[bytes]:
-    return [wire.token(stream % 2**32, engine.stream_port)]
+@rpc
+def get_sensor_token(engine: Engine, stream_id: int) -> list[bytes]:
+    return [wire.stream_token(stream_id % 2**32, engine.stream_port)]
 
 
-@call
-def get_episode_settings(engine: Engine) -> list[Any]:
+@rpc
+def get_episode_settings(engine: Engine) -> EpisodeSettings:
     return engine.settings
 
 
-@call
+def _parse_fixed_delta_seconds(optional: list[Any]) -> tuple[float, ...]:
+    is_set = optional[0]
+    if not is_set:
+        return (False,)
+    (seconds,) = parse_floats(optional[1:], 1)
+    if seconds != 0 and not 1e-6 <= seconds <= 10:
+        raise wire.RpcError("fixed_delta_seconds must be from 0.000001 to 10")
+    return (True, seconds)
+
+
+@rpc
 def set_episode_settings(engine: Engine, settings: list[Any]) -> int:
-    fixed = [True, *numbers(settings[2][1:], 1)] if settings[2][0] else [False]
-    if fixed[0] and not (fixed[1] == 0 or 1e-6 <= fixed[1] <= 10):
-        raise wire.Refusal("fixed_delta_seconds must be from 0.000001 to 10")
-    kept = [type(default)(value) for default, value in zip(DEFAULT_SETTINGS, settings, strict=True)]
-    engine.settings = [*kept[:2], fixed, *kept[3:]]
+    fixed_delta_seconds = _parse_fixed_delta_seconds(settings[2])
+    defaults: tuple[Any, ...] = EpisodeSettings()
+    values = [type(default)(value) for default, value in zip(defaults, settings, strict=True)]
+    engine.settings = EpisodeSettings._make(values)._replace(fixed_delta_seconds=fixed_delta_seconds)
     return engine.frame
 
 
-@call
+@rpc
 def tick_cue(engine: Engine) -> int:
-    engine.cues += 1
-    return engine.frame + engine.cues
+    """Requests a tick, and returns the frame that it will have."""
+    engine.pending_ticks += 1
+    return engine.frame + engine.pending_ticks
 
 
-@call
-def get_weather_parameters(engine: Engine) -> list[float]:
+@rpc
+def get_weather_parameters(engine: Engine) -> Weather:
     return engine.weather
 
 
-@call
+@rpc
 def set_weather_parameters(engine: Engine, weather: list[float]) -> None:
-    engine.weather = numbers(weather, 14)
+    engine.weather = Weather._make(parse_floats(weather, len(Weather._fields)))
 
 
-@call
+@rpc
 def get_required_files(engine: Engine, folder: str) -> list[str]:
     return []
 
 
-@call
+@rpc
 def get_available_maps(engine: Engine) -> list[str]:
     return [f"/Game/Carla/Maps/{name}" for name in engine.maps]
 
 
-@call
-def load_new_episode(engine: Engine, name: str, reset_settings: bool, layers: int) -> None:
-    engine.load(name.rpartition("/")[2] or engine.world.name)
+@rpc
+def load_new_episode(engine: Engine, path: str, reset_settings: bool, layers: int) -> None:
+    """An empty name reloads the current map."""
+    _, _, map_name = path.rpartition("/")
+    engine.load_episode(map_name if map_name else engine.world.map_name)
     if reset_settings:
-        engine.settings = list(DEFAULT_SETTINGS)
+        engine.settings = EpisodeSettings()
 
 
-@call
-def copy_opendrive_to_file(engine: Engine, text: str, parameters: list[Any]) -> None:
-    engine.sent_text = str(text)
-    log.info("received OpenDRIVE, with walls %g m high", float(parameters[2]))
+@rpc
+def copy_opendrive_to_file(engine: Engine, opendrive: str, parameters: list[Any]) -> None:
+    engine.client_opendrive = str(opendrive)
+    wall_height = float(parameters[2])
+    log.info("received OpenDRIVE, with walls %g m high", wall_height)
 
 
-@call
+@rpc
 def get_map_info(engine: Engine) -> list[Any]:
-    return [f"Carla/Maps/{engine.world.name}", engine.world.spawn_points()]
+    return [f"Carla/Maps/{engine.world.map_name}", engine.world.spawn_points()]
 
 
-@call
+@rpc
 def get_map_data(engine: Engine) -> str:
-    return engine.world.text
+    return engine.world.opendrive
 
 
-@call
+@rpc
 def load_map_layer(engine: Engine, layers: int) -> None:
     """Accepted; there is no scenery."""
 
 
-@call
+@rpc
 def unload_map_layer(engine: Engine, layers: int) -> None:
-    """Accepted too."""
+    """Accepted; there is no scenery."""
 
 
-@call
+@rpc
 def draw_debug_shape(engine: Engine, shape: Any) -> None:
     """Accepted, and not drawn."""
 
 
-@call
+@rpc
 def query_lights_state(engine: Engine, client: str) -> list[Any]:
-    """Of street lights."""
+    """The street lights, of which there are none."""
     return []
 
 
 # Clients' Traffic Managers find one another through the server.
 
 
-@call
+@rpc
 def is_traffic_manager_running(engine: Engine, port: int) -> bool:
-    return port in engine.managers
+    return port in engine.traffic_managers
 
 
-@call
+@rpc
 def get_traffic_manager_running(engine: Engine, port: int) -> list[Any]:
-    return [engine.managers[port], port] if port in engine.managers else ["", 0]
+    return [engine.traffic_managers[port], port] if port in engine.traffic_managers else ["", 0]
 
 
-@call
+@rpc
 def add_traffic_manager_running(engine: Engine, address: list[Any]) -> bool:
     host = str(address[0])
     port = int(address[1]) % 2**16
-    is_new = port not in engine.managers
-    engine.managers.setdefault(port, host)
+    is_new = port not in engine.traffic_managers
+    engine.traffic_managers.setdefault(port, host)
     return is_new
 
 
-@call
+@rpc
 def destroy_traffic_manager(engine: Engine, port: int) -> bool:
-    return engine.managers.pop(port, None) is not None
+    return engine.traffic_managers.pop(port, None) is not None

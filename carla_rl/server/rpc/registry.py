@@ -1,4 +1,4 @@
-"""A function marked `@call` answers the call of its own name. It takes the engine, then the call's arguments."""
+"""The table of RPC handlers, and the parsing of their arguments."""
 
 from __future__ import annotations
 
@@ -10,27 +10,42 @@ from typing import Any, TypeVar
 from carla_rl.errors import CarlaRLError
 from carla_rl.server import wire
 
-Function = TypeVar("Function", bound=Callable[..., Any])
-CALLS: dict[str, Callable[..., Any]] = {}
-FAILURES = (
-    *(wire.Refusal, CarlaRLError),
-    *(TypeError, ValueError, IndexError, KeyError, AttributeError, OverflowError, RecursionError, struct.error),
+Handler = TypeVar("Handler", bound=Callable[..., Any])
+HANDLERS: dict[str, Callable[..., Any]] = {}
+REQUEST_ERRORS = (
+    wire.RpcError,
+    CarlaRLError,
+    # What malformed arguments cause:
+    TypeError,
+    ValueError,
+    IndexError,
+    KeyError,
+    AttributeError,
+    OverflowError,
+    RecursionError,
+    struct.error,
 )
+"""The errors that are sent to the client, and leave the server running."""
 
 
-def call(function: Function) -> Function:
-    CALLS[function.__name__] = function
-    return function
+def rpc(handler: Handler) -> Handler:
+    """Registers a function as the handler of the RPC of its own name. It takes the engine, then the RPC's arguments."""
+    HANDLERS[handler.__name__] = handler
+    return handler
 
 
-def numbers(values: Any, count: int, most: float = 1e8) -> list[float]:
-    """Checked here, so that no request can put a value into the world that a later tick would choke on."""
-    found = [float(value) for value in values]
-    if len(found) != count or not all(math.isfinite(number) and abs(number) < most for number in found):
+def parse_floats(values: Any, count: int, limit: float = 1e8) -> list[float]:
+    """Checked here, so that no request can put a value into the world that would break a later tick."""
+    floats = [float(value) for value in values]
+    if len(floats) != count or not all(math.isfinite(value) and abs(value) < limit for value in floats):
         raise ValueError(f"expected {count} finite numbers")
-    return found
+    return floats
 
 
-def transform(value: Any) -> wire.Transform:
+def parse_float(value: Any) -> float:
+    return parse_floats([value], 1)[0]
+
+
+def parse_transform(value: Any) -> wire.Transform:
     location, rotation = value
-    return [numbers(location, 3), numbers(rotation, 3)]
+    return [parse_floats(location, 3), parse_floats(rotation, 3)]

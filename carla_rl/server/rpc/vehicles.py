@@ -1,78 +1,85 @@
-"""Calls about cars."""
+"""RPCs for vehicles."""
 
 from __future__ import annotations
 
 from typing import Any
 
 from carla_rl.server import physics_control
+from carla_rl.server.actor import Actor
+from carla_rl.server.deferred_controls import AckermannControl
 from carla_rl.server.engine import Engine
-from carla_rl.server.rpc.registry import call, numbers
+from carla_rl.server.rpc.registry import parse_floats, rpc
 from carla_rl.sim.scene import Kind
 
 
-def _car(engine: Engine, actor: int) -> int:
-    return engine.world.slot(actor, Kind.VEHICLE)
+def _require_vehicle(engine: Engine, actor_id: int) -> Actor:
+    return engine.world.get_actor(actor_id, Kind.VEHICLE)
 
 
-@call
-def apply_control_to_vehicle(engine: Engine, actor: int, control: list[Any]) -> None:
-    engine.world.bodies.drive(slot := _car(engine, actor), numbers(control, 7))
-    engine.world.orders.ackermann.pop(slot, None)
+@rpc
+def apply_control_to_vehicle(engine: Engine, actor_id: int, control: list[Any]) -> None:
+    slot = _require_vehicle(engine, actor_id).slot
+    engine.world.bodies.set_vehicle_control(slot, parse_floats(control, 7))
+    engine.world.controls.ackermann.pop(slot, None)
 
 
-@call
-def apply_ackermann_control_to_vehicle(engine: Engine, actor: int, control: list[Any]) -> None:
-    angle, _, speed, acceleration, _ = numbers(control, 5)
-    engine.world.orders.ackermann[_car(engine, actor)] = angle, speed, acceleration
+@rpc
+def apply_ackermann_control_to_vehicle(engine: Engine, actor_id: int, control: list[Any]) -> None:
+    steer, _steer_speed, speed, acceleration, _jerk = parse_floats(control, 5)
+    slot = _require_vehicle(engine, actor_id).slot
+    engine.world.controls.ackermann[slot] = AckermannControl(steer, speed, acceleration)
 
 
-@call
-def enable_actor_constant_velocity(engine: Engine, actor: int, velocity: Any) -> None:
-    engine.world.orders.constant[_car(engine, actor)] = numbers(velocity, 3)
+@rpc
+def enable_actor_constant_velocity(engine: Engine, actor_id: int, velocity: Any) -> None:
+    velocity = parse_floats(velocity, 3)
+    slot = _require_vehicle(engine, actor_id).slot
+    engine.world.controls.constant_velocities[slot] = velocity
 
 
-@call
-def disable_actor_constant_velocity(engine: Engine, actor: int) -> None:
-    engine.world.orders.constant.pop(_car(engine, actor), None)
+@rpc
+def disable_actor_constant_velocity(engine: Engine, actor_id: int) -> None:
+    slot = _require_vehicle(engine, actor_id).slot
+    engine.world.controls.constant_velocities.pop(slot, None)
 
 
-@call
-def get_physics_control(engine: Engine, actor: int) -> list[Any]:
-    _car(engine, actor)
-    return engine.world.actor(actor).physics
+@rpc
+def get_physics_control(engine: Engine, actor_id: int) -> list[Any]:
+    return _require_vehicle(engine, actor_id).physics
 
 
-@call
-def apply_physics_control(engine: Engine, actor: int, control: list[Any]) -> None:
-    slot = _car(engine, actor)
-    control = physics_control.checked(control)
-    engine.world.bodies.retune(slot, physics_control.gains(control), control[physics_control.MASS_AT])
-    engine.world.actor(actor).physics = control
+@rpc
+def apply_physics_control(engine: Engine, actor_id: int, control: list[Any]) -> None:
+    vehicle = _require_vehicle(engine, actor_id)
+    control = physics_control.validated(control)
+    engine.world.bodies.set_dynamics(vehicle.slot, physics_control.gains(control), physics_control.mass(control))
+    vehicle.physics = control
 
 
-@call
-def set_vehicle_light_state(engine: Engine, actor: int, state: Any) -> None:
-    _car(engine, actor)
-    engine.world.actor(actor).lamps = int(state[0] if isinstance(state, list) else state) % 2**32  # bare in a batch
+@rpc
+def set_vehicle_light_state(engine: Engine, actor_id: int, state: Any) -> None:
+    vehicle = _require_vehicle(engine, actor_id)
+    flags = state[0] if isinstance(state, list) else state  # a batch command sends the bare number
+    vehicle.light_state = int(flags) % 2**32
 
 
-@call
-def get_vehicle_light_state(engine: Engine, actor: int) -> list[int]:
-    _car(engine, actor)
-    return [engine.world.actor(actor).lamps]
+@rpc
+def get_vehicle_light_state(engine: Engine, actor_id: int) -> list[int]:
+    return [_require_vehicle(engine, actor_id).light_state]
 
 
-@call
+@rpc
 def get_vehicle_light_states(engine: Engine) -> list[Any]:
-    return [[actor.id, actor.lamps] for actor in engine.world.actors.values() if actor.kind == Kind.VEHICLE]
+    return [[actor.id, actor.light_state] for actor in engine.world.actors.values() if actor.kind == Kind.VEHICLE]
 
 
-@call
-def set_actor_autopilot(engine: Engine, actor: int, enabled: bool, *port: int) -> None:
+@rpc
+def set_actor_autopilot(engine: Engine, actor_id: int, enabled: bool, *port: int) -> None:
     """The client's own Traffic Manager does the driving."""
-    _car(engine, actor)
+    _require_vehicle(engine, actor_id)
 
 
-@call
-def show_vehicle_debug_telemetry(engine: Engine, actor: int, enabled: bool) -> None:
-    _car(engine, actor)
+@rpc
+def show_vehicle_debug_telemetry(engine: Engine, actor_id: int, enabled: bool) -> None:
+    """Accepted, and not drawn."""
+    _require_vehicle(engine, actor_id)
