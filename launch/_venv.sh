@@ -33,12 +33,12 @@ ensure_venv() {
     fi
     echo "Installing carla_rl into $venv (once; this takes a few minutes)" >&2
     "$python" -m pip install --quiet torch==2.13.0 --editable "$root${extra:+[$extra]}" >&2 ||
-        fail "pip could not install carla_rl. Mend the cause above and run this command again."
+        fail "pip could not install carla_rl. Fix the cause above and run this command again."
     echo "$wanted" | tee "$venv/.installed" >"$stamp"
 }
 
 # Sets $python to the active environment's if carla_rl is installed there, since a lite server must match the
-# client that will train on it. Otherwise falls back on .venv.
+# client that will train on it. Otherwise falls back to .venv.
 find_installed() {
     if [ -z "${CARLA_RL_VENV:-}" ] &&
         python -I -c 'import importlib.metadata as m; m.version("carla-rl")' 2>/dev/null; then

@@ -37,6 +37,7 @@ echo "2, GPU-ccc, 9000, 40000, 10, NVIDIA A100"
 
 
 def install(folder, name, script):
+    """Writes the script as an executable, and returns its folder."""
     folder.mkdir(parents=True, exist_ok=True)
     (folder / name).write_text(script.replace("PYTHON", f'"{sys.executable}"'))
     (folder / name).chmod(0o755)

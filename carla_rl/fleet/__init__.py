@@ -1,1 +1,5 @@
-"""Internal. Starting, watching, restarting and stopping servers on this machine."""
+"""Starting, watching, restarting and stopping the simulator servers on this machine.
+
+`launch_commands` builds a server's command line, `control` starts, stops and restarts it, and `record` keeps the list
+of started servers on disk. `selection` chooses the servers that a command uses.
+"""

@@ -5,11 +5,8 @@ from __future__ import annotations
 import dataclasses
 import subprocess
 
-_QUERY = [
-    "nvidia-smi",
-    "--query-gpu=index,uuid,memory.used,memory.total,utilization.gpu,name",
-    "--format=csv,noheader,nounits",
-]
+_FIELDS = ("index", "uuid", "memory.used", "memory.total", "utilization.gpu", "name")
+_QUERY = ["nvidia-smi", f"--query-gpu={','.join(_FIELDS)}", "--format=csv,noheader,nounits"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,13 +18,22 @@ class Gpu:
 
 
 def installed_gpus() -> list[Gpu]:
+    """Empty if `nvidia-smi` is missing or fails."""
     try:
-        lines = subprocess.run(_QUERY, capture_output=True, text=True, timeout=20, check=True).stdout.splitlines()
+        result = subprocess.run(_QUERY, capture_output=True, text=True, timeout=20, check=True)
     except (OSError, subprocess.SubprocessError):
         return []
     gpus = []
-    for fields in (line.split(", ", 5) for line in lines):
-        if len(fields) == 6 and fields[0].isdigit():
-            used, total, busy = (int(field) if field.isdigit() else 0 for field in fields[2:5])  # some read [N/A]
-            gpus.append(Gpu(int(fields[0]), fields[1], fields[5], used / max(total, 1) + busy / 100))
+    for line in result.stdout.splitlines():
+        fields = line.split(", ", len(_FIELDS) - 1)  # the name may contain a comma
+        if len(fields) != len(_FIELDS) or not fields[0].isdigit():
+            continue
+        index, uuid, memory_used, memory_total, utilization, name = fields
+        memory_share = _number(memory_used) / max(_number(memory_total), 1)
+        gpus.append(Gpu(int(index), uuid, name, load=memory_share + _number(utilization) / 100))
     return gpus
+
+
+def _number(field: str) -> int:
+    """0 for a field that reads `[N/A]`."""
+    return int(field) if field.isdigit() else 0

@@ -10,29 +10,33 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from carla_rl.errors import NO_CLIENT, CarlaRLError
-from carla_rl.fleet.record import Entry, Kind
+from carla_rl.fleet.record import ServerEntry, ServerKind
 from carla_rl.sim.carla.versions import client_version
 
 LAUNCHER = "CarlaUE4.sh"
+DEFAULT_VERSION = "0.9.16"
 
 
-def image() -> str:
-    return os.environ.get("CARLA_RL_IMAGE") or f"carlasim/carla:{client_version() or '0.9.16'}"
+def docker_image() -> str:
+    """CARLA_RL_IMAGE, or else the official image of the installed client's version."""
+    return os.environ.get("CARLA_RL_IMAGE") or f"carlasim/carla:{client_version() or DEFAULT_VERSION}"
 
 
-def launcher() -> Path:
+def unreal_launcher() -> Path:
     root = Path(os.environ["CARLA_ROOT"]).expanduser().absolute()
-    if not (root / LAUNCHER).is_file():
+    launcher = root / LAUNCHER
+    if not launcher.is_file():
         raise CarlaRLError(
             f"CARLA_ROOT is {root}, which has no {LAUNCHER}. Point it at an unpacked CARLA 0.9.15 or 0.9.16, or use "
             "--lite or --docker."
         )
-    if not os.access(root / LAUNCHER, os.X_OK):
-        raise CarlaRLError(f"{root / LAUNCHER} is not executable. Run: chmod +x {root / LAUNCHER}")
-    return root / LAUNCHER
+    if not os.access(launcher, os.X_OK):
+        raise CarlaRLError(f"{launcher} is not executable. Run: chmod +x {launcher}")
+    return launcher
 
 
-def check_possible(kind: Kind) -> None:
+def check_prerequisites(kind: ServerKind) -> None:
+    """Raises an error if this kind of server cannot be used on this machine."""
     if kind == "lite" and importlib.util.find_spec("carla") is None:
         raise CarlaRLError(f"a server is of no use here: {NO_CLIENT}. The built-in simulator needs none.")
     if kind == "docker" and shutil.which("docker") is None:
@@ -41,23 +45,44 @@ def check_possible(kind: Kind) -> None:
         raise CarlaRLError("Unreal refuses to run as root. Run this as an ordinary user, or use --docker or --lite.")
 
 
-def recipe(kind: Kind, port: int, gpu: int | None, renders: bool, extra: Sequence[str]) -> Entry:
-    """`extra` is appended to the server's own arguments."""
+def plan_server(
+    kind: ServerKind, port: int, gpu: int | None, renders: bool, extra_arguments: Sequence[str]
+) -> ServerEntry:
+    """The entry of a server that has not been started yet. `extra_arguments` are appended to its own."""
     if kind == "lite":
-        command = [sys.executable, "-m", "carla_rl.server", "--port", str(port), *extra]
-        towns = {name: os.environ.get(name, "") for name in ("CARLA_RL_MAPS", "CARLA_ROOT")}  # kept for restarts
-        absolute = {
-            name: os.pathsep.join(str(Path(part).expanduser().absolute()) for part in value.split(os.pathsep) if part)
-            for name, value in towns.items()
-        }
-        return Entry(kind, port, command, absolute, renders=renders)
-    arguments = [f"-carla-rpc-port={port}", "-RenderOffScreen" if renders else "-nullrhi", "-nosound", *extra]
-    renders = "-nullrhi" not in map(str.lower, arguments)
-    if kind == "unreal":
-        adapter = [] if gpu is None else [f"-graphicsadapter={gpu}"]
-        return Entry(kind, port, [str(launcher()), *arguments, *adapter], gpu=gpu, renders=renders)
-    command = ["docker", "run", "--detach", "--net=host"]  # not --rm, which would take a crash's log with it
+        command = [sys.executable, "-m", "carla_rl.server", "--port", str(port), *extra_arguments]
+        return ServerEntry(kind, port, command, _map_environment(), renders=renders)
+    render_flag = "-RenderOffScreen" if renders else "-nullrhi"
+    arguments = [f"-carla-rpc-port={port}", render_flag, "-nosound", *extra_arguments]
+    renders = "-nullrhi" not in map(str.lower, arguments)  # it may be among the extra arguments
+    command = _unreal_command(arguments, gpu) if kind == "unreal" else _docker_command(arguments, gpu, renders)
+    return ServerEntry(kind, port, command, gpu=gpu, renders=renders)
+
+
+def _map_environment() -> dict[str, str]:
+    """The variables by which a lite server finds towns, with absolute paths, so that a restart finds the same ones."""
+    environment = {}
+    for name in ("CARLA_RL_MAPS", "CARLA_ROOT"):
+        folders = os.environ.get(name, "").split(os.pathsep)
+        absolute = [str(Path(folder).expanduser().absolute()) for folder in folders if folder]
+        environment[name] = os.pathsep.join(absolute)
+    return environment
+
+
+def _unreal_command(arguments: Sequence[str], gpu: int | None) -> list[str]:
+    command = [str(unreal_launcher()), *arguments]
+    if gpu is not None:
+        command.append(f"-graphicsadapter={gpu}")
+    return command
+
+
+def _docker_command(arguments: Sequence[str], gpu: int | None, renders: bool) -> list[str]:
+    command = ["docker", "run", "--detach", "--net=host"]  # not --rm, which would delete the log of a crash
     if renders or gpu is not None:
-        visible = f"--env=NVIDIA_VISIBLE_DEVICES={'all' if gpu is None else gpu}"
-        command += ["--runtime=nvidia", visible, "--env=NVIDIA_DRIVER_CAPABILITIES=all"]
-    return Entry(kind, port, [*command, image(), "bash", LAUNCHER, *arguments], gpu=gpu, renders=renders)
+        devices = "all" if gpu is None else gpu
+        command += [
+            "--runtime=nvidia",
+            f"--env=NVIDIA_VISIBLE_DEVICES={devices}",
+            "--env=NVIDIA_DRIVER_CAPABILITIES=all",
+        ]
+    return [*command, docker_image(), "bash", LAUNCHER, *arguments]

@@ -15,20 +15,22 @@ from carla_rl.sim.carla.address import Server
 
 FORMAT = 1
 
-Kind = Literal["lite", "unreal", "docker"]
+ServerKind = Literal["lite", "unreal", "docker"]
 
 
 @dataclasses.dataclass(frozen=True)
-class Entry:
-    kind: Kind
+class ServerEntry:
+    """One server. Its fields are the keys in servers.json; the last three are set when it is started."""
+
+    kind: ServerKind
     port: int
     command: list[str]
     environment: dict[str, str] = dataclasses.field(default_factory=dict)  # on top of the caller's
     gpu: int | None = None
     renders: bool = True
     pid: int | None = None  # leads the server's process group
-    token: str = ""  # in the environment of every process of that group, since ids are reused
-    container: str | None = None
+    token: str = ""  # in the environment of every process of that group, since process ids are reused
+    container: str | None = None  # Docker's id
 
     @property
     def server(self) -> Server:
@@ -43,29 +45,30 @@ def _path() -> Path:
     return home() / "servers.json"
 
 
-def read() -> list[Entry]:
+def read() -> list[ServerEntry]:
     try:
         stored = json.loads(_path().read_bytes())
         check_format(stored["format"], FORMAT, str(_path()))
-        return [Entry(**entry) for entry in stored["servers"]]
+        return [ServerEntry(**entry) for entry in stored["servers"]]
     except FileNotFoundError:
         return []
     except (ValueError, KeyError, TypeError):
         raise CarlaRLError(f"{_path()} is damaged. Stop any servers by hand, then delete it.") from None
 
 
-def find(server: Server) -> Entry | None:
-    return next(
-        (entry for entry in read() if (entry.server.machine, entry.port) == (server.machine, server.port)), None
-    )
+def find(server: Server) -> ServerEntry | None:
+    for entry in read():
+        if entry.server.machine == server.machine and entry.port == server.port:
+            return entry
+    return None
 
 
 @contextlib.contextmanager
-def editing() -> Iterator[dict[int, Entry]]:
-    """The entries by port, for one process at a time. Changes are stored even if the block fails."""
-    held = lock(home() / "locks" / "servers", wait=True)
-    assert held is not None
-    with held:
+def edit() -> Iterator[dict[int, ServerEntry]]:
+    """Yields the entries by port, under a lock. Changes are stored even if the block fails."""
+    file_lock = lock(home() / "locks" / "servers", wait=True)
+    assert file_lock is not None
+    with file_lock:
         entries = {entry.port: entry for entry in read()}
         try:
             yield entries

@@ -13,7 +13,7 @@ from carla_rl.sim.carla.versions import check_version, release, require_client
 
 
 def choose_servers(sim: str, addresses: Sequence[str], timeouts: Timeouts) -> list[Server]:
-    """The servers that were named, else those that we started. None means the built-in simulator."""
+    """The servers that were named, else those that we started. An empty list means the built-in simulator."""
     if sim == "builtin":
         if addresses:
             raise CarlaRLError("--servers cannot go with --sim builtin. Leave out one of them.")
@@ -23,34 +23,37 @@ def choose_servers(sim: str, addresses: Sequence[str], timeouts: Timeouts) -> li
         check_apart(servers)
         return servers
     entries = record.read()
-    if dead := [entry for entry in entries if not control.is_running(entry) and entry.server.version() is None]:
-        raise CarlaRLError(
-            f"the server that was started on port {dead[0].port} is no longer running (its log is {dead[0].log}). Run "
-            "launch/stop_servers.sh and start the servers again, or use --sim builtin."
-        )
+    for entry in entries:
+        if not control.is_running(entry) and entry.server.version() is None:
+            raise CarlaRLError(
+                f"the server that was started on port {entry.port} is no longer running (its log is {entry.log}). Run "
+                "launch/stop_servers.sh and start the servers again, or use --sim builtin."
+            )
     if sim == "carla" and not entries:
         raise CarlaRLError("--sim carla needs servers. Run launch/start_servers.sh, or give --servers HOST:PORT.")
     return [dataclasses.replace(entry.server, timeouts=timeouts) for entry in entries]
 
 
-def check_servers(servers: Sequence[Server], say: Callable[[str], None]) -> None:
-    """Each must answer, with the client's version. Uses no client."""
+def check_servers(servers: Sequence[Server], report: Callable[[str], None]) -> None:
+    """Each must answer, and match the client's version. This creates no `carla.Client`."""
     require_client()
     for server in servers:
-        if (version := server.version()) is None:
-            say(f"Waiting up to {server.timeouts.start:g} s for the server {server}.")
+        version = server.version()
+        if version is None:
+            report(f"Waiting up to {server.timeouts.start:g} s for the server {server}.")
             try:
                 version = server.wait()
             except SimulatorError as error:
                 raise CarlaRLError(str(error)) from None
         check_version(server, version)
         if release(version) is None:
-            say(f"The server {server} names no release ({version}). If the client aborts, install that build's own.")
+            report(f"The server {server} names no release ({version}). If the client aborts, install that build's own.")
 
 
 def check_renders(server: Server) -> None:
     """A camera crashes an Unreal server that has no renderer."""
-    if (entry := record.find(server)) and not entry.renders and control.is_running(entry):
+    entry = record.find(server)
+    if entry is not None and not entry.renders and control.is_running(entry):
         raise CarlaRLError(
             f"the server {server} was started with --no-render, and a camera would crash it. Start it again without "
             "that flag, or use no camera (--obs bev, and task.chase off)."
@@ -58,7 +61,7 @@ def check_renders(server: Server) -> None:
 
 
 def first_free(servers: Sequence[Server], stack: contextlib.ExitStack) -> Server:
-    """Claims the first server that no run is using."""
+    """Claims the first server that no run is using, until `stack` closes."""
     for server in servers[:-1]:
         with contextlib.suppress(CarlaRLError):
             return stack.enter_context(server.claim())

@@ -1,3 +1,5 @@
+"""Starting and stopping servers, with stand-ins for Unreal, Docker and the GPU driver."""
+
 import dataclasses
 import json
 import os
@@ -23,13 +25,12 @@ pytestmark = pytest.mark.usefixtures("fleet")
 def tools(tmp_path, monkeypatch):
     """A machine with three GPUs and Docker, on which Unreal servers start without their usual stagger."""
     stand_ins.install(tmp_path / "bin", "nvidia-smi", stand_ins.NVIDIA_SMI)
-    monkeypatch.setenv(
-        "PATH", f"{stand_ins.install(tmp_path / 'bin', 'docker', stand_ins.DOCKER)}:{os.environ['PATH']}"
-    )
-    monkeypatch.setattr("carla_rl.fleet.__main__.STAGGER", {"unreal": 0.1, "docker": 0.1})
-    before = signal.getsignal(signal.SIGTERM)
+    stand_ins.install(tmp_path / "bin", "docker", stand_ins.DOCKER)
+    monkeypatch.setenv("PATH", f"{tmp_path / 'bin'}:{os.environ['PATH']}")
+    monkeypatch.setattr("carla_rl.fleet.__main__.STAGGER_SECONDS", {"unreal": 0.1, "docker": 0.1})
+    previous_handler = signal.getsignal(signal.SIGTERM)
     yield tmp_path / "bin"
-    signal.signal(signal.SIGTERM, before)
+    signal.signal(signal.SIGTERM, previous_handler)
     main(["stop"])
 
 
@@ -41,7 +42,7 @@ def unreal(tools, tmp_path, monkeypatch):
     return root
 
 
-def script(name, *arguments):
+def run_launch_script(name, *arguments):
     environment = {**os.environ, "PATH": f"{os.path.dirname(sys.executable)}:{os.environ['PATH']}"}  # noqa: PTH120
     return subprocess.run(
         [support.ROOT / "launch" / name, *map(str, arguments)],
@@ -53,9 +54,9 @@ def script(name, *arguments):
 
 
 def test_the_scripts_start_lite_servers_say_so_and_stop_only_those(lite):
-    bystander = lite()
+    unmanaged = lite()
     port = support.free_port(2)
-    output = script("start_servers.sh", 2, "--port", port)
+    output = run_launch_script("start_servers.sh", 2, "--port", port)
     assert "2 lite servers, because CARLA_ROOT is not set" in output
     entries = record.read()
     assert [entry.port for entry in entries] == [port, port + 3]
@@ -65,15 +66,14 @@ def test_the_scripts_start_lite_servers_say_so_and_stop_only_those(lite):
         assert "listening" in entry.log.read_text()
     assert support.scores("expert", "--episodes", 1)["simulator"] == "lite"
     assert support.scores("expert", "--episodes", 1, "--sim", "builtin")["simulator"] == "builtin"
-    assert (
-        f"add servers with --port {port + 6}" in support.command("fleet", "start", "--port", port + 1, status=2).stderr
-    )
+    overlapping = support.command("fleet", "start", "--port", port + 1, status=2)
+    assert f"add servers with --port {port + 6}" in overlapping.stderr
 
     os.kill(entries[0].pid, signal.SIGSTOP)
-    script("stop_servers.sh")
+    run_launch_script("stop_servers.sh")
     assert all(support.is_gone(entry.pid) for entry in entries)
-    assert bystander.version
-    assert "No servers" in script("stop_servers.sh")
+    assert unmanaged.version
+    assert "No servers" in run_launch_script("stop_servers.sh")
 
 
 def test_unreal_is_spread_over_the_gpus_and_stopped_with_its_children(unreal):
@@ -96,7 +96,8 @@ def test_docker_containers_get_a_gpu_and_a_log_and_are_stopped_by_id(tools):
     port = support.free_port(2)
     main(["start", "2", "--port", str(port), "--docker"])
     runs = [line for line in (tools / "calls").read_text().splitlines() if line.startswith("run")]
-    for i, (line, entry) in enumerate(zip(runs, entries := record.read(), strict=True)):
+    entries = record.read()
+    for i, (line, entry) in enumerate(zip(runs, entries, strict=True)):
         assert f"--net=host --runtime=nvidia --env=NVIDIA_VISIBLE_DEVICES={i} " in line
         assert f" bash CarlaUE4.sh -carla-rpc-port={port + 3 * i} -RenderOffScreen" in line
         support.wait_for(lambda entry=entry: "listening" in entry.log.read_text())
@@ -146,18 +147,17 @@ def test_what_cannot_work_is_refused_before_anything_starts(unreal, monkeypatch)
 
 
 def test_a_dead_server_is_an_error_and_its_reused_process_id_is_left_alone(tmp_path):
-    with subprocess.Popen(["sleep", "600"], start_new_session=True) as stranger:
+    with subprocess.Popen(["sleep", "600"], start_new_session=True) as unrelated:
         try:
-            entry = record.Entry("lite", support.free_port(), ["true"], pid=stranger.pid, token="old")
-            with record.editing() as entries:
+            entry = record.ServerEntry("lite", support.free_port(), ["true"], pid=unrelated.pid, token="old")
+            with record.edit() as entries:
                 entries[entry.port] = entry
-            assert json.loads((tmp_path / "home" / "servers.json").read_text())["servers"] == [
-                dataclasses.asdict(entry)
-            ]
-            refusal = support.command("train", "--task", "Straight", "--out", tmp_path / "run", status=2).stderr
-            assert f"port {entry.port} is no longer running" in refusal
+            stored = json.loads((tmp_path / "home" / "servers.json").read_text())
+            assert stored["servers"] == [dataclasses.asdict(entry)]
+            error_output = support.command("train", "--task", "Straight", "--out", tmp_path / "run", status=2).stderr
+            assert f"port {entry.port} is no longer running" in error_output
             assert "does not answer. See" in support.command("doctor", status=1).stdout
             main(["stop"])
-            assert stranger.poll() is None
+            assert unrelated.poll() is None
         finally:
-            stranger.kill()
+            unrelated.kill()
