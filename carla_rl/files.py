@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import codecs
 import contextlib
 import fcntl
+import io
 import json
 import os
 from collections.abc import Iterator
@@ -16,33 +16,35 @@ from carla_rl.errors import CarlaRLError
 
 def home() -> Path:
     """The folder of the town cache and the record of running servers."""
-    chosen = os.environ.get("CARLA_RL_HOME")
-    return Path(chosen).expanduser().absolute() if chosen else Path.home() / ".cache" / "carla_rl"
+    override = os.environ.get("CARLA_RL_HOME")
+    if override:
+        return Path(override).expanduser().absolute()
+    return Path.home() / ".cache" / "carla_rl"
 
 
 def shipped(name: str) -> Path:
     """A data folder such as `envs`: inside the package when installed, beside it in a checkout."""
     package = Path(__file__).resolve().parent
-    return package / "_data" / name if (package / "_data").is_dir() else package.parent / name
+    installed_data = package / "_data"
+    if installed_data.is_dir():
+        return installed_data / name
+    return package.parent / name
 
 
 def read_text(path: Path, kind: str) -> str:
-    """Reads a user's text file, whatever editor saved it: UTF-8, UTF-16 or Latin-1, with any line ending."""
+    """Reads a user's text file, whatever editor saved it: UTF-8, UTF-16 or Latin-1, with any line ending.
+
+    `kind` names the file in the error message, such as "map".
+    """
+    from bs4.dammit import UnicodeDammit  # slow to import, and most processes read no such file
+
     try:
         data = path.read_bytes()
     except OSError as error:
         raise CarlaRLError(f"cannot read the {kind} {path}: {error.strerror}. Check the path.") from None
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encoding = "utf-16"
-    elif b"\0" in data[:2]:
-        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
-    else:
-        encoding = "utf-8-sig"
-    try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError:
-        text = data.decode("latin-1")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    # Latin-1 decodes any bytes, so UnicodeDammit never goes on to its statistical guess.
+    text = UnicodeDammit(data, user_encodings=[json.detect_encoding(data), "latin-1"]).unicode_markup
+    return io.StringIO(text, newline=None).read()
 
 
 @contextlib.contextmanager
@@ -71,7 +73,7 @@ def write_json(path: Path, value: Any) -> None:
 
 
 def check_format(found: Any, supported: int, what: str) -> None:
-    """Refuses a stored format that this release cannot read."""
+    """Raises if this release cannot read the format version `found`. `what` names the file in the message."""
     if not isinstance(found, int) or found < 1:
         raise CarlaRLError(f"{what} has the format version {found!r}, which does not exist. It should be {supported}.")
     if found > supported:
@@ -81,11 +83,12 @@ def check_format(found: Any, supported: int, what: str) -> None:
 
 
 def lock(path: Path, *, wait: bool = False) -> IO[str] | None:
-    """Takes an exclusive lock, or returns None if it is held. Closing the result, or dying, releases it."""
+    """Takes an exclusive lock, or returns None if it is held. Closing the result or exiting releases it."""
     path.parent.mkdir(parents=True, exist_ok=True)
     file = path.open("a")
+    operation = fcntl.LOCK_EX if wait else fcntl.LOCK_EX | fcntl.LOCK_NB
     try:
-        fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+        fcntl.flock(file, operation)
     except BlockingIOError:
         file.close()
         return None
