@@ -1,4 +1,4 @@
-"""`carla-rl NAME` is `python -m carla_rl.NAME`."""
+"""The `carla-rl` entry point: `carla-rl NAME` is `python -m carla_rl.NAME`."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from carla_rl import __version__, cli
 from carla_rl.errors import CarlaRLError, unknown
 
+# Each command's module and its one-line summary.
 COMMANDS = {
     "train": ("train", "train a driving policy"),
     "evaluate": ("evaluate", "score a policy and record videos"),
@@ -22,18 +23,27 @@ COMMANDS = {
 }
 
 
+def _print_usage() -> None:
+    print("usage: carla-rl COMMAND [--help]\n")
+    for command, (_, summary) in COMMANDS.items():
+        print(f"  {command:11}{summary}")
+
+
 def _dispatch(arguments: Sequence[str] | None) -> int:
-    name, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
-    if name in ("-h", "--help"):
-        print("usage: carla-rl COMMAND [--help]\n")
-        print("\n".join(f"  {command:11}{summary}" for command, (_, summary) in COMMANDS.items()))
+    if arguments is None:
+        arguments = sys.argv[1:]
+    if not arguments or arguments[0] in ("-h", "--help"):
+        _print_usage()
         return 0
+    name, *command_arguments = arguments
     if name == "--version":
         print(__version__)
         return 0
     if name not in COMMANDS:
         raise CarlaRLError(unknown("command", name, COMMANDS))
-    return importlib.import_module(f"carla_rl.{COMMANDS[name][0]}").main(rest)
+    module_name, _ = COMMANDS[name]
+    module = importlib.import_module(f"carla_rl.{module_name}")
+    return module.main(command_arguments)
 
 
 def main() -> None:

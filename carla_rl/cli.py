@@ -1,4 +1,4 @@
-"""What all commands share: how they parse arguments and how they end."""
+"""What all commands share: how they parse arguments and how they exit."""
 
 from __future__ import annotations
 
@@ -14,8 +14,9 @@ from typing import NoReturn
 
 from carla_rl.errors import CarlaRLError, RunError, SimulatorError
 
-BAD_INPUT = 2
+# Exit statuses.
 FAILED = 1
+BAD_INPUT = 2
 INTERRUPTED = 130
 
 Command = Callable[[Sequence[str] | None], int]
@@ -29,10 +30,19 @@ class Parser(argparse.ArgumentParser):
         super().__init__(prog=prog, description=description, **options)  # type: ignore[arg-type]
 
     def error(self, message: str) -> NoReturn:
-        if stray := re.match(r"unrecognized arguments: (--[\w-]+)", message):
-            flags = re.findall(r"--[\w-]+", self.format_usage())
-            message += "".join(f". Did you mean {flag}?" for flag in difflib.get_close_matches(stray[1], flags, n=1))
-        raise CarlaRLError(f"{message}{'' if message.endswith('?') else '.'} See `{self.prog} --help`.")
+        punctuation = "" if message.endswith("?") else "."
+        suggestion = self._closest_flag(message)
+        ending = f". Did you mean {suggestion}?" if suggestion else punctuation
+        raise CarlaRLError(f"{message}{ending} See `{self.prog} --help`.")
+
+    def _closest_flag(self, message: str) -> str | None:
+        """The valid flag nearest to the unrecognized one in argparse's `message`, if there is one."""
+        unrecognized = re.match(r"unrecognized arguments: (--[\w-]+)", message)
+        if unrecognized is None:
+            return None
+        flags = re.findall(r"--[\w-]+", self.format_usage())
+        matches = difflib.get_close_matches(unrecognized[1], flags, n=1)
+        return matches[0] if matches else None
 
 
 def add_simulator_flags(parser: Parser) -> None:
@@ -46,7 +56,7 @@ def add_trust_flag(parser: Parser) -> None:
     parser.add_argument("--trust-code", action="store_true", help="let a stored run import the modules that it names")
 
 
-def whole_number(least: int, most: int | None = None) -> Callable[[str], int]:
+def whole_number(minimum: int, maximum: int | None = None) -> Callable[[str], int]:
     """An argparse type for whole numbers in a range, written as 100, 1e2 or 1_00."""
 
     def convert(text: str) -> int:
@@ -54,12 +64,28 @@ def whole_number(least: int, most: int | None = None) -> Callable[[str], int]:
             value = float(text)
         except ValueError:
             value = float("nan")
-        if not value.is_integer() or value < least or (most is not None and value > most):
-            bounds = f"of at least {least}" if most is None else f"from {least} to {most}"
+        in_range = value >= minimum and (maximum is None or value <= maximum)
+        if not value.is_integer() or not in_range:
+            bounds = f"of at least {minimum}" if maximum is None else f"from {minimum} to {maximum}"
             raise argparse.ArgumentTypeError(f"must be a whole number {bounds}, not '{text}'")
         return int(value)
 
     return convert
+
+
+def _report_os_error(error: OSError) -> int:
+    """Prints the error with its remedy, and returns the exit status."""
+    if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        remedy = "Make room on the disk."
+        status = FAILED
+    elif error.filename:
+        remedy = "Fix that, or choose another path."
+        status = BAD_INPUT
+    else:
+        remedy = ""
+        status = FAILED
+    print(f"error: cannot use {error.filename or 'a file'}: {error.strerror}. {remedy}", file=sys.stderr)
+    return status
 
 
 def run(command: Command, arguments: Sequence[str] | None = None) -> NoReturn:
@@ -72,16 +98,13 @@ def run(command: Command, arguments: Sequence[str] | None = None) -> NoReturn:
     except CarlaRLError as error:
         print(f"error: {error}", file=sys.stderr)
         status = FAILED if isinstance(error, (RunError, SimulatorError)) else BAD_INPUT
-    except BrokenPipeError:  # the reader of our output has left, as `head` does
+    except BrokenPipeError:  # the reader of our output has closed it, as `head` does
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         status = FAILED
     except OSError as error:
         if error.errno is None:
             raise
-        full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-        remedy = "Make room on the disk." if full else "Mend that, or choose another path." if error.filename else ""
-        print(f"error: cannot use {error.filename or 'a file'}: {error.strerror}. {remedy}", file=sys.stderr)
-        status = BAD_INPUT if error.filename and not full else FAILED
+        status = _report_os_error(error)
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
         status = INTERRUPTED

@@ -11,7 +11,7 @@ NO_CLIENT = (
 
 
 class CarlaRLError(Exception):
-    """Something the user can mend. The message names the cause and the fix."""
+    """Something the user can fix. The message names the cause and the fix."""
 
 
 class SimulatorError(CarlaRLError):
@@ -19,20 +19,21 @@ class SimulatorError(CarlaRLError):
 
 
 class NodeError(CarlaRLError):
-    """An actor on a cluster was lost, with its process or its node. Another may take its place."""
+    """An actor on a cluster was lost, with its process or its node. It can be replaced."""
 
 
 class RunError(CarlaRLError):
-    """A run that had begun cannot go on."""
+    """A run that has started cannot continue."""
 
 
 class DivergedError(RunError):
-    """Learning gave NaN. What led up to that is suspect, so the last checkpoint on disk is the one to keep."""
+    """Training produced NaN. The updates before it are suspect, so the last checkpoint on disk is the one to keep."""
 
 
 def unknown(kind: str, name: str, valid: Iterable[str]) -> str:
-    """Words the rejection of `name`, offering the nearest of the `valid` names."""
-    by_lower = {option.lower(): option for option in valid}
-    close = difflib.get_close_matches(name.lower(), by_lower, n=1, cutoff=0.5)
-    hint = f" Did you mean '{by_lower[close[0]]}'?" if close else ""
-    return f"unknown {kind} '{name}'.{hint} Choose from: {', '.join(sorted(by_lower.values()))}."
+    """The error message for an unknown `name`, which suggests the nearest of the `valid` names."""
+    by_lowercase = {option.lower(): option for option in valid}
+    matches = difflib.get_close_matches(name.lower(), by_lowercase, n=1, cutoff=0.5)
+    hint = f" Did you mean '{by_lowercase[matches[0]]}'?" if matches else ""
+    choices = ", ".join(sorted(by_lowercase.values()))
+    return f"unknown {kind} '{name}'.{hint} Choose from: {choices}."

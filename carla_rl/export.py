@@ -11,6 +11,7 @@ from pathlib import Path
 
 from carla_rl import cli
 from carla_rl.errors import CarlaRLError
+from carla_rl.files import write_bytes
 
 
 def _parser() -> cli.Parser:
@@ -25,11 +26,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
     path = flags.onnx.expanduser()
     if path.is_dir() or (path.exists() and path.suffix.lower() != ".onnx"):
         raise CarlaRLError(f"{path} exists and is no .onnx file. Give --onnx a name such as policy.onnx.")
+
+    # Imported late, so that --help and a bad flag do not wait for torch.
     from carla_rl.agents.policy.onnx_export import to_onnx
-    from carla_rl.files import write_bytes
     from carla_rl.runs.policies import load_policy
 
-    write_bytes(path, to_onnx(load_policy(flags.policy)))
+    policy = load_policy(flags.policy)
+    write_bytes(path, to_onnx(policy))
     print(f"Wrote {path}")
     return 0
 

@@ -1,4 +1,4 @@
-"""Frozen, checked settings, and their TOML form."""
+"""The base class of all configs: frozen, validated settings, and their TOML form."""
 
 from __future__ import annotations
 
@@ -30,6 +30,10 @@ Version 2 has the keys that replaced those in former_names.py. A file of either 
 
 S = TypeVar("S", bound="Settings")
 
+_LIMIT_WORDS = {"gt": "above", "ge": "at least", "lt": "below", "le": "at most"}
+_STRING_OR_NO_BREAK_SPACE = re.compile(r"""(?P<string>"(?:[^"\\\n]|\\.)*"|'[^'\n]*')|\u00a0""")
+_MAX_QUOTED_LINE = 100  # characters of a bad line that an error message shows
+
 
 def setting(default: Any, description: str, **limits: Any) -> Any:
     """Declares a setting with its help line and limits (`gt`, `ge`, `lt`, `le`, `min_length`)."""
@@ -37,7 +41,7 @@ def setting(default: Any, description: str, **limits: Any) -> Any:
 
 
 class Settings(pydantic.BaseModel):
-    """A group of settings that refuses unknown keys and values out of range."""
+    """A group of settings that rejects unknown keys and values out of range."""
 
     model_config = pydantic.ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, ser_json_inf_nan="constants")
 
@@ -45,11 +49,11 @@ class Settings(pydantic.BaseModel):
     """The version that `as_toml` writes: the oldest that has all of the group's keys."""
 
     KEY: ClassVar[str | None] = None
-    """Where the group stands in a run's config, if it is parsed or stored by itself and has former names."""
+    """The group's dotted key in a run's config, if it is parsed or stored by itself and has former names."""
 
     @classmethod
     def variants(cls) -> Sequence[type[Settings]]:
-        """The classes that may stand where this one is declared, for a group whose keys depend on a choice."""
+        """The classes that may be used where this one is declared, for a group whose keys depend on a choice."""
         return [cls]
 
     @classmethod
@@ -66,22 +70,24 @@ class Settings(pydantic.BaseModel):
 
     @classmethod
     def with_former_names(cls, values: Mapping[str, Any]) -> dict[str, Any]:
+        """The values under the keys of 0.1.0."""
         if cls.KEY is None:
             return dict(values)
         return former_names.with_former_names(values, cls.KEY)
 
     @pydantic.field_validator("*", mode="before")
     @classmethod
-    def _read_as_people_write(cls, value: Any, info: pydantic.ValidationInfo) -> Any:
-        kinds = _kinds(cls.model_fields[str(info.field_name)])
-        if isinstance(value, bool) and bool not in kinds:
+    def _coerce(cls, value: Any, info: pydantic.ValidationInfo) -> Any:
+        """Accepts values as people type them: `1e6` for an integer, a choice in any case, `a,b` for a list."""
+        types = _annotated_types(cls.model_fields[str(info.field_name)])
+        if isinstance(value, bool) and bool not in types:
             raise ValueError(f"cannot be {str(value).lower()}")
-        if isinstance(value, str) and int in kinds and tuple not in kinds:
+        if isinstance(value, str) and int in types and tuple not in types:
             with contextlib.suppress(ValueError):
                 return int(value) if value.strip().isdigit() else float(value)  # 1e6 is a whole number too
-        if isinstance(value, str) and typing.Literal in kinds:
+        if isinstance(value, str) and typing.Literal in types:
             value = value.lower()
-        if isinstance(value, (str, int)) and tuple in kinds:
+        if isinstance(value, (str, int)) and tuple in types:
             return [part.strip() for part in str(value).split(",") if part.strip()]
         return value
 
@@ -96,42 +102,47 @@ class Settings(pydantic.BaseModel):
         try:
             return cls.model_validate(values, context=partial)
         except pydantic.ValidationError as error:
-            # An entry that fails also makes its list count as too short.
-            found = [e for e in error.errors() if e["type"] != "too_short"] or error.errors()
-            problems = "\n".join(_explain(cls, problem) for problem in found)
-            raise CarlaRLError(f"{source}: {problems}" if source else problems) from None
+            message = _validation_message(cls, error)
+            raise CarlaRLError(f"{source}: {message}" if source else message) from None
 
     def as_dict(self) -> dict[str, Any]:
         """The settings as plain values that JSON and TOML can hold."""
         return self.model_dump(mode="json", exclude_none=True, serialize_as_any=True)
 
     def as_stored(self) -> dict[str, Any]:
-        """The same, under the names that policies, checkpoints and episodes hold."""
+        """Like `as_dict`, under the names that policies, checkpoints and episodes hold."""
         return self.with_former_names(self.as_dict())
 
     def as_toml(self) -> str:
         """The settings as a file, each under its help line."""
-        return "\n".join([f"format = {self.FILE_FORMAT}", *self._toml_lines("")]) + "\n"
+        lines = [f"format = {self.FILE_FORMAT}", *self._toml_lines("")]
+        return "\n".join(lines) + "\n"
 
-    def _toml_lines(self, table: str) -> Iterator[str]:
+    def _toml_lines(self, prefix: str) -> Iterator[str]:
+        """This group's own keys, then its subgroups as tables. `prefix` is its dotted key, with the final dot."""
         values = self.as_dict()
-        groups = []
+        subgroups = {}
         for name, field in type(self).model_fields.items():
-            if isinstance(group := getattr(self, name), Settings):
-                groups += ["", f"[{table}{name}]", *group._toml_lines(f"{table}{name}.")]
+            value = getattr(self, name)
+            if isinstance(value, Settings):
+                subgroups[name] = value
                 continue
             if field.description is None:  # a group that is not set
                 continue
-            yield f"# {field.description}" + (f" ({limits(field)})" if limits(field) else "")
+            allowed = limits(field)
+            yield f"# {field.description} ({allowed})" if allowed else f"# {field.description}"
             yield f"{name} = {_toml_value(values[name])}" if name in values else f"# {name} is not set"
-        yield from groups
+        for name, subgroup in subgroups.items():
+            yield ""
+            yield f"[{prefix}{name}]"
+            yield from subgroup._toml_lines(f"{prefix}{name}.")
 
     @classmethod
     def describe(cls, prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
         """Every setting by its dotted key."""
         for name, field in cls.all_fields().items():
             group = _group(field)
-            if group is not None and tuple not in _kinds(field):
+            if group is not None and tuple not in _annotated_types(field):
                 yield from group.describe(f"{prefix}{name}.")
             else:
                 yield prefix + name, field
@@ -140,19 +151,26 @@ class Settings(pydantic.BaseModel):
 def read_toml(path: Path, kind: str) -> dict[str, Any]:
     """Reads a task or config file and checks its format version."""
     text = read_text(path, kind)
-    # Text pasted from a web page has no-break spaces. Inside quotes they may belong to a path.
-    text = re.sub(r"""("(?:[^"\\\n]|\\.)*"|'[^'\n]*')|\u00a0""", lambda found: found[1] or " ", text)
+    # Text pasted from a web page has no-break spaces. Inside quotes they may belong to a path, and are kept.
+    text = _STRING_OR_NO_BREAK_SPACE.sub(lambda match: match["string"] or " ", text)
     try:
         values = tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
-        number = re.search(r"line (\d+)", str(error))
-        line = f"\n    {text.split(chr(10))[int(number[1]) - 1].strip()[:100]}" if number else ""
         raise CarlaRLError(
-            f"the {kind} {path} is not valid TOML: {error}{line}\n"
+            f"the {kind} {path} is not valid TOML: {error}{_quote_bad_line(text, error)}\n"
             'Write `key = value`, with text in straight quotes ("Grid") and numbers like 0.5 or 100_000.'
         ) from None
     check_format(values.pop("format", 1), FORMAT, f"the {kind} {path}")
     return values
+
+
+def _quote_bad_line(text: str, error: tomllib.TOMLDecodeError) -> str:
+    """The line that the error names, indented on a new line; or nothing if it names none."""
+    match = re.search(r"line (\d+)", str(error))
+    if match is None:
+        return ""
+    line = text.split("\n")[int(match[1]) - 1]
+    return f"\n    {line.strip()[:_MAX_QUOTED_LINE]}"
 
 
 def parse_assignment(text: str) -> dict[str, Any]:
@@ -170,7 +188,7 @@ def parse_assignment(text: str) -> dict[str, Any]:
 
 
 def merge(*layers: Mapping[str, Any]) -> dict[str, Any]:
-    """Lays nested dictionaries over one another; later ones win."""
+    """Merges nested dictionaries; later ones win."""
     merged: dict[str, Any] = {}
     for layer in layers:
         for key, value in layer.items():
@@ -184,65 +202,94 @@ def _toml_key(key: str) -> str:
 
 
 def _toml_value(value: Any) -> str:
+    """A value in inline form, so that it stays under its help line. tomli_w would move tables to the end."""
     if isinstance(value, dict):
-        return f"{{ {', '.join(f'{_toml_key(key)} = {_toml_value(item)}' for key, item in value.items())} }}"
-    if isinstance(value, list) and any(isinstance(item, dict) for item in value):
-        return "[\n" + "".join(f"    {_toml_value(item)},\n" for item in value) + "]"
+        pairs = ", ".join(f"{_toml_key(key)} = {_toml_value(item)}" for key, item in value.items())
+        return "{ " + pairs + " }"
     if isinstance(value, list):
-        return f"[{', '.join(map(_toml_value, value))}]"
+        items = [_toml_value(item) for item in value]
+        if any(isinstance(item, dict) for item in value):
+            return "[\n" + "".join(f"    {item},\n" for item in items) + "]"
+        return "[" + ", ".join(items) + "]"
     return tomli_w.dumps({"v": value}).removeprefix("v = ").rstrip("\n")
 
 
-def _kinds(field: FieldInfo) -> set[Any]:
+def _annotated_types(field: FieldInfo) -> set[Any]:
     """Every type named in a field's annotation, containers included."""
-    found = set()
+    types = set()
     pending = [field.annotation]
     while pending:
-        kind = pending.pop()
-        found.add(typing.get_origin(kind) or kind)
-        pending.extend(typing.get_args(kind))
-    return found
+        annotation = pending.pop()
+        origin = typing.get_origin(annotation)
+        types.add(annotation if origin is None else origin)
+        pending.extend(typing.get_args(annotation))
+    return types
 
 
 def _group(field: FieldInfo) -> type[Settings] | None:
-    return next((kind for kind in _kinds(field) if isinstance(kind, type) and issubclass(kind, Settings)), None)
+    """The group of settings that a field holds, if it holds one."""
+    for candidate in _annotated_types(field):
+        if isinstance(candidate, type) and issubclass(candidate, Settings):
+            return candidate
+    return None
 
 
-def _explain(root: type[Settings], problem: Any) -> str:
-    names = [part for part in problem["loc"] if isinstance(part, str)]
-    key = ".".join(names)
-    got = problem["input"]
+def _find_field(root: type[Settings], names: Sequence[str]) -> tuple[type[Settings], FieldInfo | None]:
+    """Follows the parts of a dotted key. Returns the innermost group, and the field if that group has it."""
     group = root
     field = None
     for name in names:
         if field is not None:
             group = _group(field) or group
         field = group.all_fields().get(name)
+    return group, field
 
-    if problem["type"] == "extra_forbidden":
-        elsewhere = [known for known, _ in root.describe() if known.rpartition(".")[2] == names[-1]]
-        if elsewhere:
-            return f"unknown setting '{key}'. Did you mean '{elsewhere[0]}'?"
-        return unknown("setting", key, (".".join([*names[:-1], name]) for name in group.all_fields()))
-    if problem["type"] == "missing":
+
+def _validation_message(root: type[Settings], error: pydantic.ValidationError) -> str:
+    """One line for each bad key."""
+    # An entry that fails also makes its list count as too short.
+    problems = [problem for problem in error.errors() if problem["type"] != "too_short"]
+    if not problems:
+        problems = error.errors()
+    return "\n".join(_explain(root, problem) for problem in problems)
+
+
+def _explain(root: type[Settings], problem: Any) -> str:
+    """Rewords one of pydantic's errors, so that it names the dotted key and the fix."""
+    names = [part for part in problem["loc"] if isinstance(part, str)]
+    key = ".".join(names)
+    value = problem["input"]
+    error_type = problem["type"]
+    group, field = _find_field(root, names)
+
+    if error_type == "extra_forbidden":
+        *parents, leaf = names
+        for known_key, _ in root.describe():
+            if known_key.split(".")[-1] == leaf:  # the right name in the wrong group
+                return f"unknown setting '{key}'. Did you mean '{known_key}'?"
+        siblings = [".".join([*parents, name]) for name in group.all_fields()]
+        return unknown("setting", key, siblings)
+    if error_type == "missing":
         return f"the setting '{key}' is missing. Add it."
-    if problem["type"] == "literal_error":
-        return unknown(key, str(got), re.findall(r"'([^']*)'", problem["ctx"]["expected"]))
-    if problem["type"] == "value_error":
-        return f"{key}: {problem['ctx']['error']}" if key else str(problem["ctx"]["error"])
-    if problem["type"] == "model_type":
-        return f"{key} is a group of settings, not a value; got {got!r}. Set its keys, as in {key}.KEY=VALUE."
-    if field is not None and problem["type"].startswith(("greater_than", "less_than")) and limits(field):
-        return f"{key} must be {limits(field)}; got {got!r}."
-    return f"{key} {problem['msg'].removeprefix('Input ').replace('tuple', 'list')}; got {got!r}."
+    if error_type == "literal_error":
+        choices = re.findall(r"'([^']*)'", problem["ctx"]["expected"])
+        return unknown(key, str(value), choices)
+    if error_type == "value_error":
+        reason = str(problem["ctx"]["error"])
+        return f"{key}: {reason}" if key else reason
+    if error_type == "model_type":
+        return f"{key} is a group of settings, not a value; got {value!r}. Set its keys, as in {key}.KEY=VALUE."
+    if field is not None and error_type.startswith(("greater_than", "less_than")) and limits(field):
+        return f"{key} must be {limits(field)}; got {value!r}."
+    reason = problem["msg"].removeprefix("Input ").replace("tuple", "list")
+    return f"{key} {reason}; got {value!r}."
 
 
 def limits(field: FieldInfo) -> str:
     """A field's range in words, or nothing if it has none."""
-    words = {"gt": "above", "ge": "at least", "lt": "below", "le": "at most"}
-    return " and ".join(
-        f"{word} {getattr(rule, name):,}"
-        for name, word in words.items()
-        for rule in field.metadata
-        if hasattr(rule, name)
-    )
+    phrases = []
+    for name, word in _LIMIT_WORDS.items():
+        for constraint in field.metadata:
+            if hasattr(constraint, name):
+                phrases.append(f"{word} {getattr(constraint, name):,}")
+    return " and ".join(phrases)
