@@ -1,1 +1,1 @@
-"""Internal. Networks, algorithms and replay. Nothing here knows about driving."""
+"""The RL side: algorithms, networks, replay buffers and policies. Nothing here knows about driving."""

@@ -1,4 +1,4 @@
-"""The learners of a run, which take the same steps on different shares of each batch."""
+"""Data-parallel training: each learner takes the same optimizer steps, on its own share of each batch."""
 
 from __future__ import annotations
 
@@ -20,35 +20,40 @@ def set_device(device: torch.device) -> None:
 
 @dataclasses.dataclass(frozen=True)
 class DistributedContext:
+    """This learner's rank among `size` learners, and their collective operations."""
+
     rank: int = 0
     size: int = 1
 
     @staticmethod
     def join(rank: int, size: int, rendezvous_file: str, device: torch.device) -> DistributedContext:
-        """Waits for the others. Tensors on GPUs travel by NCCL and those on the CPU by Gloo, all over loopback."""
+        """Waits for the other learners. GPU tensors use NCCL and CPU tensors use Gloo, all over loopback."""
         set_device(device)
         if size > 1:
+            loopback = "lo" if sys.platform == "linux" else "lo0"
             for library in ("GLOO", "NCCL"):
-                os.environ.setdefault(f"{library}_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
+                os.environ.setdefault(f"{library}_SOCKET_IFNAME", loopback)
             dist.init_process_group(
                 "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo",
                 store=dist.FileStore(rendezvous_file, size),
                 rank=rank,
                 world_size=size,
-                timeout=datetime.timedelta(days=1),  # it is the supervisor that notices a silent learner
+                timeout=datetime.timedelta(days=1),  # the supervisor detects a learner that hangs
             )
         return DistributedContext(rank, size)
 
     def average(self, tensors: Sequence[torch.Tensor]) -> None:
-        """Replaces each by its mean over the learners, in one exchange."""
-        if self.size > 1:
-            flat = torch.cat([tensor.reshape(-1) for tensor in tensors])
-            dist.all_reduce(flat)
-            for tensor, mean in zip(tensors, (flat / self.size).split([t.numel() for t in tensors]), strict=True):
-                tensor.copy_(mean.view_as(tensor))
+        """Replaces each tensor, in place, by its mean over the learners, in one all-reduce."""
+        if self.size == 1:
+            return
+        flat = torch.cat([tensor.reshape(-1) for tensor in tensors])
+        dist.all_reduce(flat)
+        means = (flat / self.size).split([tensor.numel() for tensor in tensors])
+        for tensor, mean in zip(tensors, means, strict=True):
+            tensor.copy_(mean.view_as(tensor))
 
     def broadcast(self, number: float) -> float:
-        """The first learner's `number`. It travels on the CPU, so no GPU is waited for."""
+        """Rank 0's `number`. It is sent on the CPU, so no GPU is waited for."""
         if self.size == 1:
             return number
         message = torch.tensor([number], dtype=torch.float64)

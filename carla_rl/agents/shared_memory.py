@@ -1,7 +1,7 @@
 """Memory shared between processes, with one writer and no locks.
 
-It is kept in files with no name, handed to children as descriptors. The kernel frees them when the last process that
-has them ends, however it ends, and on Linux they do not count against /dev/shm, which containers keep tiny.
+It is kept in anonymous files, passed to children as descriptors. The kernel frees them when the last process that
+has them exits, however it exits, and on Linux they do not count against /dev/shm, which containers keep tiny.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ import numpy as np
 
 
 class MemFd:
-    """An empty file in memory. Pickles as its descriptor, which the child must inherit."""
+    """An anonymous file in memory, empty at first. Pickles as its descriptor, which the child must inherit."""
 
     def __init__(self) -> None:
         if hasattr(os, "memfd_create"):
@@ -31,9 +31,10 @@ class SharedMemory:
     """Zeroed bytes that take up memory only once written."""
 
     def __init__(self, size: int, file: MemFd | None = None) -> None:
-        self.file = file or MemFd()
         if file is None:
-            os.ftruncate(self.file.descriptor, size)
+            file = MemFd()
+            os.ftruncate(file.descriptor, size)
+        self.file = file
         self.bytes = np.frombuffer(mmap.mmap(self.file.descriptor, size), np.uint8)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -41,20 +42,24 @@ class SharedMemory:
 
 
 class VersionedBuffer:
-    """The newest of a series of byte strings. A reader never sees part of one, even if the writer dies mid-way."""
+    """The newest of a series of byte strings. A reader never sees part of one, even if the writer dies mid-way.
+
+    It is a double buffer: version v is written to slot v % 2, and the version number is raised last.
+    """
 
     def __init__(self) -> None:
-        self._block = SharedMemory(24)
-        self._halves = (MemFd(), MemFd())  # version v lives in half v % 2
+        self._header_memory = SharedMemory(3 * np.dtype(np.int64).itemsize)
+        self._slots = (MemFd(), MemFd())
 
     @property
     def files(self) -> list[MemFd]:
-        return [self._block.file, *self._halves]
+        """The files that a child process must inherit."""
+        return [self._header_memory.file, *self._slots]
 
     @property
     def _header(self) -> np.ndarray:
-        """The version, then the length of each half."""
-        return self._block.bytes.view(np.int64)
+        """The version, then the length of each slot's data."""
+        return self._header_memory.bytes.view(np.int64)
 
     @property
     def version(self) -> int:
@@ -63,15 +68,19 @@ class VersionedBuffer:
 
     def publish(self, data: bytes) -> None:
         version = self.version + 1
+        slot = version % 2
         written = 0
         while written < len(data):
-            written += os.pwrite(self._halves[version % 2].descriptor, memoryview(data)[written:], written)
-        self._header[1 + version % 2] = len(data)
+            written += os.pwrite(self._slots[slot].descriptor, memoryview(data)[written:], written)
+        self._header[1 + slot] = len(data)
         self._header[0] = version
 
     def read(self) -> tuple[int, bytes]:
+        """The newest version and its data."""
         while True:
             version = self.version
-            data = os.pread(self._halves[version % 2].descriptor, int(self._header[1 + version % 2]), 0)
-            if self.version == version:
+            slot = version % 2
+            length = int(self._header[1 + slot])
+            data = os.pread(self._slots[slot].descriptor, length, 0)
+            if self.version == version:  # otherwise the writer may have begun to reuse the slot
                 return version, data

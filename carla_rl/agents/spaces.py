@@ -1,10 +1,9 @@
-"""The shape of an observation, and its compact form in replay."""
+"""Observation and action spaces, and the packed form in which the replay buffer stores observations."""
 
 from __future__ import annotations
 
 import dataclasses
 import functools
-import itertools
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -16,94 +15,132 @@ from carla_rl.errors import CarlaRLError
 from carla_rl.jit import kernel
 
 Packed = dict[str, np.ndarray]
-"""A batch of observations by field: float32 (n, size) for numbers, uint8 (n, bytes) for an image."""
+"""A batch of observations by field: float32 (n, size) for a vector, uint8 (n, bytes) for an image."""
 
-WHOLE = "observation"  # the name of the only field of an observation that is not a dictionary
+SOLE_FIELD = "observation"  # the name of the only field of an observation that is not a dictionary
 ACHIEVED = "achieved_goal"
 DESIRED = "desired_goal"
-SMALLEST_IMAGE = 8  # bytes with a shorter side are taken as plain numbers
+MIN_IMAGE_SIDE = 8  # a uint8 array with a shorter side is treated as a vector
+
+# For packing 1-bit channels eight pixels at a time.
+_LOW_BIT_OF_EACH_BYTE = 0x0101010101010101
+_GATHER_INTO_TOP_BYTE = 0x0102040810204080
 
 
 @dataclasses.dataclass(frozen=True)
 class Field:
+    """One array of an observation: an image or a vector. Policy files store these attributes by name."""
+
     name: str  # keys of nested dictionaries are joined by "/"
     shape: tuple[int, ...]  # as the environment gives it
     bits: tuple[int, ...] = ()
-    """Empty for numbers. For an image, each channel's depth: 1, 2, 4 or 8. Packed, channels follow one another, each
-    row by row, with the first pixel of a byte in its lowest bits."""
+    """Empty for a vector. For an image, each channel's bit depth: 1, 2, 4 or 8. Packed, channels follow one another,
+    each row by row, with the first pixel of a byte in its lowest bits."""
     channels_last: bool = False
 
     @staticmethod
     def of(name: str, space: spaces.Space[Any], bits: tuple[int, ...] | None) -> Field:
+        """The field for a Box. An image whose `bits` are given has its channels first."""
         if not isinstance(space, spaces.Box):
-            where = "" if name == WHOLE else f" (under '{name}')"
+            where = "" if name == SOLE_FIELD else f" (under '{name}')"
             raise CarlaRLError(
                 f"the observation space {type(space).__name__}{where} is not supported. Use a Box or a Dict of them; "
                 "gymnasium.wrappers.FlattenObservation turns most spaces into a Box."
             )
         shape = space.shape
-        if space.dtype != np.uint8 or len(shape) not in (2, 3) or sorted(shape)[-2] < SMALLEST_IMAGE:
+        if not _is_image(space):
             return Field(name, shape)
-        last = bits is None and len(shape) == 3 and (shape[2] < shape[0] or shape[0] == shape[1] != shape[2])
-        return Field(name, shape, bits or (8,) * (1 if len(shape) == 2 else shape[2 if last else 0]), last)
+        channels_last = bits is None and _looks_channels_last(shape)
+        if len(shape) == 2:
+            channels = 1
+        elif channels_last:
+            channels = shape[2]
+        else:
+            channels = shape[0]
+        if not bits:
+            bits = (8,) * channels
+        return Field(name, shape, bits, channels_last)
+
+    @property
+    def is_image(self) -> bool:
+        return bool(self.bits)
 
     @property
     def planes(self) -> tuple[int, ...]:
         """An image's channels, height and width."""
-        return (len(self.bits), *(self.shape[:2] if self.channels_last else self.shape[-2:]))
+        size = self.shape[:2] if self.channels_last else self.shape[-2:]
+        return (len(self.bits), *size)
 
     @functools.cached_property
     def offsets(self) -> np.ndarray:
-        """Where each channel of a packed image begins, and where the last one ends."""
-        return np.cumsum([0, *self.bits]) * math.prod(self.planes[1:]) // 8
+        """The byte at which each channel of a packed image begins, and where the last one ends."""
+        pixels = math.prod(self.planes[1:])
+        return np.cumsum([0, *self.bits]) * pixels // 8
 
     @property
     def packed_size(self) -> int:
-        return int(self.offsets[-1]) if self.bits else math.prod(self.shape)
+        """Bytes for an image, floats for a vector."""
+        return int(self.offsets[-1]) if self.is_image else math.prod(self.shape)
 
     @property
     def packed_dtype(self) -> np.dtype[Any]:
-        return np.dtype(np.uint8 if self.bits else np.float32)
+        return np.dtype(np.uint8 if self.is_image else np.float32)
 
     def pack(self, batch: Any) -> np.ndarray:
+        """(n, *shape) to (n, packed_size). A channel of fewer than 8 bits keeps the top bits of each pixel."""
         values = np.moveaxis(batch, 3, 1) if self.channels_last else batch
         values = np.ascontiguousarray(values, self.packed_dtype)
-        if set(self.bits) <= {8}:
+        if set(self.bits) <= {8}:  # a vector, or an image of whole bytes
             return values.reshape(len(values), self.packed_size)
         channels = values.reshape(len(values), len(self.bits), math.prod(self.planes[1:]))
-        return _pack(channels.view(np.uint64), np.array(self.bits), self.offsets)
+        return _pack_bits(channels.view(np.uint64), np.array(self.bits), self.offsets)
+
+    def stacked(self, count: int) -> Field:
+        """The field of `count` packed values that are concatenated."""
+        if not self.is_image:
+            return Field(self.name, (count * self.packed_size,))
+        channels, height, width = self.planes
+        return Field(self.name, (count * channels, height, width), self.bits * count)
 
 
 @dataclasses.dataclass(frozen=True)
 class SpaceSpec:
+    """An environment's observation and action spaces. Policy files store these attributes by name."""
+
     fields: tuple[Field, ...]
     action_shape: tuple[int, ...]
-    low: tuple[float, ...]  # what -1 stands for in each action
-    high: tuple[float, ...]  # and 1
+    low: tuple[float, ...]  # the environment's value for a policy's -1, in each action dimension
+    high: tuple[float, ...]  # and for its 1
     agents: int = 1
-    """How many adjacent worlds of a batch are agents of one world. With several, an observation's last numbers say
-    which it is: one of them is 1, or none for an agent that does not act."""
+    """How many adjacent rows of a batch are agents of one world. With several, an observation ends in the agent's
+    one-hot index, which is all zeros for an inactive agent."""
 
     @staticmethod
     def of(
-        observations: spaces.Space[Any], actions: spaces.Space[Any], bits: Mapping[str, tuple[int, ...]]
+        observation_space: spaces.Space[Any], action_space: spaces.Space[Any], bits: Mapping[str, tuple[int, ...]]
     ) -> SpaceSpec:
-        """`bits` gives the depths of images that use less than a byte."""
-        if not isinstance(actions, spaces.Box) or not np.issubdtype(actions.dtype, np.floating):
-            kind = f"Box of {actions.dtype}" if isinstance(actions, spaces.Box) else type(actions).__name__
-            raise CarlaRLError(f"the action space {kind} is not supported. These methods need a Box of floats.")
-        fields = tuple(Field.of(name, space, bits.get(name)) for name, space in _flatten(observations).items())
+        """`bits` gives the bit depths of images that use less than a byte, by field name."""
+        if not isinstance(action_space, spaces.Box):
+            raise _unsupported_action_space(type(action_space).__name__)
+        if not np.issubdtype(action_space.dtype, np.floating):
+            raise _unsupported_action_space(f"Box of {action_space.dtype}")
+        fields = tuple(Field.of(name, space, bits.get(name)) for name, space in _flatten(observation_space).items())
         if not fields:
             raise CarlaRLError("the observation space is an empty Dict, so there is nothing to learn from.")
         # Actions are 32-bit floats, so bounds that are not are rounded inwards.
-        low, high = (bound.astype(np.float32).ravel() for bound in (actions.low, actions.high))
-        low = np.where(low < actions.low.ravel(), np.nextafter(low, high), low)
-        high = np.where(high > actions.high.ravel(), np.nextafter(high, low), high)
-        return SpaceSpec(fields, actions.shape, tuple(low.tolist()), tuple(high.tolist()))
+        low = action_space.low.astype(np.float32).ravel()
+        high = action_space.high.astype(np.float32).ravel()
+        low = np.where(low < action_space.low.ravel(), np.nextafter(low, high), low)
+        high = np.where(high > action_space.high.ravel(), np.nextafter(high, low), high)
+        return SpaceSpec(fields, action_space.shape, tuple(low.tolist()), tuple(high.tolist()))
 
     @staticmethod
     def from_dict(stored: Mapping[str, Any]) -> SpaceSpec:
-        fields = [Field(f["name"], tuple(f["shape"]), tuple(f["bits"]), f["channels_last"]) for f in stored["fields"]]
+        """The inverse of `dataclasses.asdict`, after a round trip through JSON."""
+        fields = [
+            Field(field["name"], tuple(field["shape"]), tuple(field["bits"]), field["channels_last"])
+            for field in stored["fields"]
+        ]
         return SpaceSpec(
             tuple(fields),
             tuple(stored["action_shape"]),
@@ -113,75 +150,119 @@ class SpaceSpec:
         )
 
     def __str__(self) -> str:
-        return _describe({field.name: field.shape for field in self.fields})
+        return _describe_shapes({field.name: field.shape for field in self.fields})
 
     @property
     def actions(self) -> int:
+        """The number of action dimensions."""
         return len(self.low)
+
+    @functools.cached_property
+    def image_fields(self) -> tuple[Field, ...]:
+        return tuple(field for field in self.fields if field.is_image)
+
+    @functools.cached_property
+    def vector_fields(self) -> tuple[Field, ...]:
+        return tuple(field for field in self.fields if not field.is_image)
 
     @property
     def has_goals(self) -> bool:
-        numbers = {field.name: field.shape for field in self.fields if not field.bits}
-        return len(numbers.get(ACHIEVED, ())) == 1 and numbers[ACHIEVED] == numbers.get(DESIRED)
+        """Whether it has an achieved and a desired goal of one flat shape, as HER needs."""
+        shapes = {field.name: field.shape for field in self.vector_fields}
+        if ACHIEVED not in shapes:
+            return False
+        return len(shapes[ACHIEVED]) == 1 and shapes[ACHIEVED] == shapes.get(DESIRED)
 
     def inactive_mask(self, worlds: int, info: Mapping[str, Any]) -> np.ndarray:
         """Which rows of a vector environment have no agent. Until its world is reset, such a row stays truncated."""
-        return info["resting"].copy() if self.agents > 1 else np.zeros(worlds, bool)
+        if self.agents > 1:
+            return info["resting"].copy()
+        return np.zeros(worlds, bool)
 
-    def place_of(self, name: str) -> int:
-        """Where a field begins among the numbers."""
-        numbers = [field for field in self.fields if not field.bits]
-        return sum(field.packed_size for field in itertools.takewhile(lambda field: field.name != name, numbers))
+    def vector_offset(self, name: str) -> int:
+        """Where a field begins in the concatenation of the vector fields."""
+        offset = 0
+        for field in self.vector_fields:
+            if field.name == name:
+                break
+            offset += field.packed_size
+        return offset
 
     def to_env(self, actions: np.ndarray) -> np.ndarray:
-        """A batch of flat actions from -1 to 1, in the environment's own bounds and shape."""
+        """Rescales a batch of flat actions from -1 to 1 to the environment's own bounds and shape."""
         low = np.array(self.low)
         high = np.array(self.high)
-        scaled = np.minimum(np.maximum((high + low) / 2 + (high - low) / 2 * actions, low), high)
-        return scaled.astype(np.float32).reshape(-1, *self.action_shape)
+        scaled = (high + low) / 2 + (high - low) / 2 * actions
+        clipped = np.minimum(np.maximum(scaled, low), high)
+        return clipped.astype(np.float32).reshape(-1, *self.action_shape)
 
     def stacked(self, count: int) -> SpaceSpec:
-        """The layout of `count` packed observations that are joined field by field."""
-        fields = [
-            Field(f.name, (count * len(f.bits), *f.planes[1:]) if f.bits else (count * f.packed_size,), f.bits * count)
-            for f in self.fields
-        ]
-        return dataclasses.replace(self, fields=tuple(fields))
+        """The spec of `count` packed observations that are concatenated field by field."""
+        return dataclasses.replace(self, fields=tuple(field.stacked(count) for field in self.fields))
 
     def batch(self, observation: Any) -> tuple[dict[str, np.ndarray], bool]:
         """Checks one observation or a batch. Returns it as a batch by field, and whether it was a single one."""
         if isinstance(observation, tuple) and len(observation) == 2 and isinstance(observation[1], dict):
             raise CarlaRLError("got (observation, info), which is what `reset` returns. Pass the observation alone.")
         arrays = {name: np.asarray(value) for name, value in _flatten(observation).items()}
-        if arrays.keys() == {field.name for field in self.fields}:
-            first = self.fields[0]
-            single = arrays[first.name].shape == first.shape
-            lead = () if single else arrays[first.name].shape[:1]
-            if all(arrays[field.name].shape == lead + field.shape for field in self.fields):
-                return {name: array[None] if single else array for name, array in arrays.items()}, single
+        shapes = {name: array.shape for name, array in arrays.items()}
+        if shapes == {field.name: field.shape for field in self.fields}:
+            return {name: array[None] for name, array in arrays.items()}, True
+        batch_shape = shapes.get(self.fields[0].name, ())[:1]
+        if shapes == {field.name: batch_shape + field.shape for field in self.fields}:
+            return arrays, False
         raise CarlaRLError(
-            f"the policy takes {self}, but was given {_describe({name: a.shape for name, a in arrays.items()})}. "
+            f"the policy takes {self}, but was given {_describe_shapes(shapes)}. "
             "Make the environment with the settings that the policy was trained with, such as `obs` and `view`."
         )
 
     def pack(self, batch: Any) -> Packed:
-        given = _flatten(batch)
-        return {field.name: field.pack(given[field.name]) for field in self.fields}
+        """A batch of the environment's observations, in the form that the replay buffer stores."""
+        arrays = _flatten(batch)
+        return {field.name: field.pack(arrays[field.name]) for field in self.fields}
+
+
+def _is_image(space: spaces.Box) -> bool:
+    if space.dtype != np.uint8 or len(space.shape) not in (2, 3):
+        return False
+    shorter_side = sorted(space.shape)[-2]  # the smallest of three axes is taken for the channels
+    return shorter_side >= MIN_IMAGE_SIDE
+
+
+def _looks_channels_last(shape: tuple[int, ...]) -> bool:
+    """Whether the last of three axes is shorter than the first, or the first two form a square without it."""
+    if len(shape) != 3:
+        return False
+    first, middle, last = shape
+    return last < first or first == middle != last
+
+
+def _unsupported_action_space(description: str) -> CarlaRLError:
+    return CarlaRLError(f"the action space {description} is not supported. These algorithms need a Box of floats.")
 
 
 def _flatten(tree: Any, prefix: str = "") -> dict[str, Any]:
+    """The leaves of nested mappings, by field name."""
     if not isinstance(tree, Mapping):
-        return {prefix[:-1] or WHOLE: tree}
-    return {name: leaf for key in tree for name, leaf in _flatten(tree[key], f"{prefix}{key}/").items()}
+        name = prefix.removesuffix("/")
+        return {name or SOLE_FIELD: tree}
+    leaves = {}
+    for key in tree:
+        leaves.update(_flatten(tree[key], f"{prefix}{key}/"))
+    return leaves
 
 
-def _describe(shapes: Mapping[str, tuple[int, ...]]) -> str:
-    return " and ".join(f"{'an array' if name == WHOLE else name} of shape {shape}" for name, shape in shapes.items())
+def _describe_shapes(shapes: Mapping[str, tuple[int, ...]]) -> str:
+    phrases = []
+    for name, shape in shapes.items():
+        label = "an array" if name == SOLE_FIELD else name
+        phrases.append(f"{label} of shape {shape}")
+    return " and ".join(phrases)
 
 
 @kernel
-def _pack(words: np.ndarray, bits: np.ndarray, offsets: np.ndarray) -> np.ndarray:
-    """`words` is (images, channels, pixels / 8): eight pixels each, the first in the lowest byte."""
+def _pack_bits(words: np.ndarray, bits: np.ndarray, offsets: np.ndarray) -> np.ndarray:
+    """`words` is uint64 (images, channels, pixels / 8): eight pixels each, the first in the lowest byte."""
     packed = np.empty((len(words), offsets[-1]), np.uint8)
     for image in range(len(words)):
         for channel in range(len(bits)):
@@ -190,14 +271,16 @@ def _pack(words: np.ndarray, bits: np.ndarray, offsets: np.ndarray) -> np.ndarra
             depth = bits[channel]
             if depth == 1:  # one multiplication gathers the top bit of every byte
                 for i in range(len(source)):
-                    tops = (source[i] >> np.uint64(7)) & np.uint64(0x0101010101010101)
-                    target[i] = (tops * np.uint64(0x0102040810204080)) >> np.uint64(56)
+                    top_bits = (source[i] >> np.uint64(7)) & np.uint64(_LOW_BIT_OF_EACH_BYTE)
+                    target[i] = (top_bits * np.uint64(_GATHER_INTO_TOP_BYTE)) >> np.uint64(56)
                 continue
             mask = np.uint64((1 << depth) - 1)
             for i in range(len(source)):
                 gathered = np.uint64(0)
-                for pixel in range(8 if source[i] else 0):
-                    gathered |= ((source[i] >> np.uint64(8 * pixel + 8 - depth)) & mask) << np.uint64(pixel * depth)
+                if source[i]:
+                    for pixel in range(8):
+                        level = (source[i] >> np.uint64(8 * pixel + 8 - depth)) & mask
+                        gathered |= level << np.uint64(pixel * depth)
                 for byte in range(depth):
                     target[i * depth + byte] = (gathered >> np.uint64(8 * byte)) & np.uint64(255)
     return packed

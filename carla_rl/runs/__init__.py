@@ -1,1 +1,1 @@
-"""Internal. The run folder: its record, metrics, policies and checkpoints."""
+"""What a run stores on disk: its folder, metrics, policies, checkpoints and recorded episodes."""

@@ -17,15 +17,20 @@ from carla_rl.runs.replay_archive import DAMAGE, ReplayArchive
 
 FORMAT = 1
 _STATE = "state.json"
+_NAME_PATTERN = "checkpoint-" + "[0-9]" * 6 + ".zip"
 
 
 @dataclasses.dataclass(frozen=True)
 class Checkpoint:
-    state: dict[str, Any]
+    """The contents of one checkpoint file."""
+
+    state: dict[str, Any]  # stored as JSON
     parts: dict[str, bytes]  # safetensors files by name
 
 
 class Checkpoints:
+    """A run's checkpoints/ folder, which holds the newest `keep` checkpoints and their replay buffer."""
+
     def __init__(self, folder: Path, keep: int, warn: Callable[[str], None]) -> None:
         self._folder = folder
         self._keep = keep
@@ -34,12 +39,17 @@ class Checkpoints:
 
     def _paths(self) -> list[Path]:
         """Newest first."""
-        return sorted(self._folder.glob(f"checkpoint-{'[0-9]' * 6}.zip"), reverse=True)
+        return sorted(self._folder.glob(_NAME_PATTERN), reverse=True)
 
     def save(self, checkpoint: Checkpoint, replay: ReplayBuffer, with_rows: bool) -> None:
-        """Safe while actors write to `replay`. Nothing older is removed until the new checkpoint is whole."""
-        number = max((int(path.stem[-6:]) for path in self._paths()), default=0) + 1
-        state = {"format": FORMAT, **checkpoint.state, "replay": self._archive.save(replay, number, with_rows)}
+        """Safe while actors write to `replay`. Nothing older is removed until the new checkpoint is complete.
+
+        Without `with_rows`, the replay buffer's counters are saved but not its transitions.
+        """
+        numbers = [int(path.stem.removeprefix("checkpoint-")) for path in self._paths()]
+        number = max(numbers, default=0) + 1
+        replay_index = self._archive.save(replay, number, with_rows)
+        state = {"format": FORMAT, **checkpoint.state, "replay": replay_index}
         with atomic(self._folder / f"checkpoint-{number:06d}.zip") as partial, zipfile.ZipFile(partial, "w") as file:
             file.writestr(_STATE, json.dumps(state))
             for name, data in checkpoint.parts.items():
@@ -47,7 +57,7 @@ class Checkpoints:
         self._prune()
 
     def newest(self) -> Checkpoint | None:
-        """The newest one that is whole, or None if there never was one."""
+        """The newest one that is intact, or None if there never was one."""
         paths = self._paths()
         for path in paths:
             try:
@@ -62,7 +72,7 @@ class Checkpoints:
         return None
 
     def fill(self, replay: ReplayBuffer, checkpoint: Checkpoint) -> bool:
-        """Loads the checkpoint's transitions into an empty replay. Returns whether it is exactly as it was."""
+        """Loads the checkpoint's transitions into an empty buffer. Returns whether it is exactly as it was."""
         return self._archive.load(replay, checkpoint.state["replay"], self._warn)
 
     def _prune(self) -> None:
@@ -80,4 +90,5 @@ def _read(path: Path) -> Checkpoint:
     with zipfile.ZipFile(path) as file:
         state = json.loads(file.read(_STATE))
         check_format(state["format"], FORMAT, f"the checkpoint {path}")
-        return Checkpoint(state, {name: file.read(name) for name in file.namelist() if name != _STATE})
+        parts = {name: file.read(name) for name in file.namelist() if name != _STATE}
+    return Checkpoint(state, parts)

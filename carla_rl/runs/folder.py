@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import datetime
-import itertools
 import json
 import re
 import shutil
@@ -21,6 +20,8 @@ _LOCK = ".lock"
 
 
 class RunPaths:
+    """Where each file of a run is."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.record = path / "run.json"
@@ -42,22 +43,16 @@ class RunFolder(RunPaths):
 
     def __init__(self, path: Path) -> None:
         super().__init__(path)
-        held = lock(path / _LOCK)
-        if held is None:
+        lock_file = lock(path / _LOCK)
+        if lock_file is None:
             raise CarlaRLError(f"another trainer is using {path}. Wait for it to end, or choose another folder.")
-        self._lock = held
+        self._lock = lock_file
 
     @staticmethod
     def create(out: Path | None, task: str) -> RunFolder:
         """A new run in `out`, or else in runs/ under a name of its own."""
         if out is None:
-            stem = re.sub(r"[^\w.-]+", "-", f"{task}-{datetime.datetime.now():%Y%m%d-%H%M%S}")
-            for attempt in itertools.count(1):
-                out = Path("runs", stem if attempt == 1 else f"{stem}-{attempt}")
-                with contextlib.suppress(FileExistsError):
-                    out.mkdir(parents=True)
-                    break
-        assert out is not None
+            out = _make_unique_folder(task)
         check_unused(out)
         folder = RunFolder(out)
         check_unused(out)  # another trainer may have come and gone before we took the lock
@@ -65,10 +60,11 @@ class RunFolder(RunPaths):
 
     @staticmethod
     def reopen(path: Path) -> RunFolder:
+        """An existing run, to resume. Removes the temporary files that a crash left."""
         if not RunPaths(path).config.is_file():
             raise CarlaRLError(f"{path} is not a run: it has no config.toml. Give --resume the folder that train made.")
         folder = RunFolder(path)
-        folder.read_record()
+        folder.read_record()  # checks the format version
         for partial in path.rglob(".*.partial"):
             partial.unlink()
         return folder
@@ -91,9 +87,12 @@ class RunFolder(RunPaths):
             log.write(f"{datetime.datetime.now():%Y-%m-%d %H:%M:%S} {message}\n")
 
     def discard(self) -> None:
-        """Empties the folder of a run that never began, so that the mended command can use it."""
+        """Empties the folder of a run that never started, so that the corrected command can use it."""
         for entry in self.path.iterdir():
-            shutil.rmtree(entry) if entry.is_dir() else entry.unlink()
+            if entry.is_dir():
+                shutil.rmtree(entry)
+            else:
+                entry.unlink()
         with contextlib.suppress(OSError):
             self.path.rmdir()
 
@@ -101,7 +100,21 @@ class RunFolder(RunPaths):
         self._lock.close()
 
 
+def _make_unique_folder(task: str) -> Path:
+    """Creates runs/TASK-DATE-TIME, with a number appended if that exists."""
+    stem = re.sub(r"[^\w.-]+", "-", f"{task}-{datetime.datetime.now():%Y%m%d-%H%M%S}")
+    path = Path("runs", stem)
+    attempt = 1
+    while True:
+        with contextlib.suppress(FileExistsError):
+            path.mkdir(parents=True)
+            return path
+        attempt += 1
+        path = Path("runs", f"{stem}-{attempt}")
+
+
 def check_unused(out: Path) -> None:
+    """Raises unless a new run can be written to `out`."""
     if RunPaths(out).config.exists():
         raise CarlaRLError(f"{out} already holds a run. Continue it with --resume {out}, or choose another --out.")
     if out.exists() and (not out.is_dir() or any(entry.name != _LOCK for entry in out.iterdir())):

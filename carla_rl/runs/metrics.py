@@ -1,4 +1,4 @@
-"""The curves of a run: metrics.jsonl, evals.jsonl and TensorBoard."""
+"""The metrics of a run: metrics.jsonl, evals.jsonl and TensorBoard."""
 
 from __future__ import annotations
 
@@ -18,16 +18,18 @@ from carla_rl.runs.folder import RunPaths
 
 
 class MetricsWriter:
+    """Appends rows of metrics, each with a `step`, to the .jsonl files and to TensorBoard."""
+
     def __init__(self, paths: RunPaths, step: int) -> None:
-        """Begins at `step`. Points beyond it were made by work that a crash undid, and are dropped."""
+        """Starts at `step`. Later rows come from work that was lost in a crash, and are dropped."""
         self._paths = paths
         for path in (paths.metrics, paths.evals):
-            write_bytes(
-                path, "".join(f"{json.dumps(row)}\n" for row in read_rows(path) if row["step"] <= step).encode()
-            )
+            lines = [json.dumps(row) + "\n" for row in read_rows(path) if row["step"] <= step]
+            write_bytes(path, "".join(lines).encode())
         paths.tensorboard.mkdir(exist_ok=True)
         self._events = paths.tensorboard / f"events.out.tfevents.{int(time.time())}.{os.getpid()}"
         self._write_event(file_version="brain.Event:2")
+        # This makes TensorBoard discard the later points of earlier event files.
         self._write_event(step=step + 1, session_log=SessionLog(status=SessionLog.START))
 
     def add_training(self, row: Mapping[str, Any]) -> None:
@@ -49,9 +51,11 @@ class MetricsWriter:
 
 
 def read_rows(path: Path) -> list[dict[str, Any]]:
-    """The whole lines of a .jsonl file; a crash may have torn the last."""
+    """The complete rows of a .jsonl file; a crash may have truncated the last."""
+    if not path.exists():
+        return []
     rows = []
-    for line in path.read_bytes().splitlines() if path.exists() else []:
+    for line in path.read_bytes().splitlines():
         try:
             row = json.loads(line)
         except ValueError:

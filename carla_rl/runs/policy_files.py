@@ -1,4 +1,4 @@
-"""Finding a stored policy, and reading what it says of itself. Loads without torch."""
+"""Finding a stored policy, and reading its metadata. Does not import torch."""
 
 from __future__ import annotations
 
@@ -13,15 +13,19 @@ from carla_rl.runs.folder import RunPaths
 
 
 def shipped_policies() -> dict[str, Path]:
+    """The pretrained policies that come with the package, by name."""
     return {path.stem: path for path in sorted(shipped("models").glob("*.safetensors"))}
 
 
 def find_policy(source: str | os.PathLike[str]) -> Path:
     """A policy file, the best policy of a run folder (else its last), or failing those a shipped one of that name."""
     path = Path(source).expanduser()
-    ours = {name.lower(): file for name, file in shipped_policies().items()}
-    for file in (path, RunPaths(path).best, RunPaths(path).last, ours.get(os.fspath(source).lower(), path)):
+    run = RunPaths(path)
+    for file in (path, run.best, run.last):
         if file.is_file():
+            return file
+    for name, file in shipped_policies().items():
+        if name.lower() == os.fspath(source).lower():
             return file
     if path.is_dir():
         raise CarlaRLError(f"{path} holds no policy. Give a run folder that has policies/, or a .safetensors file.")
@@ -32,12 +36,16 @@ def find_policy(source: str | os.PathLike[str]) -> Path:
 
 
 def read_policy(source: str | os.PathLike[str]) -> tuple[Path, bytes]:
+    """The path that `find_policy` gives, and the file's bytes."""
     try:
-        return (path := find_policy(source)), path.read_bytes()
+        path = find_policy(source)
+        return path, path.read_bytes()
     except OSError as error:
         raise CarlaRLError(f"cannot read the policy {source}: {error.strerror}. Check the path.") from None
 
 
 def policy_notes(source: str | os.PathLike[str]) -> dict[str, Any]:
+    """A stored policy's metadata, such as its task and algorithm."""
     path, data = read_policy(source)
-    return serialization.decode("policy", data, str(path))[1]
+    _, metadata = serialization.decode("policy", data, str(path))
+    return metadata

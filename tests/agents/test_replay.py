@@ -26,8 +26,8 @@ from carla_rl.training.shared_state import SharedState
 links = st.lists(st.lists(st.booleans(), min_size=3, max_size=3), min_size=1, max_size=60)
 
 
-def filled(rows, capacity):
-    """Cell (row, world) observes 10 * row + world, and is paid that."""
+def filled_replay(rows, capacity):
+    """Cell (row, world) observes 10 * row + world, and has that reward."""
     replay = ReplayBuffer(FLAT, capacity, actors=1, worlds=3)
     for row, linked in enumerate([[False] * 3, *rows]):
         numbers = 10.0 * row + np.arange(3)
@@ -35,7 +35,7 @@ def filled(rows, capacity):
     return replay
 
 
-def held(replay):
+def sampled_rewards(replay):
     """Every transition that can be drawn."""
     if not replay.size:
         return set()
@@ -47,23 +47,23 @@ def held(replay):
 
 @given(links, st.integers(24, 120))
 def test_replay_holds_exactly_the_newest_linked_transitions(rows, capacity):
-    replay = filled(rows, capacity)
+    replay = filled_replay(rows, capacity)
     every = [10 * row + world for row, linked in enumerate(rows, 1) for world in range(3) if linked[world]]
     expected = {number for number in every if number // 10 > len(rows) - (replay.shards[0].rows - 2)}
-    assert held(replay) == expected
+    assert sampled_rewards(replay) == expected
     assert (replay.steps, replay.size) == (len(every), len(expected))
 
 
 @given(links, st.integers(24, 120), st.integers(1, 3), st.integers(1, 4))
 def test_replay_comes_back_from_disk_in_any_shape(tmp_path_factory, rows, capacity, actors, worlds):
-    replay = filled(rows, capacity)
+    replay = filled_replay(rows, capacity)
     archive = ReplayArchive(tmp_path_factory.mktemp("replay"))
     index = archive.save(replay, 1, with_rows=True)
     same = ReplayBuffer(FLAT, capacity, 1, 3)
     other = ReplayBuffer(FLAT, 1000, actors, worlds)
     assert archive.load(same, index, pytest.fail)
     archive.load(other, index, pytest.fail)
-    assert held(same) == held(replay) >= held(other)
+    assert sampled_rewards(same) == sampled_rewards(replay) >= sampled_rewards(other)
     assert other.size > replay.size - worlds
     assert same.steps == other.steps == replay.steps
 
@@ -81,21 +81,21 @@ def test_a_transition_takes_less_than_9_kb():
     assert sum(len(shard.block.bytes) for shard in replay.shards) / 10_000 < 9000
 
 
-def test_a_reader_never_sees_half_of_a_publication():
-    latest = VersionedBuffer()
+def test_a_reader_never_sees_half_of_a_version():
+    buffer = VersionedBuffer()
     versions = set()
 
     def publish():
         for version in range(1, 400):
-            latest.publish(bytes([version % 256]) * (1_000_000 + version))
+            buffer.publish(bytes([version % 256]) * (1_000_000 + version))
 
     writer = threading.Thread(target=publish)
     writer.start()
     while writer.is_alive() or not versions:
-        version, data = latest.read()
+        version, data = buffer.read()
         assert data == bytes([version % 256]) * (1_000_000 + version if version else 0)
         versions.add(version)
-    assert latest.read()[0] == 399
+    assert buffer.read()[0] == 399
 
 
 def counting_run(actors):
@@ -111,7 +111,7 @@ def counting_run(actors):
     )
 
 
-def everything_in(shard):
+def all_transitions(shard):
     _, rows = shard.read(shard.oldest, shard.head)
     linked = rows["linked"][1:]
     before, after = (
@@ -122,13 +122,13 @@ def everything_in(shard):
 
 def test_a_step_that_the_simulator_did_not_finish_is_dropped():
     shared = counting_run(actors=1)
-    for life in range(1, 12):
-        actor = counting.actor_on(counting.CountingEnv(life, 4, fails_after=life), shared, 0)
-        for _ in range(life):
+    for incarnation in range(1, 12):
+        actor = counting.actor_on(counting.CountingEnv(incarnation, 4, fails_after=incarnation), shared, 0)
+        for _ in range(incarnation):
             actor.step()
         with pytest.raises(SimulatorError):
             actor.step()
-    identities = counting.check(everything_in(shared.replay.shards[0]))
+    identities = counting.check(all_transitions(shared.replay.shards[0]))
     assert len(set(identities)) == len(identities) == shared.replay.steps > 150
 
 
@@ -137,7 +137,7 @@ def test_no_bad_transition_reaches_replay_under_random_kills():
     shared = counting_run(actors=2)
     rng = np.random.default_rng(0)
     torn_writes = 0
-    nurses = [
+    launchers = [
         subprocess.Popen(
             [sys.executable, counting.__file__],
             stdin=subprocess.PIPE,
@@ -148,40 +148,40 @@ def test_no_bad_transition_reaches_replay_under_random_kills():
     ]
     pids = [0, 0]
 
-    def start(index, life):
-        nurses[index].stdin.write(b"%d\n" % life)
-        nurses[index].stdin.flush()
-        pids[index] = int(nurses[index].stdout.readline())
+    def start(index, incarnation):
+        launchers[index].stdin.write(b"%d\n" % incarnation)
+        launchers[index].stdin.flush()
+        pids[index] = int(launchers[index].stdout.readline())
 
     def kill(index):
         os.kill(pids[index], signal.SIGKILL)
         pids[index] = 0
-        assert int(nurses[index].stdout.readline()) == signal.SIGKILL
+        assert int(launchers[index].stdout.readline()) == signal.SIGKILL
 
     try:
-        for index, nurse in enumerate(nurses):
-            pickle.dump((shared, index), nurse.stdin)
-            start(index, life=index)
+        for index, launcher in enumerate(launchers):
+            pickle.dump((shared, index), launcher.stdin)
+            start(index, incarnation=index)
         support.wait_for(lambda: all(shard.size for shard in shared.replay.shards))
-        for life in range(2, 152):
+        for incarnation in range(2, 152):
             index = rng.integers(2)
             shard = shared.replay.shards[index]
             until = shard.head + rng.integers(1, 60)
             while shard.head < until:
                 counting.check(shared.replay.sample(16, rng))  # while both actors write
             kill(index)
-            identities = counting.check(everything_in(shard))
+            identities = counting.check(all_transitions(shard))
             assert len(set(identities)) == len(identities) == shard.size
             unfinished, last = (shard.data["obs.observation"][row % shard.rows] for row in (shard.head, shard.head - 1))
             torn_writes += bool(
                 unfinished[0, counting.LIFE] == last[0, counting.LIFE]
                 and unfinished[0, counting.EPISODE] >= last[0, counting.EPISODE]
             )
-            start(index, life)
+            start(index, incarnation)
     finally:
-        for index, nurse in enumerate(nurses):
+        for index, launcher in enumerate(launchers):
             if pids[index]:
                 kill(index)
-            nurse.communicate()
+            launcher.communicate()
     assert torn_writes, "no kill fell in the middle of a write"
     assert min(shard.head for shard in shared.replay.shards) > 5 * shard.rows

@@ -14,22 +14,28 @@ from carla_rl.agents.networks.inputs import Inputs
 from carla_rl.agents.policy.spec import PolicySpec
 
 LOG_STD_RANGE = (-5.0, 1.0)
-NEAR_BOUND = 1 - 1e-6  # an action beyond this no longer tells what was squashed
+MAX_ACTION = 1 - 1e-6  # beyond this, tanh can no longer be inverted
 
 
-def _perceptron(inputs: int, outputs: int, sizes: NetworkConfig) -> nn.Sequential:
+def _mlp(input_dim: int, output_dim: int, config: NetworkConfig) -> nn.Sequential:
     layers: list[nn.Module] = []
-    for size in [inputs] + [sizes.width] * (sizes.depth - 1):
-        layers += [nn.Linear(size, sizes.width), nn.ReLU(inplace=True)]
-    return nn.Sequential(*layers, nn.Linear(sizes.width, outputs))
+    for _ in range(config.depth):
+        layers.append(nn.Linear(input_dim, config.width))
+        layers.append(nn.ReLU(inplace=True))
+        input_dim = config.width
+    layers.append(nn.Linear(config.width, output_dim))
+    return nn.Sequential(*layers)
 
 
 class DeterministicActor(nn.Module):
-    def __init__(self, features: int, actions: int, sizes: NetworkConfig) -> None:
+    """An MLP squashed by tanh into actions from -1 to 1."""
+
+    def __init__(self, features_dim: int, action_dim: int, config: NetworkConfig) -> None:
         super().__init__()
-        self.layers = _perceptron(features, actions, sizes)
+        self.layers = _mlp(features_dim, action_dim, config)
 
     def unsquashed(self, features: Tensor) -> Tensor:
+        """The action before tanh."""
         return self.layers(features)
 
     def forward(self, features: Tensor) -> Tensor:
@@ -37,15 +43,18 @@ class DeterministicActor(nn.Module):
 
 
 class SeparateActors(nn.Module):
-    """A deterministic actor for each agent. The last features say whose turn it is."""
+    """A deterministic actor for each agent. The last features are the one-hot index of the agent that acts."""
 
-    def __init__(self, agents: int, features: int, actions: int, sizes: NetworkConfig) -> None:
+    def __init__(self, num_agents: int, features_dim: int, action_dim: int, config: NetworkConfig) -> None:
         super().__init__()
-        self.each = nn.ModuleList(_perceptron(features, actions, sizes) for _ in range(agents))
+        # One MLP for each agent. `each` is a state_dict key of stored policies.
+        self.each = nn.ModuleList(_mlp(features_dim, action_dim, config) for _ in range(num_agents))
 
     def unsquashed(self, features: Tensor) -> Tensor:
-        acting = features[:, -len(self.each) :, None] > 0
-        return (torch.stack([layers(features) for layers in self.each], 1) * acting).sum(1)
+        """The action before tanh."""
+        agent_mask = features[:, -len(self.each) :, None] > 0
+        actions = torch.stack([mlp(features) for mlp in self.each], dim=1)  # (batch, agents, action_dim)
+        return (actions * agent_mask).sum(dim=1)
 
     def forward(self, features: Tensor) -> Tensor:
         return self.unsquashed(features).tanh()
@@ -54,47 +63,60 @@ class SeparateActors(nn.Module):
 class GaussianActor(nn.Module):
     """A Gaussian squashed by tanh into actions from -1 to 1."""
 
-    def __init__(self, features: int, actions: int, sizes: NetworkConfig) -> None:
+    def __init__(self, features_dim: int, action_dim: int, config: NetworkConfig) -> None:
         super().__init__()
-        self.layers = _perceptron(features, 2 * actions, sizes)
+        self.layers = _mlp(features_dim, 2 * action_dim, config)
 
     def forward(self, features: Tensor) -> Tensor:
         """The deterministic action."""
-        return self.layers(features).chunk(2, 1)[0].tanh()
+        mean, _ = self.layers(features).chunk(2, dim=1)
+        return mean.tanh()
 
     def sample(self, features: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
-        """The action for this standard normal noise, and its log density."""
-        mean, log_std = self._gaussian(features)
+        """The reparameterized action for this standard normal noise, (batch, action_dim), and its log probability."""
+        mean, log_std = self._mean_and_log_std(features)
         unsquashed = mean + noise * log_std.exp()
-        return unsquashed.tanh(), _log_prob(unsquashed, noise, log_std)
+        return unsquashed.tanh(), _squashed_log_prob(unsquashed, noise, log_std)
 
     def log_prob(self, features: Tensor, action: Tensor) -> Tensor:
-        (mean, log_std) = self._gaussian(features)
-        unsquashed = action.clamp(-NEAR_BOUND, NEAR_BOUND).atanh()
-        return _log_prob(unsquashed, (unsquashed - mean) / log_std.exp(), log_std)
+        """The log probability of given actions, (batch,)."""
+        mean, log_std = self._mean_and_log_std(features)
+        unsquashed = action.clamp(-MAX_ACTION, MAX_ACTION).atanh()
+        noise = (unsquashed - mean) / log_std.exp()
+        return _squashed_log_prob(unsquashed, noise, log_std)
 
-    def _gaussian(self, features: Tensor) -> tuple[Tensor, Tensor]:
-        (mean, raw) = self.layers(features).chunk(2, 1)
-        (low, high) = LOG_STD_RANGE
-        return mean, low + (high - low) * torch.sigmoid(raw + 1)  # a new actor's deviation is about 0.5
+    def _mean_and_log_std(self, features: Tensor) -> tuple[Tensor, Tensor]:
+        mean, raw_log_std = self.layers(features).chunk(2, dim=1)
+        low, high = LOG_STD_RANGE
+        # The offset of 1 gives a new actor a standard deviation of about 0.5.
+        log_std = low + (high - low) * torch.sigmoid(raw_log_std + 1)
+        return mean, log_std
 
 
-def _log_prob(unsquashed: Tensor, noise: Tensor, log_std: Tensor) -> Tensor:
-    log_slope = 2 * (math.log(2) - unsquashed - F.softplus(-2 * unsquashed))  # log(1 − tanh²), without cancellation
-    return (-0.5 * noise.square() - 0.5 * math.log(2 * math.pi) - log_std - log_slope).sum(1)
+def _squashed_log_prob(unsquashed: Tensor, noise: Tensor, log_std: Tensor) -> Tensor:
+    log_jacobian = 2 * (math.log(2) - unsquashed - F.softplus(-2 * unsquashed))  # log(1 − tanh²), without cancellation
+    gaussian_log_prob = -0.5 * noise.square() - 0.5 * math.log(2 * math.pi) - log_std
+    return (gaussian_log_prob - log_jacobian).sum(dim=1)
 
 
 class PolicyNetwork(nn.Module):
-    """What it takes to act: the part of an algorithm that actors receive and policy files hold."""
+    """The encoder and the actor: the part of an algorithm that actor processes receive and policy files hold."""
 
     def __init__(self, policy_spec: PolicySpec) -> None:
         super().__init__()
         self.encoder = Encoder(policy_spec)
-        shape = self.encoder.size, policy_spec.space_spec.actions, policy_spec.network
-        kind = DeterministicActor if policy_spec.deterministic else GaussianActor
-        self.actor: nn.Module = (
-            SeparateActors(policy_spec.space_spec.agents, *shape) if policy_spec.network.separate else kind(*shape)
-        )
+        self.actor = _make_actor(policy_spec, self.encoder.size)
 
     def forward(self, inputs: Inputs) -> Tensor:
+        """The deterministic action, (batch, action_dim), from -1 to 1."""
         return self.actor(self.encoder(inputs))
+
+
+def _make_actor(policy_spec: PolicySpec, features_dim: int) -> nn.Module:
+    action_dim = policy_spec.space_spec.actions
+    config = policy_spec.network
+    if config.separate:
+        return SeparateActors(policy_spec.space_spec.agents, features_dim, action_dim, config)
+    if policy_spec.deterministic:
+        return DeterministicActor(features_dim, action_dim, config)
+    return GaussianActor(features_dim, action_dim, config)

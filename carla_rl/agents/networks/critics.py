@@ -13,21 +13,25 @@ from carla_rl.agents.config import NetworkConfig
 
 
 class Critics(nn.Module):
-    """Independent perceptrons over features and an action, computed as one batched product."""
+    """An ensemble of `count` independent MLPs over features and an action, computed as one batched product."""
 
-    def __init__(self, count: int, inputs: int, outputs: int, sizes: NetworkConfig) -> None:
+    def __init__(self, count: int, input_dim: int, output_dim: int, config: NetworkConfig) -> None:
         super().__init__()
         self.weights = nn.ParameterList()
         self.biases = nn.ParameterList()
-        for fan_in, fan_out in itertools.pairwise([inputs, *[sizes.width] * sizes.depth, outputs]):
-            bound = 1 / math.sqrt(fan_in)
+        hidden_dims = [config.width] * config.depth
+        for fan_in, fan_out in itertools.pairwise([input_dim, *hidden_dims, output_dim]):
+            bound = 1 / math.sqrt(fan_in)  # as nn.Linear is initialized
             self.weights.append(torch.empty(count, fan_in, fan_out).uniform_(-bound, bound))
             self.biases.append(torch.empty(count, 1, fan_out).uniform_(-bound, bound))
 
     def forward(self, features: Tensor, action: Tensor) -> Tensor:
-        """(critics, batch, outputs)."""
-        *hidden, (last_weight, last_bias) = zip(self.weights, self.biases, strict=True)
-        x = torch.cat([features, action], 1).expand(len(last_weight), -1, -1)
-        for weight, bias in hidden:
-            x = F.relu(F.layer_norm(torch.baddbmm(bias, x, weight), weight.shape[2:]))
-        return torch.baddbmm(last_bias, x, last_weight)
+        """Every critic's output, (count, batch, output_dim)."""
+        layers = list(zip(self.weights, self.biases, strict=True))
+        output_weight, output_bias = layers[-1]
+        count = len(output_weight)
+        x = torch.cat([features, action], dim=1).expand(count, -1, -1)
+        for weight, bias in layers[:-1]:
+            x = torch.baddbmm(bias, x, weight)
+            x = F.relu(F.layer_norm(x, weight.shape[2:]))
+        return torch.baddbmm(output_bias, x, output_weight)

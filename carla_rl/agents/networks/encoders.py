@@ -13,112 +13,152 @@ from carla_rl.agents.config import NetworkConfig
 from carla_rl.agents.distributed import DistributedContext
 from carla_rl.agents.networks import sparse_conv
 from carla_rl.agents.networks.inputs import Image, Inputs, unpack_on_cpu
+from carla_rl.agents.networks.sparse_conv import PATCH_SIZE
 from carla_rl.agents.policy.spec import PolicySpec
 from carla_rl.agents.spaces import ACHIEVED, DESIRED
 
-GOAL_FEATURES = 12
-GOAL_ZOOM = 10.0
+POSE_DIM = 4  # x, y, cos, sin
+GOAL_FEATURES_DIM = 12
+GOAL_ZOOM = 10.0  # magnifies small offsets from the goal
+VARIANCE_EPSILON = 1e-8
+NORMALIZED_CLIP = 10  # standard deviations
 
 
 class ImageEncoder(nn.Module):
-    heeded: Tensor
+    """A small CNN, from (batch, channels, height, width) to (batch, config.features)."""
 
-    def __init__(self, shape: tuple[int, ...], sizes: NetworkConfig, history: int = 1) -> None:
+    channel_mask: Tensor  # 0 for the channels that the network ignores
+
+    def __init__(self, shape: tuple[int, ...], config: NetworkConfig, history: int = 1) -> None:
+        """`shape` has the channels of all `history` stacked frames."""
         super().__init__()
-        heeded = [float(channel not in sizes.masked_channels) for channel in range(shape[0] // history)] * history
-        self.register_buffer("heeded", torch.tensor(heeded)[:, None, None], persistent=False)
-        filters = sizes.filters
+        channels, height, width = shape
+        frame_mask = [float(channel not in config.masked_channels) for channel in range(channels // history)]
+        self.register_buffer("channel_mask", torch.tensor(frame_mask * history)[:, None, None], persistent=False)
+        filters = config.filters
         self.bf16 = False
-        self.patches = nn.Conv2d(shape[0], filters, 4, stride=4)
+        # The first convolution. `patches` is a state_dict key of stored policies.
+        self.patches = nn.Conv2d(channels, filters, PATCH_SIZE, stride=PATCH_SIZE)
         self.convolutions = nn.Sequential(
             nn.Conv2d(filters, 2 * filters, 3, stride=2, padding=1),
             nn.ReLU(inplace=True),
             nn.Conv2d(2 * filters, 2 * filters, 3, stride=2, padding=1),
             nn.ReLU(inplace=True),
         )
-        cells = math.prod(math.ceil(side // 4 / 4) for side in shape[1:])
+        # Each of those two convolutions halves the sides, rounding up.
+        output_height = math.ceil(height // PATCH_SIZE / 4)
+        output_width = math.ceil(width // PATCH_SIZE / 4)
         self.features = nn.Sequential(
-            nn.Linear(2 * filters * cells, sizes.features), nn.LayerNorm(sizes.features), nn.Tanh()
+            nn.Linear(2 * filters * output_height * output_width, config.features),
+            nn.LayerNorm(config.features),
+            nn.Tanh(),
         )
         for layer in self.modules():
             if isinstance(layer, nn.Conv2d):
                 nn.init.kaiming_normal_(layer.weight, nonlinearity="relu")
 
     def forward(self, image: Image) -> Tensor:
-        weight = self.patches.weight * self.heeded
+        weight = self.patches.weight * self.channel_mask
         bias = self.patches.bias
         assert bias is not None
-        with torch.autocast(weight.device.type, torch.bfloat16) if self.bf16 else contextlib.nullcontext():
-            if isinstance(image, Tensor):
-                maps = F.conv2d(image, weight, bias, stride=4).relu_()
-            elif sparse_conv.suits(image.field, len(bias)):
-                maps = sparse_conv.convolve(*image, weight, bias)
-            else:
-                maps = F.conv2d(unpack_on_cpu(*image), weight, bias, stride=4).relu_()
-            maps = self.convolutions(maps)
-        return self.features(maps.permute(0, 2, 3, 1).flatten(1).float())
+        precision = torch.autocast(weight.device.type, torch.bfloat16) if self.bf16 else contextlib.nullcontext()
+        with precision:
+            feature_maps = _first_convolution(image, weight, bias)
+            feature_maps = self.convolutions(feature_maps)
+        flat = feature_maps.permute(0, 2, 3, 1).flatten(1)
+        return self.features(flat.float())
+
+
+def _first_convolution(image: Image, weight: Tensor, bias: Tensor) -> Tensor:
+    """The convolution and its ReLU, without unpacking the image where that is possible."""
+    if isinstance(image, Tensor):
+        pixels = image
+    elif sparse_conv.supports(image.field, len(bias)):
+        return sparse_conv.convolve(image.field, image.data, weight, bias)
+    else:
+        pixels = unpack_on_cpu(image.field, image.data)
+    return F.conv2d(pixels, weight, bias, stride=PATCH_SIZE).relu_()
 
 
 class RunningNormalizer(nn.Module):
-    """Standardises numbers by the moments of all the batches learnt from."""
+    """Standardizes vectors by the mean and standard deviation of all training batches so far."""
 
-    moments: Tensor  # the mean, and the mean square
-    batches: Tensor
+    # Both names are state_dict keys of stored policies.
+    moments: Tensor  # (2, size): the mean, and the mean square
+    batches: Tensor  # how many were averaged
 
     def __init__(self, size: int) -> None:
         super().__init__()
         self.register_buffer("moments", torch.stack([torch.zeros(size), torch.ones(size)]).double())
         self.register_buffer("batches", torch.zeros((), dtype=torch.float64))
 
-    def observe(self, numbers: Tensor, distributed: DistributedContext) -> None:
-        moments = torch.stack([numbers.double().mean(0), numbers.double().square().mean(0)])
-        distributed.average([moments])
+    def update(self, vectors: Tensor, distributed: DistributedContext) -> None:
+        vectors = vectors.double()
+        batch_moments = torch.stack([vectors.mean(dim=0), vectors.square().mean(dim=0)])
+        distributed.average([batch_moments])
         self.batches += 1
-        self.moments += (moments - self.moments) / self.batches
+        self.moments += (batch_moments - self.moments) / self.batches
 
-    def forward(self, numbers: Tensor) -> Tensor:
+    def forward(self, vectors: Tensor) -> Tensor:
         mean, mean_square = self.moments.unbind()
-        return ((numbers - mean) / ((mean_square - mean.square()).clamp_min(0) + 1e-8).sqrt()).clamp(-10, 10).float()
+        variance = (mean_square - mean.square()).clamp_min(0)
+        normalized = (vectors - mean) / (variance + VARIANCE_EPSILON).sqrt()
+        return normalized.clamp(-NORMALIZED_CLIP, NORMALIZED_CLIP).float()
 
 
-def _relative(achieved: Tensor, desired: Tensor) -> Tensor:
-    """The way to the goal in the axes of each pose, and the turn to it; then the same with what is near magnified."""
+def _in_frame(vector: Tensor, heading: Tensor) -> list[Tensor]:
+    """The components of `vector` along and across `heading`, a cosine and sine. Both are (batch, 2)."""
+    x, y = vector.unbind(1)
+    cos, sin = heading.unbind(1)
+    return [x * cos + y * sin, y * cos - x * sin]
 
-    def seen(vector: Tensor, heading: Tensor) -> list[Tensor]:
-        (x, y) = vector.unbind(1)
-        (cos, sin) = heading.unbind(1)
-        return [x * cos + y * sin, y * cos - x * sin]
 
-    way = desired[:, :2] - achieved[:, :2]
-    now = achieved[:, 2:]
-    wanted = desired[:, 2:]
-    found = torch.stack([*seen(way, now), *seen(way, wanted), *seen(wanted, now)], 1)
-    return torch.cat([found, (GOAL_ZOOM * found).tanh()], 1)
+def _goal_features(achieved: Tensor, desired: Tensor) -> Tensor:
+    """The offset to the goal in the frame of each pose, and the rotation to it; then the same, magnified near zero."""
+    offset = desired[:, :2] - achieved[:, :2]
+    heading = achieved[:, 2:]
+    goal_heading = desired[:, 2:]
+    components = _in_frame(offset, heading)
+    components += _in_frame(offset, goal_heading)
+    components += _in_frame(goal_heading, heading)
+    relative = torch.stack(components, dim=1)
+    return torch.cat([relative, (GOAL_ZOOM * relative).tanh()], dim=1)
 
 
 class Encoder(nn.Module):
-    """Reduces each image to features, and appends the observation's plain numbers."""
+    """The feature extractor: each image's features, then any goal features, then the vector fields. `size` in all."""
 
     def __init__(self, policy_spec: PolicySpec) -> None:
         super().__init__()
-        fields = policy_spec.inputs.fields
-        sizes = policy_spec.network
+        input_spec = policy_spec.inputs
+        config = policy_spec.network
+        observation = policy_spec.observation
         self.images = nn.ModuleList(
-            ImageEncoder(field.planes, sizes, policy_spec.observation.history) for field in fields if field.bits
+            ImageEncoder(field.planes, config, observation.history) for field in input_spec.image_fields
         )
-        numbers = sum(field.packed_size for field in fields if not field.bits)
-        self.normaliser = RunningNormalizer(numbers) if policy_spec.observation.normalise else None
-        self._goals = [
-            policy_spec.inputs.place_of(name) for name in (ACHIEVED, DESIRED) if policy_spec.observation.goal_frame
-        ]
-        self.size = len(self.images) * sizes.features + GOAL_FEATURES * bool(self._goals) + numbers
+        vector_dim = sum(field.packed_size for field in input_spec.vector_fields)
+        # `normaliser`, in this spelling, is a state_dict key of stored policies.
+        self.normaliser = RunningNormalizer(vector_dim) if observation.normalise else None
+        self.size = len(self.images) * config.features + vector_dim
+        self._goal_offsets: tuple[int, int] | None = None
+        if observation.goal_frame:
+            self._goal_offsets = (input_spec.vector_offset(ACHIEVED), input_spec.vector_offset(DESIRED))
+            self.size += GOAL_FEATURES_DIM
 
     def observe(self, inputs: Inputs, distributed: DistributedContext) -> None:
+        """Updates the normalizer's statistics with a training batch."""
         if self.normaliser is not None:
-            self.normaliser.observe(inputs.numbers, distributed)
+            self.normaliser.update(inputs.numbers, distributed)
 
     def forward(self, inputs: Inputs) -> Tensor:
-        encoded = [encoder(image) for encoder, image in zip(self.images, inputs.images, strict=True)]
-        if self._goals:
-            encoded.append(_relative(*(inputs.numbers[:, first : first + 4] for first in self._goals)))
-        return torch.cat([*encoded, inputs.numbers if self.normaliser is None else self.normaliser(inputs.numbers)], 1)
+        parts = [encoder(image) for encoder, image in zip(self.images, inputs.images, strict=True)]
+        vectors = inputs.numbers
+        if self._goal_offsets is not None:
+            achieved_start, desired_start = self._goal_offsets
+            achieved = vectors[:, achieved_start : achieved_start + POSE_DIM]
+            desired = vectors[:, desired_start : desired_start + POSE_DIM]
+            parts.append(_goal_features(achieved, desired))
+        if self.normaliser is not None:
+            vectors = self.normaliser(vectors)
+        parts.append(vectors)
+        return torch.cat(parts, dim=1)

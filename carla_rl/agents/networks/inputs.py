@@ -14,60 +14,74 @@ CPU = torch.device("cpu")
 
 
 class PackedImage(NamedTuple):
+    """A batch of images as the replay buffer stores them."""
+
     field: Field
-    data: np.ndarray
+    data: np.ndarray  # uint8 (n, field.packed_size)
 
 
 Image = torch.Tensor | PackedImage
-"""Float (n, channels, height, width), from 0 to 1; or on a CPU, as it lies in replay."""
+"""Float (n, channels, height, width), from 0 to 1; or on a CPU, still packed."""
 
 
 class Inputs(NamedTuple):
+    """A batch of observations on a device."""
+
     images: tuple[Image, ...]
-    numbers: torch.Tensor  # (n, size): the fields that are not images, joined
+    numbers: torch.Tensor  # (n, size): the vector fields, concatenated
 
 
 def upload(array: np.ndarray, device: torch.device) -> torch.Tensor:
-    """A copy to a GPU goes through pinned memory, and is not waited for."""
+    """The array as a tensor on `device`. A copy to a GPU goes through pinned memory, and is not waited for."""
     tensor = torch.from_numpy(array)
-    return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
+    if device.type == "cuda":
+        tensor = tensor.pin_memory()
+    return tensor.to(device, non_blocking=True)
 
 
 def to_inputs(space_spec: SpaceSpec, packed: Packed, device: torch.device) -> Inputs:
-    images = tuple(
-        PackedImage(field, packed[field.name])
-        if device.type == "cpu"
-        else unpack_on_device(field, upload(packed[field.name], device))
-        for field in space_spec.fields
-        if field.bits
-    )
-    none = np.empty((len(packed[space_spec.fields[0].name]), 0), np.float32)
-    numbers = np.concatenate([none, *(packed[field.name] for field in space_spec.fields if not field.bits)], 1)
-    return Inputs(images, upload(numbers, device))
+    """Moves a packed batch to `device`. On a CPU, images stay packed for the sparse convolution."""
+    images: list[Image] = []
+    for field in space_spec.image_fields:
+        if device.type == "cpu":
+            images.append(PackedImage(field, packed[field.name]))
+        else:
+            images.append(unpack_on_device(field, upload(packed[field.name], device)))
+    batch_size = len(packed[space_spec.fields[0].name])
+    vectors = [np.empty((batch_size, 0), np.float32)]  # so that there is something to concatenate
+    vectors += [packed[field.name] for field in space_spec.vector_fields]
+    return Inputs(tuple(images), upload(np.concatenate(vectors, axis=1), device))
 
 
 def unpack_on_device(field: Field, packed: torch.Tensor) -> torch.Tensor:
-    """Unpacks where the bytes already are, so that only packed frames cross to a GPU."""
+    """Unpacks where the bytes already are, so that only packed frames are copied to a GPU."""
     channels = []
     offsets = field.offsets
+    _, height, width = field.planes
     for channel, depth in enumerate(field.bits):
+        max_level = (1 << depth) - 1
         shifts = torch.arange(0, 8, depth, dtype=torch.uint8, device=packed.device)
-        levels = (packed[:, offsets[channel] : offsets[channel + 1], None] >> shifts) & ((1 << depth) - 1)
-        channels.append(levels.reshape(-1, *field.planes[1:]) / ((1 << depth) - 1))
-    return torch.stack(channels, 3).permute(0, 3, 1, 2)
+        channel_bytes = packed[:, offsets[channel] : offsets[channel + 1], None]
+        levels = (channel_bytes >> shifts) & max_level
+        channels.append(levels.reshape(-1, height, width) / max_level)
+    return torch.stack(channels, dim=3).permute(0, 3, 1, 2)
 
 
 def unpack_on_cpu(field: Field, packed: np.ndarray) -> torch.Tensor:
+    """Float (n, channels, height, width), from 0 to 1, with the channels last in memory."""
+    channels, height, width = field.planes
     if set(field.bits) == {8}:
-        planes = torch.from_numpy(np.require(packed, requirements="W")).reshape(-1, *field.planes)
-        return planes.to(torch.float32, memory_format=torch.channels_last).div_(255)
-    pixels = torch.empty(len(packed), *field.planes[1:], len(field.bits))
-    _unpack(packed, np.array(field.bits), field.offsets, pixels.flatten(1, 2).numpy())
+        writable = np.require(packed, requirements="W")
+        images = torch.from_numpy(writable).reshape(-1, channels, height, width)
+        return images.to(torch.float32, memory_format=torch.channels_last).div_(255)
+    pixels = torch.empty(len(packed), height, width, channels)
+    _unpack_bits(packed, np.array(field.bits), field.offsets, pixels.flatten(1, 2).numpy())
     return pixels.permute(0, 3, 1, 2)
 
 
 @kernel
-def _unpack(packed: np.ndarray, bits: np.ndarray, offsets: np.ndarray, pixels: np.ndarray) -> None:
+def _unpack_bits(packed: np.ndarray, bits: np.ndarray, offsets: np.ndarray, pixels: np.ndarray) -> None:
+    """Fills `pixels`, float32 (images, height * width, channels)."""
     for image in range(len(packed)):
         target = pixels[image]
         flat = target.reshape(-1)
@@ -75,14 +89,14 @@ def _unpack(packed: np.ndarray, bits: np.ndarray, offsets: np.ndarray, pixels: n
             flat[i] = 0
         for channel in range(len(bits)):
             depth = bits[channel]
-            per_byte = 8 // depth
+            pixels_per_byte = 8 // depth
             mask = (1 << depth) - 1
-            step = np.float32(1 / mask)
-            source = packed[image, offsets[channel] : offsets[channel] + len(target) // per_byte]
+            scale = np.float32(1 / mask)
+            source = packed[image, offsets[channel] : offsets[channel] + len(target) // pixels_per_byte]
             for i in range(len(source)):
                 byte = np.int64(source[i])
-                pixel = i * per_byte
+                pixel = i * pixels_per_byte
                 while byte:
-                    target[pixel, channel] = (byte & mask) * step
-                    byte = byte >> depth
-                    pixel = pixel + 1
+                    target[pixel, channel] = (byte & mask) * scale
+                    byte >>= depth
+                    pixel += 1

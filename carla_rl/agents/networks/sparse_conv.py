@@ -1,8 +1,8 @@
 """The first convolution on a CPU, straight from bit-packed frames.
 
-Its 4 x 4 patches do not overlap, so each half-byte of a frame lies in one patch and adds one of 16 possible vectors to
-that patch's filters. Those are looked up, and the zeros that make up most of a view are skipped. The result is that
-of the convolution, at about a tenth of the cost.
+Its 4 x 4 patches do not overlap, so each nibble (half-byte) of a frame lies in one patch and adds one of 16 possible
+vectors to that patch's filters. Those are looked up in a table, and the zeros that make up most of a frame are skipped.
+The result is that of the convolution, at about a tenth of the cost.
 """
 
 from __future__ import annotations
@@ -21,159 +21,206 @@ from torch import Tensor
 from carla_rl.agents.spaces import Field
 from carla_rl.jit import inner, kernel
 
-LANES = 16  # filters that are added at once
+LANES = 16  # filters that are added at once, as one SIMD vector
+PATCH_SIZE = 4  # the convolution's kernel size and stride; the kernels below work for no other
+NIBBLE_VALUES = 16
 
 
-def suits(field: Field, filters: int) -> bool:
+def supports(field: Field, filters: int) -> bool:
+    """Whether `convolve` can take this image: at most 4 bits a pixel, in whole patches and whole 32-bit words."""
     _, height, width = field.planes
-    return filters % LANES == 0 and max(field.bits) <= 4 and height % 4 == 0 and width % 32 == 0
+    return filters % LANES == 0 and max(field.bits) <= 4 and height % PATCH_SIZE == 0 and width % 32 == 0
 
 
 def convolve(field: Field, packed: np.ndarray, weight: Tensor, bias: Tensor) -> Tensor:
     """The convolution and its ReLU: (n, filters, height / 4, width / 4), with the filters last in memory."""
-    return _Convolve.apply(field, np.ascontiguousarray(packed), weight, bias)
+    return _SparseConv.apply(field, np.ascontiguousarray(packed), weight, bias)
 
 
-class _Convolve(torch.autograd.Function):
+class _SparseConv(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, field: Field, packed: np.ndarray, weight: Tensor, bias: Tensor) -> Tensor:
-        context.given = (field, packed, weight.shape)
+        _, height, width = field.planes
+        filters = len(bias)
         bits = np.array(field.bits)
-        maps = torch.empty(len(packed), field.planes[1] // 4, field.planes[2] // 4, len(bias))
-        table = torch.zeros(sum(field.bits), 4, 16, len(bias)).numpy()
-        _relate(table, weight.detach().contiguous().numpy(), bits, False)
-        _spread(packed, bits, table, maps.numpy(), bias.detach().numpy(), _room(math.prod(maps.shape[1:])), None)
-        context.save_for_backward(maps := maps.permute(0, 3, 1, 2))
-        return maps
+        table = _zero_table(field, filters)
+        _weights_to_table(table, weight.detach().contiguous().numpy(), bits, backward=False)
+        output = torch.empty(len(packed), height // PATCH_SIZE, width // PATCH_SIZE, filters)
+        scratch = _aligned_scratch(math.prod(output.shape[1:]))
+        _forward(packed, bits, table, bias.detach().numpy(), output.numpy(), scratch)
+        output = output.permute(0, 3, 1, 2)
+        context.field = field
+        context.packed = packed
+        context.weight_shape = weight.shape
+        context.save_for_backward(output)
+        return output
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[None, None, Tensor, Tensor]:
-        (field, packed, shape) = context.given
-        given = (*context.saved_tensors, gradient)
-        maps, upstream = (each.detach().permute(0, 2, 3, 1).contiguous().numpy() for each in given)
-        bits = np.array(field.bits)
-        weight = torch.zeros(shape)
-        bias = torch.zeros(shape[0])
-        table = torch.zeros(sum(field.bits), 4, 16, len(bias)).numpy()
-        _spread(packed, bits, table, maps, bias.numpy(), _room(maps[0].size), upstream)
-        _relate(table, weight.numpy(), bits, True)
-        return None, None, weight, bias
+    def backward(context: Any, output_grad: Tensor) -> tuple[None, None, Tensor, Tensor]:
+        output = _channels_last_array(context.saved_tensors[0])
+        filters = context.weight_shape[0]
+        bits = np.array(context.field.bits)
+        weight_grad = torch.zeros(context.weight_shape)
+        bias_grad = torch.zeros(filters)
+        table_grad = _zero_table(context.field, filters)
+        scratch = _aligned_scratch(output[0].size)
+        _backward(
+            context.packed, bits, table_grad, bias_grad.numpy(), output, _channels_last_array(output_grad), scratch
+        )
+        _weights_to_table(table_grad, weight_grad.numpy(), bits, backward=True)
+        return None, None, weight_grad, bias_grad
 
 
-def _room(size: int) -> np.ndarray:
-    """For one image's sums, which then stay in the cache. Torch, unlike numpy, aligns it to the cache's lines."""
+def _channels_last_array(feature_maps: Tensor) -> np.ndarray:
+    return feature_maps.detach().permute(0, 2, 3, 1).contiguous().numpy()
+
+
+def _zero_table(field: Field, filters: int) -> np.ndarray:
+    """The lookup table, (slot, row of the patch, the nibble's value, filter).
+
+    A row of a patch has as many nibbles in a channel as the channel has bits a pixel. Each of them is one slot.
+    """
+    return torch.zeros(sum(field.bits), PATCH_SIZE, NIBBLE_VALUES, filters).numpy()
+
+
+def _aligned_scratch(size: int) -> np.ndarray:
+    """A buffer for one image's sums, which then stay in the cache. Torch, unlike numpy, aligns it to cache lines."""
     return torch.empty(size).numpy()
 
 
 @intrinsic
-def _add(typing: Any, target: Any, at: Any, source: Any, start: Any) -> Any:
-    """target[at : at + LANES] += source[start : start + LANES], as one vector. Numba leaves so short a loop scalar."""
+def _add_lanes(typing_context: Any, target: Any, target_start: Any, source: Any, source_start: Any) -> Any:
+    """Adds LANES floats of `source` to those of `target`, as one vector. Numba leaves so short a loop scalar."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        vector = ir.VectorType(ir.FloatType(), LANES)
-        arrays = (context.make_array(signature.args[i])(context, builder, arguments[i]) for i in (0, 2))
-        to, of = (
-            builder.bitcast(builder.gep(array.data, [index]), vector.as_pointer())
-            for array, index in zip(arrays, arguments[1::2], strict=True)
-        )
-        builder.store(builder.fadd(builder.load(to, align=4), builder.load(of, align=4)), to, align=4)
+        vector_type = ir.VectorType(ir.FloatType(), LANES)
+
+        def vector_pointer(position: int) -> Any:
+            """Points into the array at this position of the arguments, at the index that follows it."""
+            array = context.make_array(signature.args[position])(context, builder, arguments[position])
+            element = builder.gep(array.data, [arguments[position + 1]])
+            return builder.bitcast(element, vector_type.as_pointer())
+
+        target_pointer = vector_pointer(0)
+        source_pointer = vector_pointer(2)
+        total = builder.fadd(builder.load(target_pointer, align=4), builder.load(source_pointer, align=4))
+        builder.store(total, target_pointer, align=4)
 
     return types.void(target, types.intp, source, types.intp), generate
 
 
 @kernel
-def _relate(table: np.ndarray, weight: np.ndarray, bits: np.ndarray, backward: bool) -> None:
-    """Fills the table from the weights, or adds the table's gradient to theirs. Its axes are the channel and the
-    half-byte's place in a row of the patch, that row, the half-byte's value, and the filter."""
-    first = 0
+def _weights_to_table(table: np.ndarray, weight: np.ndarray, bits: np.ndarray, backward: bool) -> None:
+    """Fills the table from the weights. With `backward`, both are gradients, and the table's is added to theirs."""
+    first_slot = 0
     for channel, depth in enumerate(bits):
-        most = (1 << depth) - 1
-        for column in range(4):
-            place = first + column * depth // 4
+        max_level = (1 << depth) - 1
+        for column in range(PATCH_SIZE):
+            slot = first_slot + column * depth // 4
             shift = column * depth % 4
-            for row in range(4):
-                for value in range(16):
-                    level = np.float32(((value >> shift) & most) / most)
-                    for each in range(len(weight) if level else 0):
+            for row in range(PATCH_SIZE):
+                for value in range(NIBBLE_VALUES):
+                    level = np.float32(((value >> shift) & max_level) / max_level)
+                    if not level:
+                        continue
+                    for out_channel in range(len(weight)):
                         if backward:
-                            weight[each, channel, row, column] += level * table[place, row, value, each]
+                            weight[out_channel, channel, row, column] += level * table[slot, row, value, out_channel]
                         else:
-                            table[place, row, value, each] += level * weight[each, channel, row, column]
-        first += depth
+                            table[slot, row, value, out_channel] += level * weight[out_channel, channel, row, column]
+        first_slot += depth
 
 
 @kernel
-def _spread(
-    packed: np.ndarray,
-    bits: np.ndarray,
-    table: np.ndarray,
-    maps: np.ndarray,
-    bias: np.ndarray,
-    sums: np.ndarray,
-    upstream: np.ndarray | None,
+def _forward(
+    packed: np.ndarray, bits: np.ndarray, table: np.ndarray, bias: np.ndarray, output: np.ndarray, sums: np.ndarray
 ) -> None:
-    """Fills the maps from the table and the bias. Or, given the maps' gradient, adds it to the table and the bias."""
+    """Fills `output`, (images, rows, columns, filters), from the table and the bias. `sums` is scratch space."""
+    images, rows, columns, filters = output.shape
     size = len(sums)
     words = packed.view(np.uint32)
-    for image in range(len(maps)):
-        own = maps[image].reshape(-1)
-        if upstream is None:
-            for i in range(size):
-                sums[i] = 0
-        else:
-            gradient = upstream[image].reshape(-1)
-            for i in range(size):
-                sums[i] = gradient[i] if own[i] > 0 else 0
-        for lane in range(0, len(bias), LANES):
-            for at in range(lane, size, len(bias)):
-                if upstream is None:
-                    _add(sums, at, bias, lane)
-                else:
-                    _add(bias, lane, sums, at)
-            _walk(words[image], bits, table, sums, maps.shape[1], maps.shape[2], lane, upstream is None)
-        if upstream is None:
-            for i in range(size):
-                own[i] = max(sums[i], np.float32(0))
+    for image in range(images):
+        for i in range(size):
+            sums[i] = 0
+        for first_filter in range(0, filters, LANES):
+            for start in range(first_filter, size, filters):
+                _add_lanes(sums, start, bias, first_filter)
+            _accumulate_frame(words[image], bits, table, sums, rows, columns, first_filter, True)
+        activations = output[image].reshape(-1)
+        for i in range(size):
+            activations[i] = max(sums[i], np.float32(0))
+
+
+@kernel
+def _backward(
+    packed: np.ndarray,
+    bits: np.ndarray,
+    table_grad: np.ndarray,
+    bias_grad: np.ndarray,
+    output: np.ndarray,
+    output_grad: np.ndarray,
+    sums_grad: np.ndarray,
+) -> None:
+    """Adds the output's gradient, through the ReLU, to the table's and the bias's. `sums_grad` is scratch space."""
+    images, rows, columns, filters = output.shape
+    size = len(sums_grad)
+    words = packed.view(np.uint32)
+    for image in range(images):
+        activations = output[image].reshape(-1)
+        activations_grad = output_grad[image].reshape(-1)
+        for i in range(size):
+            sums_grad[i] = activations_grad[i] if activations[i] > 0 else 0
+        for first_filter in range(0, filters, LANES):
+            for start in range(first_filter, size, filters):
+                _add_lanes(bias_grad, first_filter, sums_grad, start)
+            _accumulate_frame(words[image], bits, table_grad, sums_grad, rows, columns, first_filter, False)
 
 
 @inner
-def _walk(
+def _accumulate_frame(
     words: np.ndarray,
     bits: np.ndarray,
     table: np.ndarray,
     sums: np.ndarray,
     rows: int,
     columns: int,
-    lane: int,
+    first_filter: int,
     forward: bool,
 ) -> None:
-    """Goes through one frame, four rows of pixels at a time."""
+    """Adds the table entry of each nonzero nibble of a frame to its patch's sums; or if not `forward`, the reverse.
+
+    It covers LANES filters, and one row of patches (four rows of pixels) at a time.
+    """
     filters = table.shape[3]
-    first = 0
-    start = 0
+    first_slot = 0
+    first_word = 0
     for depth in bits:
-        across, shift = columns * depth // 8, depth // 2  # words in a row of pixels; log2 of the depth
+        words_per_row = columns * depth // 8
+        log2_depth = depth // 2  # true of 1, 2 and 4
         for row in range(rows):
-            for word in range(across):
-                i = np.uint64(start + word)
-                four = (
+            for word in range(words_per_row):
+                i = np.uint64(first_word + word)  # an unsigned index needs no check for wraparound
+                patch_rows = (
                     words[i],
-                    words[i + np.uint64(across)],
-                    words[i + np.uint64(2 * across)],
-                    words[i + np.uint64(3 * across)],
+                    words[i + np.uint64(words_per_row)],
+                    words[i + np.uint64(2 * words_per_row)],
+                    words[i + np.uint64(3 * words_per_row)],
                 )
-                left = np.int64(four[0] | four[1] | four[2] | four[3])
-                while left:
-                    bit = trailing_zeros(left) & ~3
-                    half = 8 * word + (bit >> 2)
-                    left = left & ~(15 << bit)
-                    at = (row * columns + (half >> shift)) * filters + lane
-                    place = first + (half & (depth - 1))
-                    for line in range(4):
-                        entry = ((place * 4 + line) * 16 + ((np.int64(four[line]) >> bit) & 15)) * filters + lane
+                remaining = np.int64(patch_rows[0] | patch_rows[1] | patch_rows[2] | patch_rows[3])
+                while remaining:
+                    bit = trailing_zeros(remaining) & ~3  # where the first nonzero nibble begins
+                    remaining = remaining & ~(15 << bit)
+                    nibble = 8 * word + (bit >> 2)
+                    column = nibble >> log2_depth
+                    slot = first_slot + (nibble & (depth - 1))
+                    sums_start = (row * columns + column) * filters + first_filter
+                    for patch_row in range(PATCH_SIZE):
+                        value = (np.int64(patch_rows[patch_row]) >> bit) & 15
+                        entry = (slot * PATCH_SIZE + patch_row) * NIBBLE_VALUES + value
+                        table_start = entry * filters + first_filter
                         if forward:
-                            _add(sums, at, table, entry)
+                            _add_lanes(sums, sums_start, table, table_start)
                         else:
-                            _add(table, entry, sums, at)
-            start += 4 * across
-        first += depth
+                            _add_lanes(table, table_start, sums, sums_start)
+            first_word += PATCH_SIZE * words_per_row
+        first_slot += depth

@@ -20,10 +20,12 @@ from carla_rl.errors import CarlaRLError, RunError
 
 FORMAT = 1
 OUTPUT = "action"
-TOLERANCE = 1e-4
+TOLERANCE = 1e-4  # of the largest action bound, or absolute if that is below 1
+TRACE_BATCH_SIZE = 3
+CHECK_BATCH_SIZE = 16
 
 
-class _Whole(nn.Module):
+class _ExportedPolicy(nn.Module):
     """All that a Policy does. With a history, each input has an axis for it after the batch's, newest first."""
 
     low: Tensor
@@ -37,75 +39,104 @@ class _Whole(nn.Module):
         self.register_buffer("low", torch.tensor(self._space_spec.low))
         self.register_buffer("high", torch.tensor(self._space_spec.high))
 
-    def _image(self, field: Field, raw: Tensor) -> Tensor:
+    def _preprocess_image(self, field: Field, raw: Tensor) -> Tensor:
+        """The environment's uint8 images as float (batch, history * channels, height, width), from 0 to 1."""
+        channels, height, width = field.planes
         pixels = raw.float().reshape(-1, *field.shape)
-        pixels = (pixels.movedim(3, 1) if field.channels_last else pixels).reshape(-1, *field.planes)
+        if field.channels_last:
+            pixels = pixels.movedim(3, 1)
+        pixels = pixels.reshape(-1, channels, height, width)
         levels = 2.0 ** torch.tensor(field.bits)[:, None, None]  # only the top bits count, as in training
         pixels = (pixels * levels / 256).floor() / (levels - 1)
-        return pixels.reshape(-1, self._history * len(field.bits), *field.planes[1:])
+        return pixels.reshape(-1, self._history * channels, height, width)
 
     def forward(self, observation: list[Tensor]) -> Tensor:
-        pairs = list(zip(self._space_spec.fields, observation, strict=True))
-        images = tuple(self._image(field, raw) for field, raw in pairs if field.bits)
-        numbers = [raw.reshape(-1, self._history * field.packed_size) for field, raw in pairs if not field.bits]
-        if numbers:
-            features = self.network.encoder(Inputs(images, torch.cat(numbers, 1)))
+        images = []
+        vectors = []
+        for field, raw in zip(self._space_spec.fields, observation, strict=True):
+            if field.is_image:
+                images.append(self._preprocess_image(field, raw))
+            else:
+                vectors.append(raw.reshape(-1, self._history * field.packed_size))
+        encoder = self.network.encoder
+        if vectors:
+            features = encoder(Inputs(tuple(images), torch.cat(vectors, dim=1)))
         else:
-            features = torch.cat(
-                [each(image) for each, image in zip(self.network.encoder.images, images, strict=True)], 1
-            )
+            image_features = [cnn(image) for cnn, image in zip(encoder.images, images, strict=True)]
+            features = torch.cat(image_features, dim=1)
         scaled = (self.high + self.low) / 2 + (self.high - self.low) / 2 * self.network.actor(features)
         return scaled.clamp(self.low, self.high).reshape(-1, *self._space_spec.action_shape)
 
 
-def _samples(policy: Policy, count: int) -> dict[str, np.ndarray]:
-    policy_spec = policy._policy_spec
-    rng = np.random.default_rng(0)
-    lead = (count, policy_spec.observation.history) if policy_spec.observation.history > 1 else (count,)
-    return {
-        field.name: rng.integers(0, 256, lead + field.shape, np.uint8)
-        if field.bits
-        else rng.normal(0, 0.5, lead + field.shape).astype(np.float32)
-        for field in policy_spec.space_spec.fields
-    }
-
-
 def to_onnx(policy: Policy) -> bytes:
-    """It has been run by ONNX Runtime and compared with the policy before it is returned."""
+    """The serialized model. It has been run by ONNX Runtime and compared with the policy before it is returned."""
     try:
         import onnxruntime
         import onnxscript  # noqa: F401
     except ImportError:
         raise CarlaRLError("export needs the `onnx` extra. Run: pip install onnx onnxruntime onnxscript") from None
 
-    examples = _samples(policy, 3)
+    model = _trace(policy)
+    for node in model.graph.node:
+        del node.metadata_props[:]  # stack traces, with this machine's paths
+    model.metadata_props.add(key="carla_rl", value=json.dumps(_metadata(policy)))
+    data = model.SerializeToString()
+    _check_actions(policy, onnxruntime.InferenceSession(data, providers=["CPUExecutionProvider"]))
+    return data
+
+
+def _random_observations(policy: Policy, batch_size: int) -> dict[str, np.ndarray]:
+    history = policy._policy_spec.observation.history
+    batch_shape = (batch_size, history) if history > 1 else (batch_size,)
+    rng = np.random.default_rng(0)
+    observations: dict[str, np.ndarray] = {}
+    for field in policy._policy_spec.space_spec.fields:
+        shape = batch_shape + field.shape
+        if field.is_image:
+            observations[field.name] = rng.integers(0, 256, shape, np.uint8)
+        else:
+            observations[field.name] = rng.normal(0, 0.5, shape).astype(np.float32)
+    return observations
+
+
+def _trace(policy: Policy) -> Any:
+    """The policy as an `onnx.ModelProto` that takes any batch size."""
+    examples = _random_observations(policy, TRACE_BATCH_SIZE)
     batch = torch.export.Dim("batch")
     with warnings.catch_warnings(), contextlib.redirect_stdout(io.StringIO()):
         warnings.simplefilter("ignore")
         logging.getLogger("torch.onnx").setLevel(logging.ERROR)
         program: Any = torch.onnx.export(
-            _Whole(policy).eval(),
-            ([torch.from_numpy(each) for each in examples.values()],),
+            _ExportedPolicy(policy).eval(),
+            ([torch.from_numpy(example) for example in examples.values()],),
             input_names=list(examples),
             output_names=[OUTPUT],
             dynamic_shapes=([{0: batch} for _ in examples],),
             dynamo=True,
         )
-    model = program.model_proto
-    for node in model.graph.node:
-        del node.metadata_props[:]  # stack traces, with this machine's paths
-    notes = {key: policy._notes[key] for key in ("algo", "steps", "task", "env") if key in policy._notes}
-    steps_back = policy._policy_spec.observation.steps_back
-    model.metadata_props.add(key="carla_rl", value=json.dumps({"format": FORMAT, "steps_back": steps_back, **notes}))
-    data = model.SerializeToString()
+    return program.model_proto
 
-    trial = _samples(policy, 16)
+
+def _metadata(policy: Policy) -> dict[str, Any]:
+    metadata = {"format": FORMAT, "steps_back": policy._policy_spec.observation.steps_back}
+    for key in ("algo", "steps", "task", "env"):
+        if key in policy._notes:
+            metadata[key] = policy._notes[key]
+    return metadata
+
+
+def _check_actions(policy: Policy, session: Any) -> None:
+    """Raises unless the ONNX Runtime session gives the policy's actions on random observations."""
     space_spec = policy._policy_spec.space_spec
-    (theirs,) = onnxruntime.InferenceSession(data, providers=["CPUExecutionProvider"]).run(None, trial)
-    packed = {f.name: f.pack(trial[f.name].reshape(-1, *f.shape)).reshape(16, -1) for f in space_spec.fields}
-    error = np.abs(theirs - policy._act_on(packed)).max() / max(np.abs([*space_spec.low, *space_spec.high]).max(), 1)
-    if not error < TOLERANCE:
+    observations = _random_observations(policy, CHECK_BATCH_SIZE)
+    onnx_actions = session.run(None, observations)[0]
+    packed = {}
+    for field in space_spec.fields:
+        frames = observations[field.name].reshape(-1, *field.shape)
+        packed[field.name] = field.pack(frames).reshape(CHECK_BATCH_SIZE, -1)
+    largest_bound = np.abs([space_spec.low, space_spec.high]).max()
+    error = np.abs(onnx_actions - policy._act_on_packed(packed)).max() / max(largest_bound, 1)
+    if not error < TOLERANCE:  # true of NaN too
         raise RunError(
             f"the ONNX model's actions differ from the policy's by {error:.1g}. Upgrade torch and onnxscript."
         )
-    return data

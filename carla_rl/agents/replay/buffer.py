@@ -1,13 +1,18 @@
-"""Replay in shared memory. Each actor writes its own shard, and each frame is stored once.
+"""The replay buffer, in shared memory. Each actor writes its own shard, and each observation is stored once.
 
-A shard is a ring of rows with one column for each of the actor's worlds. A cell holds an observation and, if it is
-`linked` to the cell above, the action and reward that led from there to here, and as `version` the updates behind the
-policy that acted. The first observation of an episode is not linked, so no transition spans two episodes. A row exists
-once `head` has moved past it, so one that a dying actor left half-written is never read.
+A shard is a ring buffer of rows, with one cell in a row for each of the actor's worlds. A cell holds an observation.
+If it is `linked` to the cell in the row before, it also holds the action and reward that led from there to here, and
+as `version` the number of updates behind the policy that acted. The first observation of an episode is not linked, so
+no transition spans two episodes. A row exists once `head` has moved past it, so one that a killed actor left
+half-written is never read.
+
+Row numbers only grow. Row r is stored in slot r % rows.
 """
 
 from __future__ import annotations
 
+import itertools
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -17,32 +22,42 @@ from carla_rl.agents.shared_memory import SharedMemory
 from carla_rl.agents.spaces import Packed, SpaceSpec
 
 Rows = dict[str, np.ndarray]
-"""By name, each (rows, worlds, ...): `action`, `reward`, `terminated`, `linked`, `version` and `obs.<field>`."""
+"""By name, each (rows, worlds, ...): `action`, `reward`, `terminated`, `linked`, `version` and `obs.<field>`.
+
+These are also the array names in a checkpoint's replay files."""
 
 LEAST_ROWS = 8
+CACHE_LINE = 64  # bytes; each array of a shard is aligned to it
 
 
 class Transitions(NamedTuple):
+    """A batch of transitions. Each array has the batch axis first."""
+
     observation: Packed
-    action: np.ndarray
-    reward: np.ndarray
+    action: np.ndarray  # from -1 to 1
+    reward: np.ndarray  # the discounted sum over `span` steps
     terminated: np.ndarray
     next_observation: Packed
     span: np.ndarray  # the steps from one observation to the other
-    others: Mapping[str, Any] = {}  # for central critics: see `cutting.JointSampler`
+    others: Mapping[str, Any] = {}  # the other agents' steps, for centralized critics: see `JointSampler`
 
 
 class TransitionSampler(Protocol):
+    """Builds transitions from the cells that the replay buffer has drawn."""
+
     def transitions_at(
         self, shard: Shard, row: np.ndarray, world: np.ndarray, rng: np.random.Generator
     ) -> tuple[Transitions, np.ndarray]:
-        """The transitions whose first action led into these cells, and which of them are whole."""
+        """The transitions whose first action led into these cells, and a mask of the valid ones.
+
+        A transition is invalid if its cell is not linked, or if any of its rows was overwritten meanwhile.
+        """
 
 
 class NStepSampler(NamedTuple):
-    """How a transition is cut from an episode. It never reaches over either end."""
+    """n-step transitions with stacked observations. They never reach beyond either end of their episode."""
 
-    steps_back: tuple[int, ...] = (0,)  # the observations that are joined; the episode's first stands in for earlier
+    steps_back: tuple[int, ...] = (0,)  # the observations to stack; the episode's first is repeated for earlier ones
     n_step: int = 1
     gamma: float = 1.0
 
@@ -52,56 +67,66 @@ class NStepSampler(NamedTuple):
         head = shard.head
         rows = shard.rows
         data = shard.data
-        going = linked = shard.linked[row % rows, world]
+        linked = shard.linked[row % rows, world]
         reward = data["reward"][row % rows, world]
-        last = row
-        for step in range(1, self.n_step):  # the cell after either kind of ending is not linked
-            further = ((row + step) % rows, world)
-            going = going & (row + step < head) & shard.linked[further]
-            reward = reward + np.where(going, self.gamma**step * data["reward"][further], 0)
-            last = last + going
-        before, earliest = shard.observations(row - 1, world, self.steps_back)
-        after, _ = shard.observations(last, world, self.steps_back)
+        in_episode = linked
+        last_row = row
+        for step in range(1, self.n_step):  # the cell after a termination or a truncation is not linked
+            cells = ((row + step) % rows, world)
+            in_episode = in_episode & (row + step < head) & shard.linked[cells]
+            reward = reward + np.where(in_episode, self.gamma**step * data["reward"][cells], 0)
+            last_row = last_row + in_episode
+        observation, earliest_row = shard.observations(row - 1, world, self.steps_back)
+        next_observation, _ = shard.observations(last_row, world, self.steps_back)
         action = data["action"][row % rows, world]
-        terminated = data["terminated"][last % rows, world]
-        whole = linked & (earliest >= shard.oldest)
-        return Transitions(before, action, reward, terminated, after, last - row + 1), whole
+        terminated = data["terminated"][last_row % rows, world]
+        span = last_row - row + 1
+        valid = linked & (earliest_row >= shard.oldest)  # `oldest` is read last, since the actor goes on writing
+        return Transitions(observation, action, reward, terminated, next_observation, span), valid
 
 
 ONE_STEP = NStepSampler()
 
 
-def _columns(space_spec: SpaceSpec) -> dict[str, np.dtype[Any]]:
-    columns = {f"obs.{field.name}": np.dtype((field.packed_dtype, (field.packed_size,))) for field in space_spec.fields}
-    plain = {
-        "action": np.dtype(("f4", (space_spec.actions,))),
-        "reward": "f4",
-        "terminated": "?",
-        "linked": "?",
-        "version": "i4",
-    }
-    return columns | {name: np.dtype(kind) for name, kind in plain.items()}  # type: ignore[call-overload]
+def _cell_dtypes(space_spec: SpaceSpec) -> dict[str, np.dtype[Any]]:
+    """The type and shape of each thing that a cell holds."""
+    dtypes: dict[str, np.dtype[Any]] = {}
+    for field in space_spec.fields:
+        dtypes[f"obs.{field.name}"] = np.dtype((field.packed_dtype, (field.packed_size,)))
+    dtypes["action"] = np.dtype((np.float32, (space_spec.actions,)))
+    dtypes["reward"] = np.dtype(np.float32)
+    dtypes["terminated"] = np.dtype(bool)
+    dtypes["linked"] = np.dtype(bool)
+    dtypes["version"] = np.dtype(np.int32)
+    return dtypes
 
 
 def transition_bytes(space_spec: SpaceSpec) -> int:
-    return sum(kind.itemsize for kind in _columns(space_spec).values())
+    """The memory that one transition takes."""
+    return sum(dtype.itemsize for dtype in _cell_dtypes(space_spec).values())
 
 
 class Shard:
+    """One actor's part of the replay buffer. Only that actor writes; any process may read, without a lock."""
+
     def __init__(self, space_spec: SpaceSpec, rows: int, worlds: int, block: SharedMemory | None = None) -> None:
+        """`block` is the memory of an existing shard to attach to."""
         self.space_spec = space_spec
         self.rows = rows
         self.worlds = worlds
-        sizes = [16, 8 * rows] + [rows * worlds * kind.itemsize for kind in _columns(space_spec).values()]
-        starts = np.cumsum([0] + [-(-size // 64) * 64 for size in sizes])
-        self.block = block or SharedMemory(int(starts[-1]))
-        parts = [self.block.bytes[start : start + size] for start, size in zip(starts, sizes, strict=False)]
-        self._bounds = parts[0].view(np.int64)  # the first row ever written, and the head
-        self._totals = parts[1].view(np.int64)  # transitions written up to and including each row
-        self.data = {
-            name: part.view(kind.base).reshape(rows, worlds, *kind.shape)
-            for part, (name, kind) in zip(parts[2:], _columns(space_spec).items(), strict=True)
-        }
+        dtypes = _cell_dtypes(space_spec)
+        counter_bytes = np.dtype(np.int64).itemsize
+        sizes = [2 * counter_bytes, rows * counter_bytes]
+        sizes += [rows * worlds * dtype.itemsize for dtype in dtypes.values()]
+        padded_sizes = [math.ceil(size / CACHE_LINE) * CACHE_LINE for size in sizes]
+        *starts, total_size = itertools.accumulate(padded_sizes, initial=0)
+        self.block = SharedMemory(total_size) if block is None else block
+        regions = [self.block.bytes[start : start + size] for start, size in zip(starts, sizes, strict=True)]
+        self._bounds = regions[0].view(np.int64)  # the first row ever written, and the head
+        self._cumulative_steps = regions[1].view(np.int64)  # transitions written up to and including each row
+        self.data: Rows = {}
+        for region, (name, dtype) in zip(regions[2:], dtypes.items(), strict=True):
+            self.data[name] = region.view(dtype.base).reshape(rows, worlds, *dtype.shape)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Shard, (self.space_spec, self.rows, self.worlds, self.block)
@@ -113,7 +138,7 @@ class Shard:
 
     @property
     def oldest(self) -> int:
-        """The first row that is whole. The one before it shares its place with the row being written."""
+        """The first row that is intact. The one before it shares its slot with the row being written."""
         return max(int(self._bounds[0]), self.head - self.rows + 1)
 
     @property
@@ -123,28 +148,34 @@ class Shard:
     @property
     def steps(self) -> int:
         """How many transitions were ever written."""
-        return int(self._totals[(self.head - 1) % self.rows])
+        return self._steps_through(self.head - 1)
 
     @property
     def size(self) -> int:
         """How many transitions can be sampled."""
         head = self.head
         oldest = self.oldest
-        return int(self._totals[(head - 1) % self.rows] - self._totals[oldest % self.rows]) if head > oldest else 0
+        if head <= oldest:
+            return 0
+        return self._steps_through(head - 1) - self._steps_through(oldest)
+
+    def _steps_through(self, row: int) -> int:
+        return int(self._cumulative_steps[row % self.rows])
 
     def made_by(self, version: int) -> tuple[np.ndarray, np.ndarray]:
         """The rows that can be sampled, and which of their cells end a transition of that version of the policy."""
         head = self.head
         rows = np.arange(self.oldest + 1, head)
-        return rows, ((self.data["version"] == version) & self.linked)[rows % self.rows]
+        on_policy = (self.data["version"] == version) & self.linked
+        return rows, on_policy[rows % self.rows]
 
     def begin_at(self, row: int) -> None:
         """Numbers an empty shard's rows from this one."""
         self._bounds[:] = row
 
-    def recount(self, steps: int) -> None:
+    def set_steps(self, steps: int) -> None:
         """Shifts the count of steps to this value, keeping the rows."""
-        self._totals += steps - self.steps
+        self._cumulative_steps += steps - self.steps
 
     def append(
         self,
@@ -155,87 +186,99 @@ class Shard:
         linked: Any = False,
         version: int = 0,
     ) -> None:
-        """Writes one row. With only an observation, every world starts afresh."""
-        row = {f"obs.{name}": values for name, values in observation.items()}
-        self._write(
-            {**row, "action": action, "reward": reward, "terminated": terminated, "linked": linked, "version": version}
-        )
+        """Writes one row. With only an observation, every world starts a new episode."""
+        row: dict[str, Any] = {f"obs.{name}": values for name, values in observation.items()}
+        row.update(action=action, reward=reward, terminated=terminated, linked=linked, version=version)
+        self._write(row)
 
     def extend(self, rows: Rows) -> None:
+        """Writes several rows, as `read` returns them."""
         for i in range(len(rows["linked"])):
             self._write({name: column[i] for name, column in rows.items()})
 
     def _write(self, row: Mapping[str, Any]) -> None:
-        at = self.head % self.rows
+        slot = self.head % self.rows
         steps = self.steps
         for name, column in self.data.items():
-            column[at] = row[name]
-        self._totals[at] = steps + np.count_nonzero(self.data["linked"][at])
-        self._bounds[1] += 1
+            column[slot] = row[name]
+        self._cumulative_steps[slot] = steps + np.count_nonzero(self.linked[slot])
+        self._bounds[1] += 1  # last, since it publishes the row
 
     def read(self, first: int, end: int) -> tuple[int, Rows]:
-        """Copies these rows, less any at the start that are no longer held. Returns the first one's number too."""
-        rows = {name: column[np.arange(first, end) % self.rows] for name, column in self.data.items()}
-        lost = min(max(self.oldest - first, 0), end - first)
-        return first + lost, {name: column[lost:] for name, column in rows.items()}
+        """Copies these rows, less any at the start that were overwritten. Returns the first one's number too."""
+        slots = np.arange(first, end) % self.rows
+        rows = {name: column[slots] for name, column in self.data.items()}
+        overwritten = min(max(self.oldest - first, 0), end - first)
+        return first + overwritten, {name: column[overwritten:] for name, column in rows.items()}
 
     def sample(self, count: int, rng: np.random.Generator, sampler: TransitionSampler = ONE_STEP) -> Transitions:
         """At most `count` transitions: fewer when some drawn were not linked, or were overwritten meanwhile."""
         head = self.head
         oldest = min(self.oldest, head - 2)
-        row = rng.integers(oldest + 1, head, 2 * count + 8)
-        world = rng.integers(self.worlds, size=2 * count + 8)
-        drawn = np.flatnonzero(self.data["linked"][row % self.rows, world])[:count]
-        found, whole = sampler.transitions_at(self, row[drawn], world[drawn], rng)
-        return combine([found], whole)
+        candidates = 2 * count + 8  # more than are needed, since some are not linked
+        row = rng.integers(oldest + 1, head, candidates)
+        world = rng.integers(self.worlds, size=candidates)
+        chosen = np.flatnonzero(self.linked[row % self.rows, world])[:count]
+        transitions, valid = sampler.transitions_at(self, row[chosen], world[chosen], rng)
+        return combine([transitions], valid)
 
     def observations(self, row: np.ndarray, world: np.ndarray, steps_back: Sequence[int]) -> tuple[Packed, np.ndarray]:
-        """The joined observations, and the earliest row that was read for each."""
-        rows = [row]
+        """The stacked observations at these cells, and the earliest row that was read for each."""
+        earlier_rows = [row]  # by steps back; they stop going back at the start of the episode
         for _ in range(steps_back[-1]):
-            rows.append(rows[-1] - self.linked[rows[-1] % self.rows, world])
-        cells = np.stack([rows[back] for back in steps_back], 1) % self.rows, world[:, None]
-        joined = {
-            field.name: self.data[f"obs.{field.name}"][cells].reshape(len(row), len(steps_back) * field.packed_size)
-            for field in self.space_spec.fields
-        }
-        return joined, rows[-1]
+            current = earlier_rows[-1]
+            earlier_rows.append(current - self.linked[current % self.rows, world])
+        slots = np.stack([earlier_rows[back] for back in steps_back], axis=1) % self.rows
+        stacked = {}
+        for field in self.space_spec.fields:
+            frames = self.data[f"obs.{field.name}"][slots, world[:, None]]
+            stacked[field.name] = frames.reshape(len(row), len(steps_back) * field.packed_size)
+        return stacked, earlier_rows[-1]
 
 
 class ReplayBuffer:
+    """About `capacity` transitions, in one shard for each of `actors` that step `worlds` worlds each."""
+
     def __init__(self, space_spec: SpaceSpec, capacity: int, actors: int, worlds: int) -> None:
-        rows = max(-(-capacity // (actors * worlds)), LEAST_ROWS)
+        rows = max(math.ceil(capacity / (actors * worlds)), LEAST_ROWS)
         self.shards = [Shard(space_spec, rows, worlds) for _ in range(actors)]
 
     @property
     def steps(self) -> int:
+        """How many transitions were ever written."""
         return sum(shard.steps for shard in self.shards)
 
     @property
     def size(self) -> int:
+        """How many transitions can be sampled."""
         return sum(shard.size for shard in self.shards)
 
     def sample(self, count: int, rng: np.random.Generator, sampler: TransitionSampler = ONE_STEP) -> Transitions:
-        """Draws uniformly, with replacement, from a replay that is not empty."""
+        """Draws uniformly, with replacement. The buffer must not be empty."""
         parts = []
         missing = count
         while missing:
-            sizes = np.array([max(shard.size, 0) for shard in self.shards]) + 1e-9
-            for shard, share in zip(self.shards, rng.multinomial(missing, sizes / sizes.sum()), strict=True):
+            sizes = np.array([max(shard.size, 0) for shard in self.shards]) + 1e-9  # never a sum of zero
+            shares = rng.multinomial(missing, sizes / sizes.sum())
+            for shard, share in zip(self.shards, shares, strict=True):
                 if share:
-                    parts.append(shard.sample(share, rng, sampler))
-                    missing -= len(parts[-1].reward)
+                    part = shard.sample(share, rng, sampler)
+                    parts.append(part)
+                    missing -= len(part.reward)
         return combine(parts)
 
 
 def combine(parts: Sequence[Transitions], keep: np.ndarray | None = None) -> Transitions:
-    """Joins batches, and picks from them by a boolean mask."""
+    """Concatenates batches, and selects from the result by a boolean mask."""
     if len(parts) == 1 and (keep is None or keep.all()):
         return parts[0]
+    fields = [_concatenate(pieces, keep) for pieces in zip(*parts, strict=True)]
+    return Transitions(*fields)
 
-    def join(pieces: Sequence[Any]) -> Any:
-        if isinstance(pieces[0], Mapping):
-            return {name: join([piece[name] for piece in pieces]) for name in pieces[0]}
-        return np.concatenate(pieces)[slice(None) if keep is None else keep]
 
-    return Transitions(*map(join, zip(*parts, strict=True)))
+def _concatenate(pieces: Sequence[Any], keep: np.ndarray | None) -> Any:
+    """Concatenates arrays, or nested mappings of arrays key by key."""
+    if isinstance(pieces[0], Mapping):
+        return {name: _concatenate([piece[name] for piece in pieces], keep) for name in pieces[0]}
+    array = np.concatenate(pieces)
+    return array if keep is None else array[keep]

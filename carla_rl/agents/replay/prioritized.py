@@ -1,7 +1,8 @@
-"""Prioritized replay. The priorities are a learner's own, so replay itself keeps its single writers."""
+"""Prioritized experience replay. Each learner keeps its own priorities, so every shard still has one writer."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 
 import numpy as np
@@ -10,95 +11,124 @@ from carla_rl.agents.config import PriorityConfig
 from carla_rl.agents.replay.buffer import ReplayBuffer, Transitions, TransitionSampler, combine
 from carla_rl.jit import kernel
 
-EPSILON = 1e-3
+EPSILON = 1e-3  # added to each TD error, so that every transition can still be drawn
 
 
 class PrioritizedReplay:
-    """A sum tree with a leaf for each cell of replay. A new transition gets the highest priority so far."""
+    """A sum tree with a leaf for each cell of the replay buffer. A new transition gets the highest priority so far."""
 
-    def __init__(self, replay: ReplayBuffer, settings: PriorityConfig) -> None:
+    def __init__(self, replay: ReplayBuffer, config: PriorityConfig) -> None:
         self._replay = replay
-        self._settings = settings
-        self._shape = (len(replay.shards), replay.shards[0].rows, replay.shards[0].worlds)
-        self._leaves = 1 << int(np.prod(self._shape) - 1).bit_length()
-        self._tree = np.zeros(2 * self._leaves)
-        self._heads = np.zeros(len(replay.shards), np.int64)  # the rows that the tree knows of
-        self._highest = np.ones(1)
+        self._config = config
+        self._rows = replay.shards[0].rows
+        self._worlds = replay.shards[0].worlds
+        self._shape = (len(replay.shards), self._rows, self._worlds)  # leaves are numbered in this order
+        num_leaves = 1 << (math.prod(self._shape) - 1).bit_length()  # the next power of two
+        self._tree = np.zeros(2 * num_leaves)  # node 1 is the root; node i has the children 2i and 2i + 1
+        self._first_leaf = num_leaves
+        self._heads = np.zeros(len(replay.shards), np.int64)  # each shard's head when its rows were last added
+        self._max_priority = np.ones(1)
 
     def sample(
         self, count: int, rng: np.random.Generator, sampler: TransitionSampler, progress: float
     ) -> tuple[Transitions, np.ndarray, np.ndarray]:
-        """Draws with P ∝ (|δ| + ε)ᵃ. Returns the transitions, weights (N·P)^−β over their maximum, and their cells."""
-        parts = list[Transitions]()
+        """Draws with P ∝ (|δ| + ε)ᵃ. Returns the transitions, weights (N·P)^−β over their maximum, and their cells.
+
+        β rises to 1 as `progress` goes from 0 to 1. The cells, (count, 3) of leaf, shard and row, are for `update`.
+        """
+        parts = []
         cells = []
         priorities = []
-        while missing := count - sum(len(part.reward) for part in parts):
-            self._take_in_new_rows()
-            leaves = _find(self._tree, rng.random(missing) * self._tree[1])
+        missing = count
+        while missing:
+            self._add_new_rows()
+            total_priority = self._tree[1]
+            leaves = _find_leaves(self._tree, rng.random(missing) * total_priority)
             shards, slots, worlds = np.unravel_index(leaves, self._shape)
-            rows = self._heads[shards] - 1 - (self._heads[shards] - 1 - slots) % self._shape[1]
+            newest_rows = self._heads[shards] - 1
+            rows = newest_rows - (newest_rows - slots) % self._rows
+            drawn_cells = np.stack([leaves, shards, rows], axis=1)
             for index in np.unique(shards):
-                own = np.flatnonzero(shards == index)
-                found, whole = sampler.transitions_at(self._replay.shards[index], rows[own], worlds[own], rng)
-                parts.append(combine([found], whole))
-                cells.append(np.stack([leaves, shards, rows], 1)[own[whole]])
-                priorities.append(self._tree[self._leaves + leaves[own[whole]]])
-                _assign(self._tree, leaves[own[~whole]], np.zeros((~whole).sum()))
-        beta = self._settings.beta + progress * (1 - self._settings.beta)
+                in_shard = np.flatnonzero(shards == index)
+                shard = self._replay.shards[index]
+                transitions, valid = sampler.transitions_at(shard, rows[in_shard], worlds[in_shard], rng)
+                kept = in_shard[valid]
+                dropped = in_shard[~valid]
+                parts.append(combine([transitions], valid))
+                cells.append(drawn_cells[kept])
+                priorities.append(self._tree[self._first_leaf + leaves[kept]])
+                _set_leaves(self._tree, leaves[dropped], np.zeros(len(dropped)))
+                missing -= len(kept)
+        beta = self._config.beta + progress * (1 - self._config.beta)
         weights = np.concatenate(priorities) ** -beta
-        return combine(parts), (weights / weights.max()).astype(np.float32), np.concatenate(cells)
+        weights = (weights / weights.max()).astype(np.float32)
+        return combine(parts), weights, np.concatenate(cells)
 
-    def update(self, cells: np.ndarray, errors: np.ndarray) -> None:
+    def update(self, cells: np.ndarray, td_errors: np.ndarray) -> None:
+        """Sets the priorities of the cells that `sample` returned."""
         leaves, shards, rows = cells.T
-        priorities = (np.abs(errors).astype(float) + EPSILON) ** self._settings.alpha
-        valid = (rows >= self._heads[shards] - self._shape[1]) & np.isfinite(priorities)  # not yet overwritten
-        _assign(self._tree, leaves[valid], priorities[valid])
-        self._highest[0] = priorities[valid].max(initial=self._highest[0])
+        priorities = (np.abs(td_errors).astype(float) + EPSILON) ** self._config.alpha
+        not_overwritten = rows >= self._heads[shards] - self._rows
+        valid = not_overwritten & np.isfinite(priorities)
+        _set_leaves(self._tree, leaves[valid], priorities[valid])
+        self._max_priority[0] = priorities[valid].max(initial=self._max_priority[0])
 
-    def _take_in_new_rows(self) -> None:
-        _, capacity, worlds = self._shape
+    def _add_new_rows(self) -> None:
+        """Gives the highest priority to the transitions that were written since the last call."""
         for index, shard in enumerate(self._replay.shards):
             head = shard.head
-            slots = np.arange(max(self._heads[index], shard.oldest), head) % capacity
-            leaves = (index * capacity + slots[:, None]) * worlds + np.arange(worlds)
-            _assign(self._tree, leaves.ravel(), shard.linked[slots].ravel() * self._highest[0])
+            slots = np.arange(max(self._heads[index], shard.oldest), head) % self._rows
+            leaves = (index * self._rows + slots[:, None]) * self._worlds + np.arange(self._worlds)
+            priorities = shard.linked[slots] * self._max_priority[0]
+            _set_leaves(self._tree, leaves.ravel(), priorities.ravel())
             self._heads[index] = max(head, self._heads[index])
 
     def state(self) -> dict[str, np.ndarray]:
-        leaves = self._tree[self._leaves :][: np.prod(self._shape)].reshape(self._shape)
-        return {"priorities.leaves": leaves, "priorities.heads": self._heads, "priorities.highest": self._highest}
+        """The arrays that a checkpoint stores."""
+        leaves = self._tree[self._first_leaf : self._first_leaf + math.prod(self._shape)]
+        return {
+            "priorities.leaves": leaves.reshape(self._shape),
+            "priorities.heads": self._heads,
+            "priorities.highest": self._max_priority,
+        }
 
     def restore(self, state: Mapping[str, np.ndarray]) -> None:
-        """Priorities that do not fit this replay are left out, and all transitions start equal."""
+        """Priorities that do not fit this replay buffer are ignored, and all transitions start equal."""
         leaves = state.get("priorities.leaves")
-        if leaves is not None and leaves.shape == self._shape:
-            heads = state["priorities.heads"]
-            if all(shard.oldest < head <= shard.head for shard, head in zip(self._replay.shards, heads, strict=True)):
-                _assign(self._tree, np.arange(leaves.size), leaves.ravel().copy())
-                self._heads[:] = heads
-                self._highest[:] = state["priorities.highest"]
+        if leaves is None or leaves.shape != self._shape:
+            return
+        heads = state["priorities.heads"]
+        if not all(shard.oldest < head <= shard.head for shard, head in zip(self._replay.shards, heads, strict=True)):
+            return
+        _set_leaves(self._tree, np.arange(leaves.size), leaves.ravel().copy())
+        self._heads[:] = heads
+        self._max_priority[:] = state["priorities.highest"]
 
 
 @kernel
-def _assign(tree: np.ndarray, leaves: np.ndarray, values: np.ndarray) -> None:
+def _set_leaves(tree: np.ndarray, leaves: np.ndarray, priorities: np.ndarray) -> None:
+    """Sets these leaves, and the sums above them."""
+    first_leaf = len(tree) // 2
     for i in range(len(leaves)):
-        node = len(tree) // 2 + leaves[i]
-        tree[node] = values[i]
+        node = first_leaf + leaves[i]
+        tree[node] = priorities[i]
         while node > 1:
             node //= 2
             tree[node] = tree[2 * node] + tree[2 * node + 1]
 
 
 @kernel
-def _find(tree: np.ndarray, masses: np.ndarray) -> np.ndarray:
-    leaves = np.empty(len(masses), np.int64)
-    for i in range(len(masses)):
+def _find_leaves(tree: np.ndarray, prefix_sums: np.ndarray) -> np.ndarray:
+    """The leaf at which the running sum of priorities passes each of `prefix_sums`."""
+    first_leaf = len(tree) // 2
+    leaves = np.empty(len(prefix_sums), np.int64)
+    for i in range(len(prefix_sums)):
         node = 1
-        mass = masses[i]
-        while node < len(tree) // 2:
+        remaining = prefix_sums[i]
+        while node < first_leaf:
             node *= 2
-            if mass >= tree[node] and tree[node + 1] > 0:
-                mass -= tree[node]
+            if remaining >= tree[node] and tree[node + 1] > 0:
+                remaining -= tree[node]
                 node += 1
-        leaves[i] = node - len(tree) // 2
+        leaves[i] = node - first_leaf
     return leaves
