@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import fcntl
-import io
 import json
 import os
 from collections.abc import Iterator
@@ -44,7 +43,8 @@ def read_text(path: Path, kind: str) -> str:
         raise CarlaRLError(f"cannot read the {kind} {path}: {error.strerror}. Check the path.") from None
     # Latin-1 decodes any bytes, so UnicodeDammit never goes on to its statistical guess.
     text = UnicodeDammit(data, user_encodings=[json.detect_encoding(data), "latin-1"]).unicode_markup
-    return io.StringIO(text, newline=None).read()
+    assert text is not None
+    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 @contextlib.contextmanager
