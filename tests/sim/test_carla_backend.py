@@ -19,7 +19,7 @@ from carla_rl import CarlaRLError, Expert, SimulatorError
 from carla_rl.env.config.task import CHANNELS
 from carla_rl.roads import catalog
 from carla_rl.server import wire
-from carla_rl.sim.carla import generated
+from carla_rl.sim.carla import generated_towns
 from carla_rl.sim.carla.address import Server, Timeouts
 from carla_rl.sim.carla.versions import client_version
 
@@ -260,10 +260,10 @@ def test_different_towns_are_sent_to_one_machine_by_turns():
     order = []
 
     def send_other():
-        with generated.turn_to_send(b, "other"):
+        with generated_towns.turn_to_send(b, "other"):
             order.append("other")
 
-    with generated.turn_to_send(a, "same"), generated.turn_to_send(b, "same"):
+    with generated_towns.turn_to_send(a, "same"), generated_towns.turn_to_send(b, "same"):
         waiting = threading.Thread(target=send_other)
         waiting.start()
         waiting.join(0.3)

@@ -22,7 +22,7 @@ from carla_rl.sim.settings import CameraConfig
 if TYPE_CHECKING:
     from carla_rl.sim.carla.actors import Actors
     from carla_rl.sim.carla.lights import Lights
-    from carla_rl.sim.carla.manager import Manager
+    from carla_rl.sim.carla.traffic_manager import Manager
 
 RECOUNT = 10  # snapshots after which all actors are listed again
 Shape = tuple[float, float, Kind, float]  # half its length and width, its kind, and its underside's offset
@@ -63,7 +63,7 @@ class CarlaSimulator:
     def _connect(self) -> Town:
         from carla_rl.sim.carla.actors import Actors
         from carla_rl.sim.carla.cameras import Cameras
-        from carla_rl.sim.carla.manager import Manager
+        from carla_rl.sim.carla.traffic_manager import Manager
 
         connection = self._connection
         connection.open()

@@ -5,7 +5,7 @@ from __future__ import annotations
 from carla_rl.errors import CarlaRLError
 from carla_rl.roads import catalog, opendrive
 from carla_rl.roads.town import Town
-from carla_rl.sim.carla import generated
+from carla_rl.sim.carla import generated_towns
 from carla_rl.sim.carla.address import GENERATED
 from carla_rl.sim.carla.connection import Connection, without_idle_warnings
 
@@ -60,9 +60,9 @@ def _send(connection: Connection, town: str, listed: dict[str, str]) -> tuple[st
     catalog.load(path)  # a map that fails here could crash the server
     text = opendrive.prepare(catalog.read(path)).text
     digest = opendrive.digest(text)
-    if generated.holds(connection.server, connection.world.id, digest):
+    if generated_towns.holds(connection.server, connection.world.id, digest):
         return path.stem, text
-    with generated.turn_to_send(connection.server, digest):
+    with generated_towns.turn_to_send(connection.server, digest):
         name, held = current_map(connection)
         if name == GENERATED or opendrive.digest(held) != digest:
             parameters = carla.OpendriveGenerationParameters(
@@ -78,5 +78,5 @@ def _send(connection: Connection, town: str, listed: dict[str, str]) -> tuple[st
             f"the server {connection.server} was sent {path.stem} but built another town. Check that it may write "
             "to its own installation, and that nobody else sends towns to servers of that installation."
         )
-    generated.remember(connection.server, connection.world.id, digest)
+    generated_towns.remember(connection.server, connection.world.id, digest)
     return path.stem, held
