@@ -1,4 +1,7 @@
-"""What every simulator reports, and what it is asked to do. CARLA's world frame; metres, seconds and radians."""
+"""The simulator interface: the `Scene` that every simulator reports, and the `Simulator` protocol.
+
+Everything is in CARLA's world frame, in metres, seconds and radians. A slot is the index of a road user in its world.
+"""
 
 from __future__ import annotations
 
@@ -10,12 +13,14 @@ import numpy as np
 
 from carla_rl.roads.town import Town
 
-STEP = 0.1  # between decisions
-TICKS = 2  # of physics in each, unless a task asks otherwise
-JITTER_SIZE = 5
+STEP = 0.1  # seconds between decisions
+TICKS = 2  # physics ticks in each step, unless a task sets another number
+JITTER_SIZE = 5  # how many weather parameters are randomised
 
 
 class Kind(enum.IntEnum):
+    """What a slot holds, or what a car has hit."""
+
     NONE = 0  # an empty slot
     VEHICLE = 1
     WALKER = 2
@@ -23,7 +28,7 @@ class Kind(enum.IntEnum):
 
 
 class Light(enum.IntEnum):
-    """Numbered as in CARLA."""
+    """The state of a traffic light, numbered as in CARLA."""
 
     RED = 0
     YELLOW = 1
@@ -32,101 +37,134 @@ class Light(enum.IntEnum):
 
 
 POSE = ("x", "y", "z", "yaw", "slope")
+_POSE_FIELDS = [(name, "f8") for name in POSE]
 
 BODY = np.dtype(
-    [(name, "f8") for name in (*POSE, "vx", "vy", "yaw_rate", "half_length", "half_width")] + [("kind", "i8")]
+    [
+        *_POSE_FIELDS,
+        ("vx", "f8"),
+        ("vy", "f8"),
+        ("yaw_rate", "f8"),
+        ("half_length", "f8"),
+        ("half_width", "f8"),
+        ("kind", "i8"),
+    ]
 )
 """A road user's box, by its centre. `z` is the height of its underside and `slope` its rise per metre ahead."""
 
-START = np.dtype([(name, "f8") for name in (*POSE, "speed")] + [("kind", "i8")])
-"""Where a road user begins, or with Kind.NONE, that its slot is empty. `z` and `slope` are the ground's."""
+START = np.dtype([*_POSE_FIELDS, ("speed", "f8"), ("kind", "i8")])
+"""A road user's initial state. `z` and `slope` are the ground's. With Kind.NONE, its slot is left empty."""
 
 CAR_EXTENTS = (2.4508, 1.0642, 0.7554)  # half the length, width and height of the Lincoln MKZ
 WALKER_EXTENTS = (0.19, 0.19, 0.93)
-FOREIGN_SLOTS = 16  # on a server, for the nearest of whatever other clients have spawned
+EXTERNAL_SLOTS = 16  # on a server, extra slots for the nearest road users that other clients have spawned
 
 
 def bodies_at(starts: np.ndarray) -> np.ndarray:
+    """The BODY of a road user at each START."""
     bodies = np.zeros(starts.shape, BODY)
-    for field in (*POSE, "kind"):
+    for field in POSE:
         bodies[field] = starts[field]
+    bodies["kind"] = starts["kind"]
     bodies["vx"] = starts["speed"] * np.cos(starts["yaw"])
     bodies["vy"] = starts["speed"] * np.sin(starts["yaw"])
-    walks = starts["kind"] == Kind.WALKER
-    for axis, field in enumerate(("half_length", "half_width")):
-        bodies[field] = np.where(walks, WALKER_EXTENTS[axis], CAR_EXTENTS[axis])
+    is_walker = starts["kind"] == Kind.WALKER
+    bodies["half_length"] = np.where(is_walker, WALKER_EXTENTS[0], CAR_EXTENTS[0])
+    bodies["half_width"] = np.where(is_walker, WALKER_EXTENTS[1], CAR_EXTENTS[1])
     return bodies
 
 
 @dataclasses.dataclass(frozen=True)
 class ActorCounts:
-    """The road users of one world, in the order of their slots."""
+    """How many road users we control in one world. Cars take the first slots, and walkers the next."""
 
     cars: int = 1  # the ego first
     walkers: int = 0
-    managed: int = 0  # how many of the last cars are left to CARLA's Traffic Manager
-    learners: int = 1  # how many of the first cars need a collision sensor on a server
+    managed: int = 0  # how many of the last cars CARLA's Traffic Manager drives
+    learners: int = 1  # how many of the first cars are egos, which need a collision sensor on a server
 
     @property
     def size(self) -> int:
+        """The number of road users that we control."""
         return self.cars + self.walkers
 
     @property
     def slots(self) -> int:
-        """The most that a scene of this cast has."""
-        return self.size + FOREIGN_SLOTS
+        """The most slots that a scene can have, with those for other clients' road users."""
+        return self.size + EXTERNAL_SLOTS
+
+    @property
+    def managed_slots(self) -> slice:
+        """The slots of the cars that CARLA's Traffic Manager drives."""
+        return slice(self.cars - self.managed, self.cars)
 
 
 class EpisodeWeather(NamedTuple):
-    preset: str  # of CARLA's weather
+    """The weather drawn for one episode."""
+
+    preset: str  # the name of one of CARLA's weather presets
     jitter: tuple[float, ...]  # JITTER_SIZE numbers from -1 to 1: how far its sun, clouds and so on are moved
 
 
 @dataclasses.dataclass
 class Scene:
-    """A batch of independent worlds. The simulator overwrites these arrays at each reset and step."""
+    """The state of a batch of independent worlds. The simulator overwrites these arrays at each reset and step."""
 
     bodies: np.ndarray  # BODY (worlds, slots); slot 0 is the ego
     collided: np.ndarray  # int8 (worlds,): the Kind that the ego touched during the last step
     lights: np.ndarray  # int8 (worlds, the town's stop lines): a Light
-    ego_collisions: np.ndarray | None = None  # from a server's sensors: `collided` for each of the cast's learners
+    ego_collisions: np.ndarray | None = None  # int8 (egos,): `collided` for each ego, from a server's sensors
     pictures: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
     """uint8 (worlds, height, width, 3) in RGB, from each camera on a server. Elsewhere they are drawn when needed."""
 
     @staticmethod
     def empty(town: Town, worlds: int, slots: int) -> Scene:
-        lights = np.full((worlds, len(town.stop_lines)), Light.OFF, np.int8)
-        return Scene(np.zeros((worlds, slots), BODY), np.zeros(worlds, np.int8), lights)
+        """A scene in which every slot is empty and every light is off."""
+        return Scene(
+            bodies=np.zeros((worlds, slots), BODY),
+            collided=np.zeros(worlds, np.int8),
+            lights=np.full((worlds, len(town.stop_lines)), Light.OFF, np.int8),
+        )
 
     @property
     def ego(self) -> np.ndarray:
+        """BODY (worlds,): a view of each world's ego."""
         return self.bodies[:, 0]
 
 
 class Simulator(Protocol):
+    """What the environment needs of a simulator. `worlds` is always an array of indices into the scene's batch."""
+
     name: str  # labels results: "builtin", "lite" or "carla"
     town: Town
     scene: Scene
 
     def place(self, worlds: np.ndarray, starts: np.ndarray, lights: np.ndarray | None = None) -> np.ndarray:
-        """Begins an episode in each of these worlds, from a START for each slot of the cast. Returns False for those
-        where the ego's spot was taken; another's slot then stays empty. `lights` is as in `step`."""
+        """Begins an episode in each of these worlds. `starts` is START (worlds, ActorCounts.size).
+
+        Returns False for each world in which the ego's spot was occupied. If another road user's spot is occupied,
+        its slot stays empty. `lights` is as in `step`.
+        """
 
     def step(self, controls: np.ndarray, lights: np.ndarray | None = None) -> None:
-        """Holds the controls for STEP seconds. `controls` is (worlds, the cast's slots, 3): for a car throttle, steer
-        and brake, as in CARLA, but with a throttle below 0 for reverse; for a walker its speed and yaw. `lights` is
-        shaped as the scene's, and says what they are to show; with None, the scene has none."""
+        """Holds the controls for STEP seconds, and updates the scene.
+
+        `controls` is (worlds, ActorCounts.size, 3). For a car it is throttle, steer and brake, as in CARLA, but with a
+        throttle below 0 for reverse. For a walker it is speed and yaw. `lights` is shaped as the scene's, and gives
+        the states that they are to show; with None, the scene has no lights.
+        """
 
     def replace(self, world: int, slot: int, start: np.void) -> None:
-        """Takes a car out of an episode under way, and puts in a new one at rest unless the START is empty."""
+        """Removes a car during an episode, and spawns a new one at rest unless the START is empty."""
 
     def set_cars(self, worlds: np.ndarray, traits: np.ndarray) -> None:
-        """After `place`, gives these worlds' egos `vehicle.traits`. A server's car is its own."""
+        """After `place`, sets the vehicle parameters (`vehicle.traits`) of these worlds' egos. A server ignores it."""
 
-    def set_weather(self, sky: EpisodeWeather) -> None:
-        """For the next `place`. Only a server has weather."""
+    def set_weather(self, weather: EpisodeWeather) -> None:
+        """Sets the weather for the next `place`. Only a server has weather."""
 
     def state(self) -> list[np.ndarray] | None:
-        """The live arrays that, with the scene, decide all that follows. None for a server, which keeps its own."""
+        """The live arrays that, with the scene, determine all later steps. None for a server, which keeps its own."""
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Releases what the simulator holds, and leaves a server as it was found."""

@@ -36,11 +36,12 @@ def town_of(env):
     return env.unwrapped.core.simulator.town
 
 
-def actors(world):
+def actor_types(world):
     return sorted(actor.type_id for actor in world.get_actors() if actor.type_id.startswith(("vehicle", "sensor")))
 
 
 def park(world, x):
+    """Spawns a car as another client, in the ring's first lane."""
     blueprint = world.get_blueprint_library().find("vehicle.lincoln.mkz_2017")
     return world.spawn_actor(blueprint, carla.Transform(carla.Location(x, 1.75, 0.3)))
 
@@ -50,17 +51,16 @@ def test_our_town_is_sent_without_walls_and_drives_as_on_the_built_in_simulator(
     with make(server, "Curve") as remote, make(None, "Curve") as local:
         assert (town_of(remote).name, town_of(remote).digest) == ("Grid", town_of(local).digest)
         for seed in range(6):
-            (seen, rewards, infos), (expected, paid, planned) = (
-                support.drive(env, Expert(env), seed) for env in (remote, local)
-            )
+            observations, rewards, infos = support.drive(remote, Expert(remote), seed)
+            local_observations, local_rewards, local_infos = support.drive(local, Expert(local), seed)
             for key, tolerance in (("x", 0.01), ("y", 0.01), ("yaw", 1e-4), ("speed", 0.1)):
-                assert infos[0][key] == pytest.approx(planned[0][key], abs=tolerance)
-            assert (seen[0]["bev"] != expected[0]["bev"]).mean() < 0.002
-            assert np.abs(seen[0]["state"] - expected[0]["state"]).max() < 0.02
+                assert infos[0][key] == pytest.approx(local_infos[0][key], abs=tolerance)
+            assert (observations[0]["bev"] != local_observations[0]["bev"]).mean() < 0.002
+            assert np.abs(observations[0]["state"] - local_observations[0]["state"]).max() < 0.02
             # Without the right gear the car would lag from rest, or slow sharply at speed.
-            assert infos[8]["speed"] == pytest.approx(planned[8]["speed"], abs=0.3)
+            assert infos[8]["speed"] == pytest.approx(local_infos[8]["speed"], abs=0.3)
             assert infos[-1]["is_success"]
-            assert sum(rewards) == pytest.approx(sum(paid), abs=1.5)
+            assert sum(rewards) == pytest.approx(sum(local_rewards), abs=1.5)
     assert "with walls 0 m high" in server.log
     make(server).close()
     assert server.log.count("loaded OpenDriveMap") == 1
@@ -101,12 +101,12 @@ def test_closing_restores_the_settings_and_destroys_only_our_actors(lite):
         env.reset(seed=0)
         during = world.get_settings()
         assert (during.synchronous_mode, during.fixed_delta_seconds) == (True, 0.05)
-        support.wait_for(lambda: len(actors(world)) == 3)
-        assert actors(world) == ["sensor.other.collision", "vehicle.lincoln.mkz_2017", "vehicle.lincoln.mkz_2020"]
+        support.wait_for(lambda: len(actor_types(world)) == 3)
+        assert actor_types(world) == ["sensor.other.collision", "vehicle.lincoln.mkz_2017", "vehicle.lincoln.mkz_2020"]
     world.wait_for_tick()
     after = world.get_settings()
     assert (after.synchronous_mode, after.fixed_delta_seconds, after.no_rendering_mode) == (False, 0.02, False)
-    assert actors(world) == ["vehicle.lincoln.mkz_2017"]
+    assert actor_types(world) == ["vehicle.lincoln.mkz_2017"]
 
 
 def test_another_clients_car_is_seen_and_hit_and_the_hit_does_not_leak_into_the_next_episode(lite):
@@ -114,14 +114,14 @@ def test_another_clients_car_is_seen_and_hit_and_the_hit_does_not_leak_into_the_
     park(server.client().get_world(), 180)
     with make(server, town="Ring", listed_routes=ROUTE) as env:
         for seed in range(12):
-            seen, rewards, infos = support.drive(env, Expert(env), seed)
+            observations, rewards, infos = support.drive(env, Expert(env), seed)
             assert infos[-1]["ending"] == "collision"
             assert infos[-1]["x"] > 174
             assert len(rewards) > 5
-            assert seen[-1]["bev"][CHANNELS.index("vehicles")].any()
+            assert observations[-1]["bev"][CHANNELS.index("vehicles")].any()
 
 
-def test_taken_spots_end_in_a_clear_error_and_a_wrong_filter_lists_the_cars(lite):
+def test_occupied_spots_end_in_a_clear_error_and_a_wrong_filter_lists_the_cars(lite):
     server = lite("--town", "Ring")
     world = server.client().get_world()
     for x in range(98, 156, 6):
@@ -140,10 +140,8 @@ def test_a_version_mismatch_exits_with_the_pip_command(lite, tmp_path):
     other = "0.9.15" if client_version() == "0.9.16" else "0.9.16"
     server = lite("--client-version", other)
     for name, *arguments in (("train", "--task", "Straight", "--out", tmp_path / "run"), ("evaluate", "expert")):
-        assert (
-            f"pip install carla=={other}"
-            in support.command(name, *arguments, "--servers", server.address, status=2).stderr
-        )
+        result = support.command(name, *arguments, "--servers", server.address, status=2)
+        assert f"pip install carla=={other}" in result.stderr
     assert f"pip install carla=={other}" in support.command("doctor", "--servers", server.address, status=1).stdout
     assert not (tmp_path / "run").exists()
     with pytest.raises(CarlaRLError, match="pip install"):
@@ -175,9 +173,8 @@ def test_a_slow_server_is_waited_for_without_the_clients_spinning_tick_and_drive
     options = {"town": "Ring", "max_steps": 20, "obs": "vector"}
     with make(quick, **options) as env:
         expected = support.drive(env, Expert(env), 0)[1]
-    with gym.make(
-        "CarlaRL/Straight-v0", server=Server("127.0.0.1", slow.port, Timeouts(tick=3)), mode="eval", **options
-    ) as env:
+    slow_server = Server("127.0.0.1", slow.port, Timeouts(tick=3))
+    with gym.make("CarlaRL/Straight-v0", server=slow_server, mode="eval", **options) as env:
         assert support.drive(env, Expert(env), 0)[1] == pytest.approx(expected, abs=1e-3)
         with monkeypatch.context() as patch:
             patch.setattr(carla.World, "tick", pytest.fail)
@@ -188,7 +185,7 @@ def test_a_slow_server_is_waited_for_without_the_clients_spinning_tick_and_drive
 
 
 @pytest.mark.parametrize("fault", ["frozen", "restarted"])
-def test_a_failed_step_raises_and_the_next_reset_connects_afresh(fault, lite):
+def test_a_failed_step_raises_and_the_next_reset_reconnects(fault, lite):
     server = lite("--town", "Ring")
     with gym.make("CarlaRL/Straight-v0", server=Server("127.0.0.1", server.port, Timeouts(tick=2)), mode="eval") as env:
         env.reset(seed=0)
@@ -206,28 +203,27 @@ def test_a_failed_step_raises_and_the_next_reset_connects_afresh(fault, lite):
 
 
 @pytest.mark.slow
-def test_a_thousand_resets_load_once_and_leave_everything_flat(lite):
+def test_a_thousand_resets_load_once_and_leak_nothing(lite):
     server = lite("--town", "Ring")
     processes = [psutil.Process(os.getpid()), psutil.Process(server.process.pid)]
 
-    def resets(count):
+    def usage_after_resets(count):
         for _ in range(count):
             env.reset()
             env.step(np.ones(2))
         gc.collect()
         ids = {actor.id for actor in env.unwrapped.core.simulator._connection.world.get_snapshot()}
-        return (
-            ids,
-            [(each.num_fds(), each.num_threads()) for each in processes],
-            [each.memory_info().rss for each in processes],
-        )
+        handles = [(process.num_fds(), process.num_threads()) for process in processes]
+        memory = [process.memory_info().rss for process in processes]
+        return ids, handles, memory
 
     with contextlib.closing(make(server)) as env:
         env.reset(seed=0)
-        *before, memory_before = resets(100)
-        *after, memory_after = resets(1000)
-    assert before == after
-    assert len(after[0]) == 3 + 26  # with the spectator and the lights
+        ids_before, handles_before, memory_before = usage_after_resets(100)
+        ids_after, handles_after, memory_after = usage_after_resets(1000)
+    assert ids_before == ids_after
+    assert handles_before == handles_after
+    assert len(ids_after) == 3 + 26  # with the spectator and the lights
     assert max(np.subtract(memory_after, memory_before)) < 2e6
     assert server.log.count("loaded OpenDriveMap") == 1
 
@@ -254,16 +250,16 @@ def test_probes_share_one_connection_and_need_the_game_thread(lite):
         assert Server(*listener.getsockname()).version() is None
 
 
-def test_different_towns_are_sent_to_one_machine_by_turns():
+def test_different_towns_are_sent_to_one_machine_one_at_a_time():
     a = Server("localhost", 2000)
     b = Server("127.0.0.1", 2003)
     order = []
 
     def send_other():
-        with generated_towns.turn_to_send(b, "other"):
+        with generated_towns.send_lock(b, "other"):
             order.append("other")
 
-    with generated_towns.turn_to_send(a, "same"), generated_towns.turn_to_send(b, "same"):
+    with generated_towns.send_lock(a, "same"), generated_towns.send_lock(b, "same"):
         waiting = threading.Thread(target=send_other)
         waiting.start()
         waiting.join(0.3)

@@ -12,7 +12,7 @@ import support
 from carla_rl import Expert
 from carla_rl.env.expert import Heedless
 from carla_rl.sim.carla.connection import Connection
-from carla_rl.sim.carla.lights import Lights
+from carla_rl.sim.carla.lights import LightController
 from carla_rl.sim.scene import Kind, Light
 
 carla = pytest.importorskip("carla")
@@ -26,31 +26,42 @@ def scene(env):
     return env.unwrapped.core.state.scene
 
 
+def distances(bodies, others):
+    return np.hypot(bodies["x"] - others["x"], bodies["y"] - others["y"])
+
+
+def lights_after_reset(env, seed):
+    env.reset(seed=seed)
+    return scene(env).lights.copy()
+
+
 def test_traffic_is_driven_by_batched_controls_and_behaves_as_on_the_built_in_simulator(lite, monkeypatch):
     server = lite()
     batches = []
-    apply = Connection.apply
+    apply_batch = Connection.apply_batch
 
-    def noting(connection, *parts):
-        batches.append(collections.Counter(type(each).__name__ for part in parts for each in part))
-        return apply(connection, *parts)
+    def record_batch(connection, required=(), optional=()):
+        batches.append(collections.Counter(type(command).__name__ for command in [*required, *optional]))
+        return apply_batch(connection, required, optional)
 
-    monkeypatch.setattr(Connection, "apply", noting)
+    monkeypatch.setattr(Connection, "apply_batch", record_batch)
     with make(server, "Town") as remote, make(None, "Town") as local:
         for seed in (0, 1):
-            remote.reset(seed=seed), local.reset(seed=seed)
+            remote.reset(seed=seed)
+            local.reset(seed=seed)
             start = scene(remote).bodies[0, :71].copy()
-            batches[:] = []
+            batches.clear()
             for _ in range(80):
-                remote.step(Expert(remote)()), local.step(Expert(local)())
+                remote.step(Expert(remote)())
+                local.step(Expert(local)())
                 assert np.array_equal(scene(remote).lights, scene(local).lights)
-            ours = scene(remote).bodies[0, :71]
-            theirs = scene(local).bodies[0]
-            assert np.array_equal(ours["kind"], theirs["kind"])
+            on_server = scene(remote).bodies[0, :71]
+            built_in = scene(local).bodies[0]
+            assert np.array_equal(on_server["kind"], built_in["kind"])
             for kind, metres in ((Kind.VEHICLE, 30), (Kind.WALKER, 6)):
-                own = ours["kind"] == kind
-                assert np.median(np.hypot(ours["x"] - theirs["x"], ours["y"] - theirs["y"])[own]) < 1
-                assert np.median(np.hypot(ours["x"] - start["x"], ours["y"] - start["y"])[own]) > metres
+                of_kind = on_server["kind"] == kind
+                assert np.median(distances(on_server, built_in)[of_kind]) < 1
+                assert np.median(distances(on_server, start)[of_kind]) > metres
             assert sum(batches, collections.Counter()).keys() == {"ApplyVehicleControl", "ApplyWalkerControl"}
             assert sum(map(bool, batches)) == 80
     world = support.assert_left_clean(server.port)
@@ -60,11 +71,11 @@ def test_traffic_is_driven_by_batched_controls_and_behaves_as_on_the_built_in_si
 def test_a_reset_seeds_the_lights_and_their_states_are_the_servers(lite, monkeypatch):
     server = lite()
     with make(server, "Navigate", town="Grid") as env:
-        first, other, again = [(env.reset(seed=seed), scene(env).lights.copy())[1] for seed in (0, 1, 0)]
+        first, other, again = [lights_after_reset(env, seed) for seed in (0, 1, 0)]
         assert np.array_equal(first, again)
         assert not np.array_equal(first, other)
-        monkeypatch.setattr(Lights, "show", lambda *_: None)
-        for light in env.unwrapped.core.simulator._connection.lights:
+        monkeypatch.setattr(LightController, "set_states", lambda *_: None)
+        for light in env.unwrapped.core.simulator._connection.frozen_lights:
             light.set_state(carla.TrafficLightState.Yellow)
         env.step(np.zeros(2))
         assert (scene(env).lights == Light.YELLOW).all()
@@ -82,7 +93,7 @@ def test_the_traffic_manager_drives_with_a_port_for_each_server(request, lite):
     if not isolation.is_inside():
         try:
             return isolation.run_inside(request, timeout=120)
-        except subprocess.TimeoutExpired:  # CARLA's manager now and then loses a wake-up, and hangs in `tick`
+        except subprocess.TimeoutExpired:  # CARLA's Traffic Manager sometimes loses a wake-up, and hangs in `tick`
             return isolation.run_inside(request, timeout=240)
     options = {"traffic": {"driver": "manager", "vehicles": 8, "walkers": 0}}
     with make(lite("--tick-ms", 10), "Town", **options) as env:
@@ -92,9 +103,9 @@ def test_the_traffic_manager_drives_with_a_port_for_each_server(request, lite):
             for _ in range(60):
                 env.step(Expert(env)())
             cars = scene(env).bodies[0, 1:9]
-            assert np.median(np.hypot(cars["x"] - start["x"], cars["y"] - start["y"])) > 15
+            assert np.median(distances(cars, start)) > 15
             assert (np.hypot(cars["vx"], cars["vy"]) > 3).sum() >= 4
         with make(lite(), "Town", **options) as second:
-            ports = {each.unwrapped.core.simulator._connection.manager.get_port() for each in (env, second)}
+            ports = {each.unwrapped.core.simulator._connection.traffic_manager.get_port() for each in (env, second)}
         assert len(ports) == 2
     return None

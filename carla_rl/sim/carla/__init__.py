@@ -1,1 +1,5 @@
-"""Internal. The simulator behind a CARLA server, through the real `carla` client."""
+"""The client side of a CARLA or lite server, through the real `carla` package.
+
+`scene_reader` only reads a world into a `Scene`. `simulator` owns a world: its settings and ticks (`connection`), its
+town, actors, sensors, lights and weather. `address`, `probe` and `versions` check a server without loading the client.
+"""

@@ -1,4 +1,4 @@
-"""Naming a server, and keeping it to ourselves. Needs no `carla` client."""
+"""A server's address and time-outs, and the lock that reserves it for one run. Needs no `carla` client."""
 
 from __future__ import annotations
 
@@ -15,11 +15,14 @@ from carla_rl.settings import Settings, setting
 from carla_rl.sim.carla.probe import probe
 
 PORTS = 3  # a server takes its own port and the next two
-GENERATED = "OpenDriveMap"  # what a server calls any town that was sent to it
-LITE_MARK = "-lite"  # ends the version of a lite server
+GENERATED = "OpenDriveMap"  # the map name that a server reports for any town sent to it as OpenDRIVE
+LITE_MARK = "-lite"  # the suffix of a lite server's version
+RETRY_SECONDS = 0.2  # between probes of a server that is starting
 
 
 class Timeouts(Settings):
+    """How long to wait for a server."""
+
     start: float = setting(20.0, "How long to wait for a server's first answer, s", gt=0)
     load: float = setting(120.0, "How long loading a town may take, s", gt=0)
     tick: float = setting(10.0, "How long a tick, or any other call, may take, s", gt=0)
@@ -27,24 +30,29 @@ class Timeouts(Settings):
 
 @dataclasses.dataclass(frozen=True)
 class Server:
+    """The address of a CARLA or lite server. It holds no connection."""
+
     host: str
     port: int
     timeouts: Timeouts = Timeouts()  # noqa: RUF009 (frozen)
-    claimed: bool = False  # whether this process, or the one that started it, holds the claim
+    claimed: bool = False  # whether this process, or the one that started it, holds the lock of `claim`
 
     def __str__(self) -> str:
         return f"{self.host}:{self.port}"
 
     @staticmethod
     def parse(text: str, timeouts: Timeouts | None = None) -> Server:
+        """Reads HOST:PORT, or PORT alone for this machine."""
         host, _, port = text.strip().rpartition(":")
-        if not port.isdecimal() or not 1 <= int(port) <= 65536 - PORTS or not set(host).isdisjoint("/:, "):
+        valid_port = port.isdecimal() and 1 <= int(port) <= 65536 - PORTS
+        valid_host = set(host).isdisjoint("/:, ")
+        if not valid_port or not valid_host:
             raise CarlaRLError(f"'{text}' is not a server. Write HOST:PORT, such as localhost:2000.")
         return Server(host or "localhost", int(port), timeouts or Timeouts())
 
     @property
     def machine(self) -> str:
-        """The host, spelt one way."""
+        """The host in a canonical form, for comparing servers."""
         host = self.host.lower()
         return "127.0.0.1" if host in ("localhost", socket.gethostname().lower()) else host
 
@@ -55,28 +63,30 @@ class Server:
     def wait(self) -> str:
         """Returns the server's version as soon as it answers."""
         deadline = time.monotonic() + self.timeouts.start
-        while (version := self.version()) is None:
+        while True:
+            version = self.version()
+            if version is not None:
+                return version
             if time.monotonic() > deadline:
                 raise SimulatorError(
                     f"no server answers at {self} after {self.timeouts.start:g} s. Check the address, or start one "
                     "with launch/start_servers.sh. If it is only slow, raise timeouts.start."
                 )
-            time.sleep(0.2)
-        return version
+            time.sleep(RETRY_SECONDS)
 
     @contextlib.contextmanager
     def claim(self) -> Iterator[Server]:
-        """Keeps our other programs on this machine off the server: two clients that tick ruin each other's steps."""
+        """Locks the server against our other programs on this machine: two clients that tick corrupt each other."""
         if self.claimed:
             yield self
             return
-        held = lock(home() / "locks" / f"{self.machine}-{self.port}")
-        if held is None:
+        lock_file = lock(home() / "locks" / f"{self.machine}-{self.port}")
+        if lock_file is None:
             raise CarlaRLError(
                 f"the server {self} is in use by another carla_rl run or environment. Wait for that to end, or use "
                 "another server or the built-in simulator (--sim builtin)."
             )
-        with held:
+        with lock_file:
             yield dataclasses.replace(self, claimed=True)
 
 
@@ -86,6 +96,7 @@ def simulator_name(version: str) -> str:
 
 
 def check_apart(servers: Sequence[Server]) -> None:
+    """Raises if two servers are the same, or their ports overlap."""
     for a, b in itertools.combinations(servers, 2):
         if a.machine == b.machine and a.port == b.port:
             raise CarlaRLError(f"the server {a} is listed twice. List each once.")

@@ -11,69 +11,82 @@ import carla
 import numpy as np
 
 from carla_rl.errors import CarlaRLError
-from carla_rl.sim.carla.connection import ROLE, Connection
+from carla_rl.sim.carla.connection import ROLE_NAME, Connection
 from carla_rl.sim.settings import CameraConfig
 
-RGB = "sensor.camera.rgb"
-MOST_WAITING = 8  # images of one camera
+RGB_CAMERA = "sensor.camera.rgb"
+MAX_BUFFERED_IMAGES = 8  # of one camera
+FIRST_IMAGE_WAIT = 0.2  # seconds after each tick, until a new camera sends an image
 
 
-class _Inbox:
+class _ImageBuffer:
+    """The latest BGRA images of one camera, by frame. It is thread-safe."""
+
     def __init__(self) -> None:
         self._images: dict[int, bytes] = {}
-        self._arrival = threading.Condition()
+        self._condition = threading.Condition()
 
     def put(self, image: Any) -> None:
-        with self._arrival:
+        with self._condition:
             self._images[image.frame] = bytes(image.raw_data)
-            if len(self._images) > MOST_WAITING:
+            if len(self._images) > MAX_BUFFERED_IMAGES:
                 del self._images[min(self._images)]
-            self._arrival.notify()
+            self._condition.notify()
 
-    def take(self, frame: int, seconds: float) -> bytes | None:
-        with self._arrival:
-            self._arrival.wait_for(lambda: frame in self._images, seconds)
+    def get(self, frame: int, timeout: float) -> bytes | None:
+        with self._condition:
+            self._condition.wait_for(lambda: frame in self._images, timeout)
             return self._images.get(frame)
 
-    def has_begun(self, seconds: float) -> bool:
-        with self._arrival:
-            return self._arrival.wait_for(lambda: bool(self._images), seconds)
+    def wait_for_any(self, timeout: float) -> bool:
+        with self._condition:
+            return self._condition.wait_for(lambda: bool(self._images), timeout)
 
 
 class Cameras:
-    def __init__(self, connection: Connection, mounts: Mapping[str, CameraConfig]) -> None:
-        self._connection = connection
-        self._mounts = mounts
-        self._inboxes = {name: _Inbox() for name in mounts}
+    """The RGB cameras on the ego, by name."""
 
-    def attach(self) -> None:
-        """Returns once each has sent an image: those of the first ticks after `listen` can be lost."""
+    def __init__(self, connection: Connection, configs: Mapping[str, CameraConfig]) -> None:
+        self._connection = connection
+        self._configs = configs
+        self._buffers = {name: _ImageBuffer() for name in configs}
+
+    def attach(self, ego: Any) -> None:
+        """Spawns the cameras, and ticks until each has sent an image: those of the first ticks can be lost."""
         connection = self._connection
-        for name, mount in self._mounts.items():
-            found = connection.world.get_blueprint_library().filter(RGB)
-            if not len(found):
-                raise CarlaRLError(f"the server {connection.server} has no {RGB}. Use --obs bev.")
-            # Every tick is captured: with a `sensor_tick`, images could fall between our decisions.
-            blueprint = found[0]
-            wanted = {"image_size_x": mount.width, "image_size_y": mount.height, "fov": mount.fov}
-            for key, value in {**wanted, "role_name": ROLE, "motion_blur_intensity": 0}.items():  # a reset would blur
-                if key in wanted or blueprint.has_attribute(key):
-                    blueprint.set_attribute(key, str(value))
-            at = carla.Transform(carla.Location(x=mount.x, z=mount.z), carla.Rotation(pitch=mount.pitch))
-            connection.actors.append(connection.world.spawn_actor(blueprint, at, connection.actors[0]))
-            connection.actors[-1].listen(self._inboxes[name].put)
-            connection.listening.append(connection.actors[-1])
+        for name, config in self._configs.items():
+            transform = carla.Transform(carla.Location(x=config.x, z=config.z), carla.Rotation(pitch=config.pitch))
+            connection.spawn_sensor(self._blueprint(config), transform, ego, self._buffers[name].put)
         deadline = time.monotonic() + connection.server.timeouts.load
-        for inbox in self._inboxes.values():
-            while connection.world.tick() and not inbox.has_begun(0.2):
+        for buffer in self._buffers.values():
+            connection.world.tick()
+            while not buffer.wait_for_any(FIRST_IMAGE_WAIT):
                 if time.monotonic() > deadline:
                     raise RuntimeError("its camera sent no image; was it started with -nullrhi?")
+                connection.world.tick()
 
-    def pictures(self, frame: int) -> dict[str, np.ndarray]:
-        """uint8 (1, height, width, 3) in RGB, from each."""
-        found = {}
-        for name, mount in self._mounts.items():
-            if (data := self._inboxes[name].take(frame, self._connection.server.timeouts.tick)) is None:
+    def _blueprint(self, config: CameraConfig) -> Any:
+        """A camera that captures every tick: with a `sensor_tick`, images could fall between our decisions."""
+        matches = self._connection.world.get_blueprint_library().filter(RGB_CAMERA)
+        if len(matches) == 0:
+            raise CarlaRLError(f"the server {self._connection.server} has no {RGB_CAMERA}. Use --obs bev.")
+        blueprint = matches[0]
+        blueprint.set_attribute("image_size_x", str(config.width))
+        blueprint.set_attribute("image_size_y", str(config.height))
+        blueprint.set_attribute("fov", str(config.fov))
+        if blueprint.has_attribute("role_name"):
+            blueprint.set_attribute("role_name", ROLE_NAME)
+        if blueprint.has_attribute("motion_blur_intensity"):
+            blueprint.set_attribute("motion_blur_intensity", "0")  # the teleport of a reset would blur the image
+        return blueprint
+
+    def images(self, frame: int) -> dict[str, np.ndarray]:
+        """Waits for each camera's image of this frame: uint8 (1, height, width, 3) in RGB."""
+        images = {}
+        for name, config in self._configs.items():
+            data = self._buffers[name].get(frame, self._connection.server.timeouts.tick)
+            if data is None:
                 raise RuntimeError(f"its camera sent no image of frame {frame}")
-            found[name] = np.frombuffer(data, np.uint8).reshape(1, mount.height, mount.width, 4)[..., 2::-1]
-        return found
+            bgra = np.frombuffer(data, np.uint8).reshape(1, config.height, config.width, 4)
+            images[name] = bgra[..., 2::-1]
+        return images

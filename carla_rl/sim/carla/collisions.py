@@ -4,62 +4,64 @@ from __future__ import annotations
 
 import collections
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import carla
 import numpy as np
 
-from carla_rl.sim.carla.connection import ROLE, Connection
+from carla_rl.sim.carla.connection import ROLE_NAME, Connection
+from carla_rl.sim.carla.scene_reader import kind_of
 from carla_rl.sim.scene import Kind
 
-KINDS = {"vehicle": Kind.VEHICLE, "walker": Kind.WALKER}
+MAX_PENDING_EVENTS = 1000
 
 
-def kind_of(type_id: str, otherwise: Kind) -> Kind:
-    return KINDS.get(type_id.partition(".")[0], otherwise)
+class _Collision(NamedTuple):
+    frame: int
+    car_id: int
+    other_id: int
+    other_kind: Kind
 
 
-class Collisions:
-    """Reports can be late, and then count in the next step. Their frames tell those of an earlier episode apart."""
+class CollisionSensors:
+    """One sensor for each learning car. An event that arrives late counts in the next step."""
 
-    def __init__(self, connection: Connection, library: Any) -> None:
+    def __init__(self, connection: Connection, blueprint_library: Any) -> None:
         self._connection = connection
-        self._library = library
-        self.since_frame = 0
-        self._sensors: dict[int, int] = {}  # by car
-        self._hits: collections.deque[tuple[int, int, int, Kind]] = collections.deque(maxlen=1000)
+        self._blueprint_library = blueprint_library
+        self.episode_start_frame = 0  # events up to this frame belong to an earlier episode
+        self._sensor_ids: dict[int, int] = {}  # by the car's id
+        self._events: collections.deque[_Collision] = collections.deque(maxlen=MAX_PENDING_EVENTS)
 
-    def watch(self, car: Any) -> None:
-        connection = self._connection
-        hits = self._hits
-        own = car.id
-        blueprint = self._library.find("sensor.other.collision")
-        blueprint.set_attribute("role_name", ROLE)
+    def attach(self, car: Any) -> None:
+        events = self._events
+        car_id = car.id
 
-        def note(hit: Any) -> None:  # in the client's thread
-            hits.append((hit.frame, own, hit.other_actor.id, kind_of(hit.other_actor.type_id, Kind.STATIC)))
+        def on_collision(event: Any) -> None:  # runs in the client's thread
+            other = event.other_actor
+            events.append(_Collision(event.frame, car_id, other.id, kind_of(other.type_id, default=Kind.STATIC)))
 
-        connection.actors.append(connection.world.spawn_actor(blueprint, carla.Transform(), car))
-        connection.actors[-1].listen(note)
-        connection.listening.append(connection.actors[-1])
-        self._sensors[own] = connection.actors[-1].id
+        blueprint = self._blueprint_library.find("sensor.other.collision")
+        blueprint.set_attribute("role_name", ROLE_NAME)
+        self._sensor_ids[car_id] = self._connection.spawn_sensor(blueprint, carla.Transform(), car, on_collision)
 
-    def release(self, car: int) -> None:
-        """Before that car is destroyed."""
-        connection = self._connection
-        wanted = self._sensors.pop(car, None)
-        for sensor in [each for each in connection.listening if each.id == wanted]:
-            sensor.stop()
-            connection.listening.remove(sensor)
-            connection.actors.remove(sensor)
-            connection.apply([], [carla.command.DestroyActor(sensor.id)])
+    def detach(self, car_id: int) -> None:
+        """Destroys this car's sensor, if it has one. Call it before the car is destroyed."""
+        if car_id in self._sensor_ids:
+            self._connection.destroy_sensor(self._sensor_ids.pop(car_id))
 
-    def take(self, cars: Sequence[int]) -> np.ndarray:
-        """The Kind that each has hit since the last call; a road user rather than scenery. Where two of them meet,
-        the first report counts for both."""
-        kinds = np.zeros(len(cars), np.int8)
-        for frame, own, other, kind in [self._hits.popleft() for _ in range(len(self._hits))]:
-            for slot, car in enumerate(cars):
-                if car and car in (own, other) and frame > self.since_frame:
-                    kinds[slot] = min(kind, kinds[slot] or kind)
+    def pop_collisions(self, car_ids: Sequence[int]) -> np.ndarray:
+        """int8 (cars,): the Kind that each car has hit since the last call, with road users before scenery.
+
+        Where two of these cars collide, the first event counts for both.
+        """
+        kinds = np.zeros(len(car_ids), np.int8)
+        for _ in range(len(self._events)):  # the client's thread may be appending more
+            event = self._events.popleft()
+            if event.frame <= self.episode_start_frame:
+                continue
+            for slot, car_id in enumerate(car_ids):
+                involved = car_id != 0 and car_id in (event.car_id, event.other_id)
+                if involved and (kinds[slot] == Kind.NONE or event.other_kind < kinds[slot]):
+                    kinds[slot] = event.other_kind
         return kinds

@@ -1,4 +1,4 @@
-"""A connection to a server: its settings, its ticks, and putting things back afterwards."""
+"""A connection to a server: its settings, its ticks, and restoring the world afterwards."""
 
 from __future__ import annotations
 
@@ -8,23 +8,35 @@ import re
 import tempfile
 import time
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from carla_rl.errors import SimulatorError
+from carla_rl.roads.town import Town
 from carla_rl.sim.carla.address import Server, simulator_name
+from carla_rl.sim.carla.scene_reader import SceneReader
 from carla_rl.sim.carla.versions import check_version, require_client
 
-ROLE = "carla_rl"  # the role_name of our actors, by which those of a crashed run are recognised
-SLOW_TICK, POLL = 0.005, 0.0005  # s
+ROLE_NAME = "carla_rl"  # the role_name of our actors, by which those of a crashed run are recognised
+MAX_SUBSTEP_SECONDS = 0.01
+MAX_SUBSTEPS = 10
+
+SLOW_TICK_SECONDS = 0.005  # a tick that takes longer is waited for by sleeping
+SLEEP_FRACTION = 0.9  # of the expected tick time; after that the frame is polled
+POLL_SECONDS = 0.0005
+TICK_TIME_GROWTH = 1.2  # limits how fast the expected tick time rises
 
 # The client warns of any difference in the version strings, whose releases we have compared, and of unused map data.
-IDLE_WARNINGS = re.compile(rb"Version mismatch detected|API version +=|cannot parse georeference")
+HARMLESS_WARNINGS = re.compile(rb"Version mismatch detected|API version +=|cannot parse georeference")
+STDERR = 2  # the file descriptor
 
 
 class Connection:
-    """Holds every client object. They must all be dropped when a server fails: one that outlives a restart of the
-    server on the same port aborts this process."""
+    """Holds every object of the `carla` client.
+
+    They must all be dropped when a server fails: one that outlives a restart of the server on the same port aborts
+    this process. Other classes therefore keep actor ids, and reach client objects only through this one.
+    """
 
     def __init__(self, server: Server) -> None:
         require_client()
@@ -34,25 +46,26 @@ class Connection:
         self.simulator = simulator_name(version)
         self.client: Any = None
         self.world: Any = None
+        self.traffic_manager: Any = None
         self.actors: list[Any] = []  # the ego, then our sensors
-        self.spawned: set[int] = set()  # the ids of our other actors
-        self.lights: list[Any] = []  # once we have frozen them
-        self.manager: Any = None
-        self.listening: list[Any] = []  # those sensors among them whose callbacks run
-        self._settings: Any = None  # to restore
-        self._weather: Any = None  # too
-        self._pace = 0.0  # about the least that a tick has taken lately
+        self.spawned_ids: set[int] = set()  # of our other actors
+        self.frozen_lights: list[Any] = []
+        self._listening_sensors: list[Any] = []
+        self._reader: SceneReader | None = None
+        self._original_settings: Any = None
+        self._original_weather: Any = None
+        self._expected_tick_time = 0.0  # about the least that a tick has taken lately
 
     @contextlib.contextmanager
-    def guard(self, doing: str) -> Iterator[None]:
-        """Turns the client's errors into ours, and drops the client."""
+    def guard(self, activity: str) -> Iterator[None]:
+        """Turns the client's errors into SimulatorError, and drops the client. `activity` follows "while" there."""
         try:
             yield
         except RuntimeError as error:
             traceback.clear_frames(error.__traceback__)  # their variables may be client objects
-            self.drop()
+            self._drop_client()
             reason = "did not answer in time" if str(error).startswith("time-out") else f"failed ({error})"
-            raise SimulatorError(f"the server {self.server} {reason} while {doing}.") from None
+            raise SimulatorError(f"the server {self.server} {reason} while {activity}.") from None
 
     def open(self) -> None:
         import carla
@@ -61,7 +74,7 @@ class Connection:
             # By default the client starts a thread for every core.
             self.client = carla.Client(self.server.host, self.server.port, worker_threads=1)
             self.client.set_timeout(self.server.timeouts.load)
-            with without_idle_warnings():
+            with filter_client_warnings():
                 self.world = self.client.get_world()
 
     def take_over(self) -> None:
@@ -69,110 +82,162 @@ class Connection:
         import carla
 
         with self.guard("connecting"):
-            self._settings = self.world.get_settings()
-            if self._settings.synchronous_mode:  # nothing would arrive, and a tick could outrun our subscription
+            self._original_settings = self.world.get_settings()
+            # In synchronous mode nothing would arrive, and a tick could outrun our subscription.
+            if self._original_settings.synchronous_mode:
                 self.world.apply_settings(carla.WorldSettings())
             self.world.wait_for_tick(self.server.timeouts.load)
-            left = [actor.id for actor in self.world.get_actors() if actor.attributes.get("role_name") == ROLE]
-            if left:
-                self.client.apply_batch_sync(
-                    [carla.command.DestroyActor(actor) for actor in sorted(left, reverse=True)]
-                )
-                self._settings.synchronous_mode = False
-                self._settings.fixed_delta_seconds = 0.0
-                self._settings.no_rendering_mode = False
+            leftover_ids = [
+                actor.id for actor in self.world.get_actors() if actor.attributes.get("role_name") == ROLE_NAME
+            ]
+            if leftover_ids:
+                self._destroy_actors(sorted(leftover_ids, reverse=True))
+                # The settings that we found are the crashed run's too, so the defaults are restored instead.
+                self._original_settings.synchronous_mode = False
+                self._original_settings.fixed_delta_seconds = 0.0
+                self._original_settings.no_rendering_mode = False
                 self.world.freeze_all_traffic_lights(False)
 
-    def synchronise(self, tick: float, renders: bool) -> None:
+    def set_synchronous(self, tick_seconds: float, rendering: bool) -> None:
         with self.guard("changing to synchronous mode"):
             settings = self.world.get_settings()
             settings.synchronous_mode = True
-            settings.fixed_delta_seconds = tick
+            settings.fixed_delta_seconds = tick_seconds
             settings.substepping = True
-            settings.max_substep_delta_time = 0.01
-            settings.max_substeps = 10
-            settings.no_rendering_mode = not renders  # the renderer is most of a tick's cost
+            settings.max_substep_delta_time = MAX_SUBSTEP_SECONDS
+            settings.max_substeps = MAX_SUBSTEPS
+            settings.no_rendering_mode = not rendering  # the renderer is most of a tick's cost
             self.world.apply_settings(settings)
             self.client.set_timeout(self.server.timeouts.tick)
 
+    def create_reader(self, town: Town) -> None:
+        """Makes `reader`, once the town is loaded. It is kept here because it holds client objects."""
+        self._reader = SceneReader(self.world, town)
+
+    @property
+    def reader(self) -> SceneReader:
+        assert self._reader is not None
+        return self._reader
+
     def tick(self) -> None:
-        """The client's own `tick` spins on a core until the frame comes, so a slow server's is slept through. A
-        Traffic Manager is stepped only by the client's own."""
-        began = time.monotonic()
-        if self._pace < SLOW_TICK or self.manager is not None:
+        """Advances the world by one tick, and waits for its frame.
+
+        The client's own `tick` spins on a core until the frame comes, so for a slow server we sleep instead. That is
+        not possible with a Traffic Manager, which only the client's own `tick` steps.
+        """
+        start_time = time.monotonic()
+        if self._expected_tick_time < SLOW_TICK_SECONDS or self.traffic_manager is not None:
             self.world.tick()
         else:
-            last = self.world.get_snapshot().frame
-            self.client.apply_batch([], True)
-            time.sleep(0.9 * self._pace)
-            while self.world.get_snapshot().frame == last:
-                if time.monotonic() > began + self.server.timeouts.tick:
-                    raise RuntimeError("time-out of a tick")
-                time.sleep(POLL)
-        self._pace = min(time.monotonic() - began, 1.2 * self._pace + SLOW_TICK / 10)
+            self._tick_with_sleep(deadline=start_time + self.server.timeouts.tick)
+        upper_bound = TICK_TIME_GROWTH * self._expected_tick_time + SLOW_TICK_SECONDS / 10
+        self._expected_tick_time = min(time.monotonic() - start_time, upper_bound)
+
+    def _tick_with_sleep(self, deadline: float) -> None:
+        previous_frame = self.world.get_snapshot().frame
+        self.client.apply_batch([], True)  # an empty batch that asks for a tick, and does not wait for it
+        time.sleep(SLEEP_FRACTION * self._expected_tick_time)
+        while self.world.get_snapshot().frame == previous_frame:
+            if time.monotonic() > deadline:
+                raise RuntimeError("time-out of a tick")
+            time.sleep(POLL_SECONDS)
 
     def set_weather(self, weather: Any) -> None:
-        self._weather = self._weather or self.world.get_weather()
+        if self._original_weather is None:
+            self._original_weather = self.world.get_weather()
         self.world.set_weather(weather)
         self.world.get_weather()  # the call above is not waited for, and a tick could overtake it
 
-    def apply(self, needed: list[Any], optional: list[Any]) -> list[int]:
-        """Waits for the server to take the commands; sent singly, they can be lost or overtaken by the tick.
+    def apply_batch(self, required: Sequence[Any] = (), optional: Sequence[Any] = ()) -> list[int]:
+        """Sends commands and waits for the server to take them; sent singly, they can be lost or overtaken by the tick.
 
-        Returns the actor of each optional one, or 0 if it failed.
+        Raises if a required one fails. Returns the actor id of each optional one, or 0 if it failed.
         """
-        responses = self.client.apply_batch_sync(needed + optional, False) if needed or optional else []
-        for response in responses[: len(needed)]:
+        commands = [*required, *optional]
+        if not commands:
+            return []
+        responses = self.client.apply_batch_sync(commands, False)
+        for response in responses[: len(required)]:
             if response.error:
                 raise RuntimeError(response.error)
-        return [0 if response.error else response.actor_id for response in responses[len(needed) :]]
+        return [0 if response.error else response.actor_id for response in responses[len(required) :]]
 
-    def close(self) -> None:
-        """Destroys our actors and restores the settings. Each call to a dead server would wait out the time-out."""
+    def spawn_sensor(self, blueprint: Any, transform: Any, parent: Any, callback: Callable[[Any], None]) -> int:
+        """Attaches a sensor to `parent`, starts listening to it, and returns its id."""
+        sensor = self.world.spawn_actor(blueprint, transform, parent)
+        self.actors.append(sensor)
+        sensor.listen(callback)
+        self._listening_sensors.append(sensor)
+        return sensor.id
+
+    def destroy_sensor(self, sensor_id: int) -> None:
         import carla
 
-        if self.world is not None and self._settings is not None and self.server.version() is not None:
+        for sensor in list(self._listening_sensors):
+            if sensor.id == sensor_id:
+                sensor.stop()
+                self._listening_sensors.remove(sensor)
+                self.actors.remove(sensor)
+                self.apply_batch(optional=[carla.command.DestroyActor(sensor_id)])
+
+    def close(self) -> None:
+        """Restores the world if the server still answers. Each call to a dead one would wait out the time-out."""
+        taken_over = self.world is not None and self._original_settings is not None
+        if taken_over and self.server.version() is not None:
             with contextlib.suppress(RuntimeError):
-                self.client.set_timeout(self.server.timeouts.tick)
-                self._stop_sensors()
-                if self.manager is not None:
-                    self.manager.shut_down()
-                if self.lights:
-                    self.world.freeze_all_traffic_lights(False)
-                    self.world.reset_all_traffic_lights()
-                if self._weather is not None:
-                    self.world.set_weather(self._weather)
-                ours = [*self.spawned, *(actor.id for actor in reversed(self.actors))]
-                self.client.apply_batch_sync([carla.command.DestroyActor(actor) for actor in ours])
-                if self.world.get_settings().synchronous_mode:
-                    self.world.tick()  # other clients see the actors go even if the world was found synchronous
-                self.world.apply_settings(self._settings)
-        self.drop()
+                self._restore_world()
+        self._drop_client()
+
+    def _restore_world(self) -> None:
+        """Destroys our actors, and puts the lights, the weather and the settings back."""
+        self.client.set_timeout(self.server.timeouts.tick)
+        self._stop_sensors()
+        if self.traffic_manager is not None:
+            self.traffic_manager.shut_down()
+        if self.frozen_lights:
+            self.world.freeze_all_traffic_lights(False)
+            self.world.reset_all_traffic_lights()
+        if self._original_weather is not None:
+            self.world.set_weather(self._original_weather)
+        sensor_and_ego_ids = [actor.id for actor in reversed(self.actors)]
+        self._destroy_actors(list(self.spawned_ids) + sensor_and_ego_ids)
+        if self.world.get_settings().synchronous_mode:
+            self.world.tick()  # other clients see the actors go even if the world was found synchronous
+        self.world.apply_settings(self._original_settings)
+
+    def _destroy_actors(self, actor_ids: Sequence[int]) -> None:
+        import carla
+
+        self.client.apply_batch_sync([carla.command.DestroyActor(actor_id) for actor_id in actor_ids])
 
     def _stop_sensors(self) -> None:
-        while self.listening:
-            self.listening.pop().stop()
+        while self._listening_sensors:
+            self._listening_sensors.pop().stop()
 
-    def drop(self) -> None:
+    def _drop_client(self) -> None:
         with contextlib.suppress(RuntimeError):
             self._stop_sensors()
         self.actors = []
-        self.listening = []
-        self.lights = []
-        self.spawned = set()
-        self.manager = self.world = self.client = None
+        self._listening_sensors = []
+        self.frozen_lights = []
+        self.spawned_ids = set()
+        self._reader = None
+        self.traffic_manager = None
+        self.world = None
+        self.client = None
 
 
 @contextlib.contextmanager
-def without_idle_warnings() -> Iterator[None]:
-    """Holds back standard error, then passes on all but IDLE_WARNINGS."""
-    with tempfile.TemporaryFile() as held:
-        original = os.dup(2)
-        os.dup2(held.fileno(), 2)
+def filter_client_warnings() -> Iterator[None]:
+    """Captures standard error, and afterwards passes on all but HARMLESS_WARNINGS."""
+    with tempfile.TemporaryFile() as captured:
+        original_stderr = os.dup(STDERR)
+        os.dup2(captured.fileno(), STDERR)
         try:
             yield
         finally:
-            os.dup2(original, 2)
-            os.close(original)
-            held.seek(0)
-            os.write(2, b"".join(line for line in held if not IDLE_WARNINGS.search(line)))
+            os.dup2(original_stderr, STDERR)
+            os.close(original_stderr)
+            captured.seek(0)
+            kept_lines = [line for line in captured if not HARMLESS_WARNINGS.search(line)]
+            os.write(STDERR, b"".join(kept_lines))

@@ -1,7 +1,7 @@
-"""Book-keeping for towns that are sent as OpenDRIVE.
+"""Locks and records for towns that are sent to a server as OpenDRIVE.
 
 Unreal keeps such a town in one file of its installation, and reads that file again whenever it is asked for its map.
-Servers of one installation share it, so their word on which town they hold cannot be trusted.
+Servers of one installation share the file, so the map that one of them reports may not be the one that it holds.
 """
 
 from __future__ import annotations
@@ -16,31 +16,45 @@ from carla_rl.sim.carla.address import Server
 
 
 @contextlib.contextmanager
-def turn_to_send(server: Server, digest: str) -> Iterator[None]:
-    """Any number may send the same town to one machine at a time; a different town waits for them all."""
-    folder = home() / "generated" / server.machine
+def send_lock(server: Server, digest: str) -> Iterator[None]:
+    """Any number of processes may send the same town to one machine at a time; a different town waits for them all.
+
+    Each sender holds a shared lock on a file that has the town's digest. The gate lock lets one at a time change that.
+    """
+    folder = _machine_folder(server)
     gate = lock(folder / "gate", wait=True)
     assert gate is not None
-    with gate, (folder / "sending").open("a+") as sending:
-        sending.seek(0)
+    with gate, (folder / "sending").open("a+") as digest_file:
+        digest_file.seek(0)
         with contextlib.suppress(OSError):  # no locks on this file system
-            if sending.read() != digest:
-                fcntl.flock(sending, fcntl.LOCK_EX)
-                sending.truncate(0)
-                print(digest, end="", file=sending, flush=True)
-            fcntl.flock(sending, fcntl.LOCK_SH)
+            if digest_file.read() != digest:
+                fcntl.flock(digest_file, fcntl.LOCK_EX)
+                digest_file.truncate(0)
+                digest_file.write(digest)
+                digest_file.flush()
+            fcntl.flock(digest_file, fcntl.LOCK_SH)
         gate.close()
         yield
 
 
-def _record(server: Server) -> Path:
-    return home() / "generated" / server.machine / str(server.port)
+def record_loaded(server: Server, world_id: int, digest: str) -> None:
+    """Records that we built the server's present world from the text with this digest."""
+    write_bytes(_record_path(server), _record(world_id, digest))
 
 
-def remember(server: Server, episode: int, digest: str) -> None:
-    write_bytes(_record(server), f"{episode} {digest}".encode())
+def is_loaded(server: Server, world_id: int, digest: str) -> bool:
+    """Whether the server's present world is one that we built from the text with this digest."""
+    path = _record_path(server)
+    return path.is_file() and path.read_bytes() == _record(world_id, digest)
 
 
-def holds(server: Server, episode: int, digest: str) -> bool:
-    """Whether the server's present episode is one that we built from this text."""
-    return _record(server).is_file() and _record(server).read_bytes() == f"{episode} {digest}".encode()
+def _machine_folder(server: Server) -> Path:
+    return home() / "generated" / server.machine
+
+
+def _record_path(server: Server) -> Path:
+    return _machine_folder(server) / str(server.port)
+
+
+def _record(world_id: int, digest: str) -> bytes:
+    return f"{world_id} {digest}".encode()

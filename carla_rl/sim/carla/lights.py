@@ -1,40 +1,33 @@
-"""A server's traffic lights. Their own cycle is frozen, since it cannot be seeded, and ours takes its place."""
+"""Sets a server's traffic lights. Their own cycle is frozen, since it cannot be seeded, and ours takes its place."""
 
 from __future__ import annotations
 
 import carla
 import numpy as np
 
-from carla_rl.roads.town import Signal, Town
 from carla_rl.sim.carla.connection import Connection
-from carla_rl.sim.scene import Light
+from carla_rl.sim.carla.scene_reader import NO_LIGHT
 
 
-class Lights:
-    """A stop line whose light the server lacks stays off."""
+class LightController:
+    """Freezes the lights, and sets each to the state of its first stop line. A line that has no light is skipped."""
 
-    def __init__(self, connection: Connection, town: Town) -> None:
+    def __init__(self, connection: Connection) -> None:
         self._connection = connection
-        stops = town.stop_lines
-        connection.lights = list(connection.world.get_actors().filter("traffic.traffic_light*"))
+        lights = connection.reader.lights
+        connection.frozen_lights = lights.actors
         connection.world.freeze_all_traffic_lights(True)
-        numbers = {light.get_opendrive_id().encode(): number for number, light in enumerate(connection.lights)}
-        self._light_of_line = np.array(
-            [numbers.get(line["signal"], -1) if line["kind"] == Signal.LIGHT else -1 for line in stops], int
-        )
-        self._used, self._first_lines = np.unique(self._light_of_line, return_index=True)
+        self._light_indices, self._first_lines = np.unique(lights.light_of_line, return_index=True)
 
-    def _states(self) -> np.ndarray:
-        """Of every light in the last tick, and then OFF. CARLA's `unknown` counts as off."""
-        return np.array([*(min(int(light.state), Light.OFF) for light in self._connection.lights), Light.OFF], np.int8)
+    def set_states(self, stop_line_states: np.ndarray, force: bool = False) -> None:
+        """Takes a Light for each stop line, and sends those that differ from the last tick's.
 
-    def show(self, wanted: np.ndarray, afresh: bool = False) -> None:
-        """Takes a Light for each stop line. These calls have no batch form; one that is lost is made again.
-        `afresh` is for when the states may have changed since the last tick."""
-        states = self._states()
-        for number, state in zip(self._used.tolist(), wanted[self._first_lines].tolist(), strict=True):
-            if number >= 0 and (afresh or states[number] != state):
-                self._connection.lights[number].set_state(carla.TrafficLightState.values[state])
-
-    def read(self) -> np.ndarray:
-        return self._states()[self._light_of_line]
+        These calls have no batch form; one that is lost is thus sent again at the next step. `force` sends them all,
+        for when the states may have changed since the last tick.
+        """
+        lights = self._connection.reader.lights
+        current_states = lights.states()
+        target_states = stop_line_states[self._first_lines].tolist()
+        for index, state in zip(self._light_indices.tolist(), target_states, strict=True):
+            if index != NO_LIGHT and (force or current_states[index] != state):
+                lights.actors[index].set_state(carla.TrafficLightState.values[state])

@@ -1,12 +1,14 @@
-"""One world on a CARLA server, reported as a scene."""
+"""The `Simulator` that owns one world on a CARLA or lite server.
+
+The modules that import `carla` are imported only after `Connection` has checked that the client is installed.
+"""
 
 from __future__ import annotations
 
 import contextlib
-import math
 import weakref
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -16,20 +18,19 @@ from carla_rl.sim import contact
 from carla_rl.sim.carla import towns
 from carla_rl.sim.carla.address import Server
 from carla_rl.sim.carla.connection import Connection
-from carla_rl.sim.scene import FOREIGN_SLOTS, STEP, TICKS, ActorCounts, EpisodeWeather, Kind, Light, Scene, bodies_at
+from carla_rl.sim.scene import STEP, TICKS, ActorCounts, EpisodeWeather, Kind, Light, Scene, bodies_at
 from carla_rl.sim.settings import CameraConfig
 
 if TYPE_CHECKING:
-    from carla_rl.sim.carla.actors import Actors
-    from carla_rl.sim.carla.lights import Lights
-    from carla_rl.sim.carla.traffic_manager import Manager
-
-RECOUNT = 10  # snapshots after which all actors are listed again
-Shape = tuple[float, float, Kind, float]  # half its length and width, its kind, and its underside's offset
+    from carla_rl.sim.carla.lights import LightController
 
 
 class CarlaSimulator:
-    """After a SimulatorError, the next `place` connects afresh."""
+    """Owns a server's world: its town, settings, ticks, actors, lights and weather. A `SceneReader` reads it.
+
+    `preferred_town` is loaded instead of `town` if the server has it. After a SimulatorError, the next `place`
+    reconnects.
+    """
 
     def __init__(
         self,
@@ -41,18 +42,20 @@ class CarlaSimulator:
         ticks: int = TICKS,
         cameras: Mapping[str, CameraConfig] | None = None,
     ) -> None:
-        self._ticks = ticks
-        self._mounts = cameras or {}
-        self._sky: EpisodeWeather | None = None
-        self._wanted = (town, preferred_town)
+        self._town_name = town
+        self._preferred_town = preferred_town
         self._blueprint = blueprint
         self._actor_counts = actor_counts
-        self._stack = contextlib.ExitStack()
-        self._finaliser = weakref.finalize(self, self._stack.close)  # also at exit: a forgotten world would stand still
+        self._ticks = ticks
+        self._camera_configs = cameras or {}
+        self._weather: EpisodeWeather | None = None
+        self._exit_stack = contextlib.ExitStack()
+        # This also runs at exit: a world that was left in synchronous mode would stand still.
+        self._finaliser = weakref.finalize(self, self._exit_stack.close)
         try:
-            self._server = self._stack.enter_context(server.claim())
+            self._server = self._exit_stack.enter_context(server.claim())
             self._connection = Connection(self._server)
-            self._stack.callback(self._connection.close)
+            self._exit_stack.callback(self._connection.close)
             self.name = self._connection.simulator
             self.town = self._connect()
         except BaseException:
@@ -61,88 +64,100 @@ class CarlaSimulator:
         self.scene = Scene.empty(self.town, 1, actor_counts.slots)
 
     def _connect(self) -> Town:
+        """Connects, loads the town and puts the world in synchronous mode. Returns the town as the server has it."""
         from carla_rl.sim.carla.actors import Actors
         from carla_rl.sim.carla.cameras import Cameras
-        from carla_rl.sim.carla.traffic_manager import Manager
+        from carla_rl.sim.carla.traffic_manager import TrafficManager
 
         connection = self._connection
+        tick_seconds = STEP / self._ticks
         connection.open()
         connection.take_over()
-        town = towns.enter(connection, *self._wanted)
-        connection.synchronise(STEP / self._ticks, renders=bool(self._mounts))
-        self._cameras = Cameras(connection, self._mounts)
+        town = towns.load(connection, self._town_name, self._preferred_town)
+        connection.set_synchronous(tick_seconds, rendering=bool(self._camera_configs))
+        connection.create_reader(town)
+        self._cameras = Cameras(connection, self._camera_configs)
         with connection.guard("listing its blueprints"):
-            self._actors: Actors = Actors(
-                connection, self._blueprint, self._actor_counts, STEP / self._ticks, self._cameras
-            )
+            self._actors = Actors(connection, self._blueprint, self._actor_counts, tick_seconds, self._cameras)
             connection.world.tick()
         with connection.guard("starting the Traffic Manager"):
-            self._manager: Manager | None = Manager(connection) if self._actor_counts.managed else None
-        self._lights: Lights | None = None
-        self._shapes: dict[int, Shape] = {}  # of every actor
-        self._users: list[int] = []  # the road users among them
-        self._surveys = 0
+            self._traffic_manager = TrafficManager(connection) if self._actor_counts.managed else None
+        self._light_controller: LightController | None = None  # until lights are first set
         return town
+
+    def _reconnect(self) -> None:
+        if not self._finaliser.alive:
+            raise SimulatorError(f"the environment on {self._server} is closed. Make a new one.")
+        self._server.wait()
+        town = self._connect()
+        if town.digest != self.town.digest:
+            self._connection.close()
+            raise SimulatorError(f"the server {self._server} came back with another {self.town.name}.")
 
     def place(self, worlds: np.ndarray, starts: np.ndarray, lights: np.ndarray | None = None) -> np.ndarray:
         if self._connection.world is None:
-            if not self._finaliser.alive:
-                raise SimulatorError(f"the environment on {self._server} is closed. Make a new one.")
-            self._server.wait()
-            if self._connect().digest != self.town.digest:
-                self._connection.close()
-                raise SimulatorError(f"the server {self._server} came back with another {self.town.name}.")
-        actor_counts = self._actor_counts
-        actors = self._actors
-        manager = self._manager
-        managed = slice(actor_counts.cars - actor_counts.managed, actor_counts.cars)
+            self._reconnect()
         with self._connection.guard("starting an episode"):
-            starts = self._clear_of_foreigners(starts[0])
-            if not starts["kind"][0]:
-                return np.array([False])
-            if manager:
-                manager.release(actors.ids[managed])
-                manager.seed(starts)
-            if self._sky:
-                from carla_rl.sim.carla import weather
-
-                self._connection.set_weather(weather.parameters(self._sky))
-            # The Traffic Manager would obey lights that the ego cannot see.
-            unlit = np.full_like(self.scene.lights, Light.OFF) if manager else None
-            self._show(unlit if lights is None else lights, afresh=manager is not None)
-            if placed := actors.place(starts):
-                self._surveys = -1
-                self._read()
-                if manager:
-                    manager.take(actors.ids[managed])
+            placed = self._start_episode(starts[0], lights)
         return np.array([placed])
 
-    def _clear_of_foreigners(self, starts: np.ndarray) -> np.ndarray:
+    def _start_episode(self, starts: np.ndarray, lights: np.ndarray | None) -> bool:
+        """Returns False if the ego's spot is occupied."""
+        from carla_rl.sim.carla.weather import weather_parameters
+
+        starts = self._without_occupied(starts)
+        if starts["kind"][0] == Kind.NONE:
+            return False
+        traffic_manager = self._traffic_manager
+        managed_slots = self._actor_counts.managed_slots
+        if traffic_manager is not None:
+            traffic_manager.set_autopilot(self._actors.ids[managed_slots], enabled=False)
+            traffic_manager.seed(starts)
+            if lights is None:  # the Traffic Manager would obey lights that the ego cannot see
+                lights = np.full_like(self.scene.lights, Light.OFF)
+        if self._weather is not None:
+            self._connection.set_weather(weather_parameters(self._weather))
+        if lights is not None:
+            self._set_lights(lights, force=traffic_manager is not None)  # seeding it has reset them
+        if not self._actors.place(starts):
+            return False
+        self._connection.reader.request_relist()
+        self._update_scene()
+        if traffic_manager is not None:
+            traffic_manager.set_autopilot(self._actors.ids[managed_slots], enabled=True)
+        return True
+
+    def _without_occupied(self, starts: np.ndarray) -> np.ndarray:
         """Empties the STARTs that other clients' actors stand on. A teleport, unlike a spawn, is never refused."""
-        foreign = np.array(self._survey(self._connection.world.get_snapshot())[1], self.scene.bodies.dtype)
-        starts, bodies = starts.copy(), bodies_at(starts)
-        for slot in range(len(starts)) if len(foreign) else ():
-            if contact.first_overlap(np.append(bodies[slot], foreign)[None], 0)[0] >= 0:
+        snapshot = self._connection.world.get_snapshot()
+        external = self._connection.reader.external_bodies(snapshot, self._actors.ids, self._actors.destroyed_ids)
+        starts = starts.copy()
+        if len(external) == 0:
+            return starts
+        for slot, body in enumerate(bodies_at(starts)):
+            bodies = np.append(body, external)
+            if contact.first_overlap(bodies[None], 0)[0] >= 0:
                 starts["kind"][slot] = Kind.NONE
         return starts
 
     def step(self, controls: np.ndarray, lights: np.ndarray | None = None) -> None:
-        with self._open("ticking"):
-            self._show(lights)
-            self._actors.control(controls[0])
+        with self._guard("ticking"):
+            if lights is not None:
+                self._set_lights(lights)
+            self._actors.apply_controls(controls[0])
             for _ in range(self._ticks):
                 self._connection.tick()
-            self._read()
+            self._update_scene()
 
     def replace(self, world: int, slot: int, start: np.void) -> None:
-        with self._open("replacing a car"):
+        with self._guard("replacing a car"):
             self._actors.replace(slot, start)
 
     def set_cars(self, worlds: np.ndarray, traits: np.ndarray) -> None:
-        """The server's car is its own."""
+        """Does nothing: a server's car has its own dynamics."""
 
-    def set_weather(self, sky: EpisodeWeather) -> None:
-        self._sky = sky
+    def set_weather(self, weather: EpisodeWeather) -> None:
+        self._weather = weather
 
     def state(self) -> list[np.ndarray] | None:
         return None
@@ -150,77 +165,31 @@ class CarlaSimulator:
     def close(self) -> None:
         self._finaliser()
 
-    def _open(self, doing: str) -> contextlib.AbstractContextManager[None]:
+    def _guard(self, activity: str) -> contextlib.AbstractContextManager[None]:
+        """`Connection.guard`, for calls that cannot reconnect."""
         if self._connection.world is None:
             raise SimulatorError(f"the connection to the server {self._server} is closed. Reset to connect again.")
-        return self._connection.guard(doing)
+        return self._connection.guard(activity)
 
-    def _show(self, lights: np.ndarray | None, afresh: bool = False) -> None:
-        if lights is not None:
-            from carla_rl.sim.carla.lights import Lights
+    def _set_lights(self, lights: np.ndarray, force: bool = False) -> None:
+        if self._light_controller is None:
+            from carla_rl.sim.carla.lights import LightController
 
-            self._lights = self._lights or Lights(self._connection, self.town)
-            self._lights.show(lights[0], afresh)
+            self._light_controller = LightController(self._connection)
+        self._light_controller.set_states(lights[0], force)
 
-    def _read(self) -> None:
+    def _update_scene(self) -> None:
+        """Reads the last tick and our sensors into the scene, and destroys those of our actors that were lost."""
+        scene = self.scene
+        actors = self._actors
+        reader = self._connection.reader
         snapshot = self._connection.world.get_snapshot()
-        row = self.scene.bodies[0]
-        size = self._actor_counts.size
-        self._actors.find_ego(snapshot)
-        own, foreign = self._survey(snapshot)
-        if 0 not in own:
-            raise RuntimeError("its physics gave NaN")
-        foreign.sort(key=lambda body: math.dist(body[:2], own[0][:2]))
-        own.update(enumerate(foreign[:FOREIGN_SLOTS], size))
-        row["kind"] = Kind.NONE
-        for slot, body in own.items():
-            row[slot] = body
-        if lost := [slot for slot, actor in enumerate(self._actors.ids) if actor and slot not in own]:
-            self._actors.remove(lost)
-        self.scene.pictures = self._cameras.pictures(snapshot.frame)
-        self.scene.ego_collisions = self._actors.collisions.take(self._actors.ids[: self._actor_counts.learners])
-        self.scene.collided[0] = self.scene.ego_collisions[0]
-        if self._lights:
-            self.scene.lights[0] = self._lights.read()
-
-    def _survey(self, snapshot: Any) -> tuple[dict[int, tuple[float, ...]], list[tuple[float, ...]]]:
-        """The BODY of each of our road users by its slot, and those of other clients. Leaves out any with NaN."""
-        states = {actor: snapshot.find(actor) for actor in self._users}
-        self._surveys += 1
-        # An actor of no interest may also have left just as a road user came.
-        if len(snapshot) != len(self._shapes) or not all(states.values()) or self._surveys % RECOUNT == 0:
-            self._learn_shapes([state.id for state in snapshot])
-            states = {actor: snapshot.find(actor) for actor in self._users}
-        slots = {actor: slot for slot, actor in enumerate(self._actors.ids)}
-        own = {}
-        foreign = []
-        for actor, state in states.items():
-            if math.isfinite(sum(body := _body(state, self._shapes[actor]))):
-                if actor in slots:
-                    own[slots[actor]] = body
-                elif actor not in self._actors.removed:
-                    foreign.append(body)
-        return own, foreign
-
-    def _learn_shapes(self, present: list[int]) -> None:
-        """Asks about each actor once; a bounding box costs a round trip."""
-        from carla_rl.sim.carla.collisions import kind_of
-
-        new = [actor for actor in present if actor not in self._shapes and actor not in self._actors.removed]
-        self._shapes = {actor: self._shapes.get(actor, (0.0, 0.0, Kind.NONE, 0.0)) for actor in present}
-        for actor in self._connection.world.get_actors(new) if new else ():
-            if kind := kind_of(actor.type_id, Kind.NONE):
-                box = actor.bounding_box
-                drop = box.location.z - box.extent.z if kind == Kind.WALKER else 0.0
-                self._shapes[actor.id] = (box.extent.x, box.extent.y, kind, drop)
-        self._users = [actor for actor, shape in self._shapes.items() if shape[2]]
-
-
-def _body(state: Any, shape: Shape) -> tuple[float, ...]:
-    """A BODY. This is where CARLA's degrees become radians."""
-    transform = state.get_transform()
-    velocity = state.get_velocity()
-    at = transform.location
-    rotation = transform.rotation
-    pose = at.x, at.y, at.z + shape[3], math.radians(rotation.yaw), math.tan(math.radians(rotation.pitch))
-    return *pose, velocity.x, velocity.y, math.radians(state.get_angular_velocity().z), *shape[:3]
+        lost_slots = reader.read_bodies(scene, snapshot, actors.ids, actors.destroyed_ids)
+        if lost_slots:
+            actors.destroy(lost_slots)
+        scene.pictures = self._cameras.images(snapshot.frame)
+        ego_ids = actors.ids[: self._actor_counts.learners]
+        scene.ego_collisions = actors.collision_sensors.pop_collisions(ego_ids)
+        scene.collided[0] = scene.ego_collisions[0]
+        if self._light_controller is not None:  # otherwise the task has no lights, and they stay off in the scene
+            reader.read_lights(scene)

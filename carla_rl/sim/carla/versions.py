@@ -1,4 +1,4 @@
-"""The client's version, and whether a server's suits it. Loads no client."""
+"""Checks that the installed `carla` client matches a server's version, without importing the client."""
 
 from __future__ import annotations
 
@@ -12,17 +12,18 @@ from carla_rl.errors import NO_CLIENT, CarlaRLError
 if TYPE_CHECKING:
     from carla_rl.sim.carla.address import Server
 
-PYTHONS = {"0.9.15": "3.10", "0.9.16": "3.10 to 3.12"}  # the releases that we support, and where each installs
-COMMITS = {"294096e": "0.9.16"}
+PYTHONS = {"0.9.15": "3.10", "0.9.16": "3.10 to 3.12"}  # the supported releases, and the Pythons of each
+RELEASE_COMMITS = {"294096e": "0.9.16"}
 
 
 def release(version: str) -> str | None:
     """`0.9.15` from `0.9.15-dirty`. A build from source may give only its commit, and so no release."""
-    found = re.match(r"\d+\.\d+\.\d+", version)
-    return found[0] if found else COMMITS.get(version[:7])
+    match = re.match(r"\d+\.\d+\.\d+", version)
+    return match[0] if match else RELEASE_COMMITS.get(version[:7])
 
 
 def client_version() -> str | None:
+    """The release of the installed client, or None if there is none or it cannot be told."""
     try:
         return release(importlib.metadata.version("carla"))
     except importlib.metadata.PackageNotFoundError:
@@ -35,15 +36,16 @@ def require_client() -> None:
 
 
 def check_version(server: Server, version: str) -> None:
-    """A client of another release aborts its process as soon as it asks for the world."""
-    theirs = release(version)
-    ours = client_version()
-    if theirs is None or ours is None or theirs == ours:
+    """Raises if the releases differ: a client of another release aborts its process when it asks for the world."""
+    server_release = release(version)
+    client_release = client_version()
+    if server_release is None or client_release is None or server_release == client_release:
         return
-    problem = f"the server {server} is CARLA {theirs}, but the installed client is {ours}."
-    if theirs not in PYTHONS:
+    problem = f"the server {server} is CARLA {server_release}, but the installed client is {client_release}."
+    if server_release not in PYTHONS:
         raise CarlaRLError(
-            f"{problem} `pip install carla=={theirs}` would match it, but carla_rl supports only "
+            f"{problem} `pip install carla=={server_release}` would match it, but carla_rl supports only "
             f"{' and '.join(PYTHONS)}: run a server of one of those."
         )
-    raise CarlaRLError(f"{problem} Run: pip install carla=={theirs}   (it needs Python {PYTHONS[theirs]})")
+    python = PYTHONS[server_release]
+    raise CarlaRLError(f"{problem} Run: pip install carla=={server_release}   (it needs Python {python})")

@@ -1,30 +1,44 @@
-"""An episode's weather, as CARLA takes it."""
+"""Converts an episode's weather to `carla.WeatherParameters`."""
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import carla
 
 from carla_rl.sim.scene import EpisodeWeather
 
+
+class _Jitter(NamedTuple):
+    """How one weather parameter is randomised."""
+
+    max_change: float
+    low: float
+    high: float
+
+
 _FIELDS = [name for name, value in vars(carla.WeatherParameters).items() if isinstance(value, property)]
-_SPREAD = {  # how far each may stray, and its bounds
-    "sun_azimuth_angle": (180, -360, 720),
-    "sun_altitude_angle": (20, -90, 90),
-    "cloudiness": (40, 0, 100),
-    "fog_density": (20, 0, 100),
-    "wetness": (40, 0, 100),
+_JITTERS = {  # in the order of EpisodeWeather.jitter
+    "sun_azimuth_angle": _Jitter(180, low=-360, high=720),
+    "sun_altitude_angle": _Jitter(20, low=-90, high=90),
+    "cloudiness": _Jitter(40, low=0, high=100),
+    "fog_density": _Jitter(20, low=0, high=100),
+    "wetness": _Jitter(40, low=0, high=100),
 }
 
 
-def parameters(sky: EpisodeWeather) -> Any:
-    preset = getattr(carla.WeatherParameters, sky.preset)  # shared by the whole process, so it is copied
-    weather = carla.WeatherParameters()
+def weather_parameters(weather: EpisodeWeather) -> Any:
+    """The preset's parameters, with the jitter added."""
+    preset = getattr(carla.WeatherParameters, weather.preset)  # shared by the whole process, so it is copied
+    parameters = carla.WeatherParameters()
     for name in _FIELDS:
-        setattr(weather, name, getattr(preset, name))
-    for (name, (spread, least, most)), stray in zip(_SPREAD.items(), sky.jitter, strict=True):
-        if stray:
-            value = min(max(getattr(preset, name) + spread * stray, least), most)
-            setattr(weather, name, value % 360 if name == "sun_azimuth_angle" else value)
-    return weather
+        setattr(parameters, name, getattr(preset, name))
+    for (name, jitter), amount in zip(_JITTERS.items(), weather.jitter, strict=True):
+        if amount == 0:
+            continue
+        value = getattr(preset, name) + jitter.max_change * amount
+        value = min(max(value, jitter.low), jitter.high)
+        if name == "sun_azimuth_angle":
+            value %= 360
+        setattr(parameters, name, value)
+    return parameters
