@@ -13,11 +13,17 @@ import shlex
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from carla_rl import cli
 from carla_rl.errors import CarlaRLError
 
-POOR_FIT = 1.0  # m/s
+if TYPE_CHECKING:  # the rest is imported where it is used, so that --help is quick
+    from carla_rl.sim.calibration import Measurements
+    from carla_rl.sim.carla.address import Server
+    from carla_rl.sim.settings import VehicleConfig
+
+POOR_FIT = 1.0  # the root mean square of the speed error, m/s
 
 
 def _parser() -> cli.Parser:
@@ -29,7 +35,8 @@ def _parser() -> cli.Parser:
     return parser
 
 
-def _check_out(path: Path) -> None:
+def _check_output_path(path: Path) -> None:
+    """Fails before any driving if the file cannot be written, or would overwrite something else."""
     from carla_rl.sim.settings import VehicleConfig
 
     if path.exists():
@@ -41,45 +48,64 @@ def _check_out(path: Path) -> None:
     tempfile.TemporaryFile(dir=path.parent).close()
 
 
+def _measure(server: Server, blueprint: str) -> tuple[str, Measurements, Measurements]:
+    """Drives the server's car. Returns a description of it, the measurements to fit, and the held-out ones."""
+    from carla_rl.sim import calibration
+    from carla_rl.sim.carla.simulator import CarlaSimulator
+    from carla_rl.sim.labels import SIMULATORS
+    from carla_rl.sim.scene import ActorCounts
+
+    with tempfile.TemporaryDirectory() as folder:
+        road_file = Path(folder, "Pad.xodr")
+        road_file.write_text(calibration.TEST_ROAD)
+        simulator = CarlaSimulator(
+            server, town=str(road_file), preferred_town="", blueprint=blueprint, actor_counts=ActorCounts()
+        )
+        with contextlib.closing(simulator):
+            description = f"{blueprint} on the {SIMULATORS[simulator.name]} at {server}"
+            print(f"Driving {description}.", flush=True)
+            fit_data = calibration.measure(simulator, calibration.FIT_MANOEUVRES)
+            held_out_data = calibration.measure(simulator, calibration.HELD_OUT_MANOEUVRES)
+    return description, fit_data, held_out_data
+
+
+def _error_table(fitted: VehicleConfig, fit_data: Measurements, held_out_data: Measurements) -> list[str]:
+    """The lines of a table of the built-in car's errors, before and after the fit."""
+    from carla_rl.sim.settings import VehicleConfig
+
+    lines = [f"{'Error (root mean square)':34}{'before':>8}{'after':>8}"]
+    for name, data in (("fitted steps", fit_data), ("held-out drives", held_out_data)):
+        errors_before = data.rms_errors(VehicleConfig())
+        errors_after = data.rms_errors(fitted)
+        for quantity, before, after in zip(("speed, m/s", "yaw rate, rad/s"), errors_before, errors_after, strict=True):
+            label = f"{name}: {quantity}"
+            lines.append(f"{label:34}{before:8.3f}{after:8.3f}")
+    return lines
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
     flags = _parser().parse_args(arguments)
     from carla_rl.files import write_bytes
     from carla_rl.fleet.selection import check_servers
-    from carla_rl.sim import calibration
     from carla_rl.sim.carla.address import Server
-    from carla_rl.sim.carla.simulator import CarlaSimulator
-    from carla_rl.sim.labels import SIMULATORS
-    from carla_rl.sim.scene import ActorCounts
-    from carla_rl.sim.settings import VehicleConfig
 
     server = Server.parse(flags.server)
     out = flags.out.expanduser()
-    _check_out(out)
+    _check_output_path(out)
     check_servers([server], print)
-    with tempfile.TemporaryDirectory() as folder:
-        (pad := Path(folder, "Pad.xodr")).write_text(calibration.PAD)
-        with contextlib.closing(CarlaSimulator(server, str(pad), "", flags.blueprint, ActorCounts())) as simulator:
-            source = f"{flags.blueprint} on the {SIMULATORS[simulator.name]} at {server}"
-            print(f"Driving {source}.", flush=True)
-            programme, check = (
-                calibration.Record(simulator.town, trials, [calibration.drive(simulator, each) for each in trials])
-                for trials in (calibration.PROGRAMME, calibration.CHECK)
-            )
-    car = programme.fit()
-    lines = [f"{'Error (root mean square)':34}{'before':>8}{'after':>8}"]
-    for name, record in (("fitted steps", programme), ("held-out drives", check)):
-        for unit, before, after in zip(
-            ("speed, m/s", "yaw rate, rad/s"), *map(record.errors, (VehicleConfig(), car)), strict=True
-        ):
-            lines.append(f"{f'{name}: {unit}':34}{before:8.3f}{after:8.3f}")
-    write_bytes(out, ("".join(f"# {line}\n" for line in (f"Fitted to {source}.", *lines)) + car.as_toml()).encode())
-    print("\n".join(lines))
-    print(", ".join(f"{name} {value:g}" for name, value in car.as_dict().items()))
-    if check.errors(car).speed > POOR_FIT:
-        print("The fit is poor: the built-in model cannot take this car's shape. Set task.randomise when you train.")
-    print(
-        f"Wrote {out}. Train with it: python -m carla_rl.train --task Curve --set {shlex.quote(f'task.vehicle={out}')}"
-    )
+    description, fit_data, held_out_data = _measure(server, flags.blueprint)
+    fitted = fit_data.fit()
+    table = _error_table(fitted, fit_data, held_out_data)
+
+    header = "".join(f"# {line}\n" for line in [f"Fitted to {description}.", *table])
+    write_bytes(out, (header + fitted.as_toml()).encode())
+
+    print("\n".join(table))
+    print(", ".join(f"{name} {value:g}" for name, value in fitted.as_dict().items()))
+    if held_out_data.rms_errors(fitted).speed > POOR_FIT:
+        print("The fit is poor: the built-in model cannot match this car. Set task.randomise when you train.")
+    override = shlex.quote(f"task.vehicle={out}")
+    print(f"Wrote {out}. Train with it: python -m carla_rl.train --task Curve --set {override}")
     return 0
 
 

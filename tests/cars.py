@@ -1,4 +1,4 @@
-"""One built-in car, driven by hand."""
+"""One built-in car with direct controls, for tests of the vehicle dynamics."""
 
 import numpy as np
 
@@ -19,6 +19,7 @@ class Car:
         self.body["slope"] = slope
 
     def drive(self, seconds, pedal=0.0, steer=0.0, hold=False):
+        """Applies the controls for this long. With `hold`, the throttle keeps the present speed instead."""
         speed = self.motion["speed"]
         self.motion["throttle"] = max(pedal, 0)
         self.motion["brake"] = max(-pedal, 0)

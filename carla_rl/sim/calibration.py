@@ -1,8 +1,7 @@
-"""Fitting the built-in car to another simulator's, from steps of the pedal and the steering."""
+"""System identification: fits the built-in car to another simulator's, from step inputs of the pedal and steering."""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -16,122 +15,167 @@ from carla_rl.sim.builtin import BuiltinSimulator
 from carla_rl.sim.scene import START, STEP, Kind, Simulator
 from carla_rl.sim.settings import VehicleConfig
 
-_LANES = [
-    "".join(
-        f'<lane id="{side * i}" type="driving"><width sOffset="0" a="4" b="0" c="0" d="0"/></lane>' for i in range(1, 7)
-    )
-    for side in (1, -1)
-]
-PAD = (
+_LANE = '<lane id="{id}" type="driving"><width sOffset="0" a="4" b="0" c="0" d="0"/></lane>'
+_LEFT_LANES = "".join(_LANE.format(id=number) for number in range(1, 7))
+_RIGHT_LANES = "".join(_LANE.format(id=-number) for number in range(1, 7))
+TEST_ROAD = (
     '<OpenDRIVE><header revMajor="1" revMinor="4" name="Pad"/><road id="1" length="400" junction="-1"><planView>'
     '<geometry s="0" x="0" y="0" hdg="0" length="400"><line/></geometry></planView><lanes><laneSection s="0">'
-    f'<left>{_LANES[0]}</left><center><lane id="0" type="none"/></center><right>{_LANES[1]}</right>'
+    f'<left>{_LEFT_LANES}</left><center><lane id="0" type="none"/></center><right>{_RIGHT_LANES}</right>'
     "</laneSection></lanes></road></OpenDRIVE>"
 )
 """A level road, 48 m wide, as OpenDRIVE."""
 
-LEAD_IN = 5  # steps at a steady speed before each trial, in which the skid of the start passes
-YAW_WEIGHT = 10.0  # an error of 0.1 rad/s counts as one of 1 m/s
+START_X = 30.0
+START_Y = 2.0
+LEAD_IN_STEPS = 5  # at a steady speed before each manoeuvre, in which the skid of the start passes
+MIN_STEERING_SPEED = 5  # m/s; a slower manoeuvre steers as it would at this speed
+YAW_RATE_WEIGHT = 10.0  # an error of 0.1 rad/s counts as one of 1 m/s
+GEARING_GUESSES = (0.6, 0.75, 0.9, 1.0, 1.1, 1.25, 1.5)
+SHIFT_GAP_GUESS = 0.2  # s
+NEGLIGIBLE_SHIFT_GAP = 0.01  # s; with no more than this, the gearing has no effect to fit
 
 
-class Trial(NamedTuple):
-    speed: float  # at the start
+class Manoeuvre(NamedTuple):
+    """An open-loop test drive."""
+
+    start_speed: float
     controls: np.ndarray  # (steps, 2): pedal and steer
 
 
-class Errors(NamedTuple):
-    """Root mean squares."""
-
-    speed: float
-    yaw_rate: float
+class RmsErrors(NamedTuple):
+    speed: float  # m/s
+    yaw_rate: float  # rad/s
 
 
-def _trial(speed: float, *stages: tuple[float, float, float]) -> Trial:
-    """A stage is its seconds, pedal, and the sideways acceleration that its steer gives the Lincoln at `speed`."""
-    seconds, pedals, sideways = np.array(stages).T
-    steers = vehicle.steer_for(sideways / max(speed, 5) ** 2, np.array(speed))
-    return Trial(speed, np.stack([pedals, steers], 1).repeat((seconds / STEP).round().astype(int), 0))
+def _manoeuvre(start_speed: float, *stages: tuple[float, float, float]) -> Manoeuvre:
+    """A stage is its seconds, its pedal, and the lateral acceleration that its steer gives the Lincoln at the start."""
+    seconds, pedals, lateral_accelerations = np.array(stages).T
+    curvatures = lateral_accelerations / max(start_speed, MIN_STEERING_SPEED) ** 2
+    steers = vehicle.steer_for(curvatures, np.array(start_speed))
+    steps = (seconds / STEP).round().astype(int)
+    return Manoeuvre(start_speed, np.stack([pedals, steers], axis=1).repeat(steps, axis=0))
 
 
-PROGRAMME = (
-    *(_trial(0, (6, 0.6, 0)), _trial(0, (6, 1.0, 0)), _trial(5, (6, 0.8, 0)), _trial(15, (3, 0.4, 0))),
-    *(_trial(20, (3, 0.0, 0)), _trial(11, (2, 0.2, 0)), _trial(20, (2, -1.0, 0)), _trial(16, (2, -0.5, 0))),
-    *(_trial(speed, (1, 0.45, 3), (2, 0.45, -3), (1, 0.45, 3)) for speed in (6, 11, 16)),
+_SLALOM = ((1, 0.45, 3), (2, 0.45, -3), (1, 0.45, 3))
+FIT_MANOEUVRES = (
+    # Throttle
+    _manoeuvre(0, (6, 0.6, 0)),
+    _manoeuvre(0, (6, 1.0, 0)),
+    _manoeuvre(5, (6, 0.8, 0)),
+    _manoeuvre(15, (3, 0.4, 0)),
+    # Coasting and braking
+    _manoeuvre(20, (3, 0.0, 0)),
+    _manoeuvre(11, (2, 0.2, 0)),
+    _manoeuvre(20, (2, -1.0, 0)),
+    _manoeuvre(16, (2, -0.5, 0)),
+    # Steering
+    _manoeuvre(6, *_SLALOM),
+    _manoeuvre(11, *_SLALOM),
+    _manoeuvre(16, *_SLALOM),
 )
-CHECK = (  # driven too, and never fitted
-    _trial(7, (2, 0.7, 1), (1, 0.3, -2), (2, 0.9, 0.2), (1, -0.3, 0), (1, 0.5, -1)),
-    _trial(17, (1, 0.1, -2), (2, 0.55, 2), (1, -0.7, -2), (3, 0.75, 0)),
+HELD_OUT_MANOEUVRES = (
+    _manoeuvre(7, (2, 0.7, 1), (1, 0.3, -2), (2, 0.9, 0.2), (1, -0.3, 0), (1, 0.5, -1)),
+    _manoeuvre(17, (1, 0.1, -2), (2, 0.55, 2), (1, -0.7, -2), (3, 0.75, 0)),
 )
 
 
 def _starts(speeds: Sequence[float]) -> np.ndarray:
+    """START (worlds, 1): one car on the test road for each speed."""
     starts = np.zeros((len(speeds), 1), START)
-    starts["x"] = 30.0
-    starts["y"] = 2.0
+    starts["x"] = START_X
+    starts["y"] = START_Y
     starts["kind"] = Kind.VEHICLE
     starts["speed"][:, 0] = speeds
     return starts
 
 
 def _step(simulator: Simulator, controls: np.ndarray) -> np.ndarray:
-    """Takes each world's pedal and steer, and returns its speed ahead and yaw rate."""
+    """Takes each world's pedal and steer, and returns its forward speed and yaw rate. Both are (worlds, 2)."""
     pedal, steer = controls.T
-    simulator.step(np.stack([pedal.clip(0), steer, (-pedal).clip(0)], 1)[:, None])
+    throttle = pedal.clip(0)
+    brake = (-pedal).clip(0)
+    simulator.step(np.stack([throttle, steer, brake], axis=1)[:, None])
     ego = simulator.scene.ego
-    return np.stack([ego["vx"] * np.cos(ego["yaw"]) + ego["vy"] * np.sin(ego["yaw"]), ego["yaw_rate"]], 1)
+    forward_speed = ego["vx"] * np.cos(ego["yaw"]) + ego["vy"] * np.sin(ego["yaw"])
+    return np.stack([forward_speed, ego["yaw_rate"]], axis=1)
 
 
-def drive(simulator: Simulator, trial: Trial) -> np.ndarray:
-    """The speed and yaw rate after the lead-in, and after each step."""
-    if not simulator.place(np.zeros(1, int), _starts([trial.speed]))[0]:
+def _drive(simulator: Simulator, manoeuvre: Manoeuvre) -> np.ndarray:
+    """(steps + 1, 2): the speed and yaw rate after the lead-in, and after each step of the manoeuvre."""
+    placed = simulator.place(np.zeros(1, int), _starts([manoeuvre.start_speed]))
+    if not placed[0]:
         raise SimulatorError("the car could not be placed on the test road. Stop other clients of the server.")
-    steady = vehicle.pedal_to_follow(np.zeros(1), np.array([trial.speed]), np.array([trial.speed]), np.zeros(1))[0]
-    controls = np.concatenate([np.tile([steady, 0.0], (LEAD_IN, 1)), trial.controls])
-    return np.concatenate([_step(simulator, control[None]) for control in controls])[LEAD_IN - 1 :]
+    speed = np.array([manoeuvre.start_speed])
+    cruise_pedal = vehicle.pedal_to_follow(np.zeros(1), speed, speed, np.zeros(1))[0]
+    lead_in = np.tile([cruise_pedal, 0.0], (LEAD_IN_STEPS, 1))
+    controls = np.concatenate([lead_in, manoeuvre.controls])
+    responses = np.concatenate([_step(simulator, control[None]) for control in controls])
+    return responses[LEAD_IN_STEPS - 1 :]
 
 
-class Record:
-    """What a car did in some trials, for the built-in car to be held against."""
+def measure(simulator: Simulator, manoeuvres: Sequence[Manoeuvre]) -> Measurements:
+    """Drives the manoeuvres on a simulator of one world, whose town is TEST_ROAD."""
+    responses = [_drive(simulator, manoeuvre) for manoeuvre in manoeuvres]
+    return Measurements(simulator.town, manoeuvres, responses)
 
-    def __init__(self, town: Town, trials: Sequence[Trial], measured: Sequence[np.ndarray]) -> None:
-        self._simulator = BuiltinSimulator(town, len(trials))
-        self._speeds = [each[0, 0] for each in measured]
-        steps = max(len(trial.controls) for trial in trials)
-        self._controls = np.zeros((steps, len(trials), 2))
-        self._measured = np.full((steps, len(trials), 2), np.nan)
-        for i, (trial, each) in enumerate(zip(trials, measured, strict=True)):
-            self._controls[: len(trial.controls), i] = trial.controls
-            self._measured[: len(trial.controls), i] = each[1:]
 
-    def _misses(self, traits: np.ndarray) -> np.ndarray:
+class Measurements:
+    """How a car responded in some manoeuvres, to compare the built-in car with."""
+
+    def __init__(self, town: Town, manoeuvres: Sequence[Manoeuvre], responses: Sequence[np.ndarray]) -> None:
+        self._simulator = BuiltinSimulator(town, len(manoeuvres))
+        self._start_speeds = [response[0, 0] for response in responses]
+        # The manoeuvres are replayed as one batch, so the shorter ones are padded.
+        max_steps = max(len(manoeuvre.controls) for manoeuvre in manoeuvres)
+        self._controls = np.zeros((max_steps, len(manoeuvres), 2))
+        self._responses = np.full((max_steps, len(manoeuvres), 2), np.nan)
+        for world, (manoeuvre, response) in enumerate(zip(manoeuvres, responses, strict=True)):
+            steps = len(manoeuvre.controls)
+            self._controls[:steps, world] = manoeuvre.controls
+            self._responses[:steps, world] = response[1:]
+
+    def _residuals(self, parameters: np.ndarray) -> np.ndarray:
+        """(steps of all manoeuvres, 2): the errors in speed and yaw rate of a built-in car with these parameters."""
         simulator = self._simulator
-        worlds = np.arange(len(self._speeds))
-        simulator.place(worlds, _starts(self._speeds))
-        simulator.set_cars(worlds, traits)
-        misses = np.array([_step(simulator, controls) for controls in self._controls]) - self._measured
-        return misses[np.isfinite(misses[:, :, 0])]
+        worlds = np.arange(len(self._start_speeds))
+        simulator.place(worlds, _starts(self._start_speeds))
+        simulator.set_cars(worlds, parameters)
+        predicted = np.array([_step(simulator, controls) for controls in self._controls])
+        residuals = predicted - self._responses
+        return residuals[np.isfinite(residuals[:, :, 0])]
 
-    def errors(self, car: VehicleConfig) -> Errors:
-        return Errors(*np.sqrt(np.square(self._misses(vehicle.traits(car))).mean(0)).tolist())
+    def _weighted_residuals(self, parameters: np.ndarray) -> np.ndarray:
+        return (self._residuals(parameters) * (1, YAW_RATE_WEIGHT)).ravel()
+
+    def rms_errors(self, config: VehicleConfig) -> RmsErrors:
+        mean_squares = np.square(self._residuals(vehicle.traits(config))).mean(0)
+        speed, yaw_rate = np.sqrt(mean_squares).tolist()
+        return RmsErrors(speed, yaw_rate)
 
     def fit(self) -> VehicleConfig:
-        """From several guesses, since the error is not smooth in the speeds of the gear changes."""
-        limits = [
-            [getattr(rule, "ge", getattr(rule, "le", math.nan)) for rule in field.metadata]
-            for field in VehicleConfig.model_fields.values()
-        ]
-        guesses = [VehicleConfig(shift_gap=0.2, gearing=gearing) for gearing in (0.6, 0.75, 0.9, 1.0, 1.1, 1.25, 1.5)]
-        fits = [
-            least_squares(
-                lambda traits: (self._misses(traits) * (1, YAW_WEIGHT)).ravel(),
-                vehicle.traits(guess),
-                bounds=np.sort(limits).T,
-                diff_step=0.02,
-                max_nfev=30,
-            )
-            for guess in guesses
-        ]
-        found = dict(
-            zip(VehicleConfig.model_fields, min(fits, key=lambda fit: fit.cost).x.round(3).tolist(), strict=True)
-        )
-        return VehicleConfig(**found | ({} if found["shift_gap"] > 0.01 else {"shift_gap": 0.0, "gearing": 1.0}))
+        """The least-squares fit. It starts from several guesses, since the error is not smooth in the gearing."""
+        bounds = _parameter_bounds()
+        fits = []
+        for gearing in GEARING_GUESSES:
+            guess = vehicle.traits(VehicleConfig(shift_gap=SHIFT_GAP_GUESS, gearing=gearing))
+            fits.append(least_squares(self._weighted_residuals, guess, bounds=bounds, diff_step=0.02, max_nfev=30))
+        best = min(fits, key=lambda fit: fit.cost)
+        values = dict(zip(VehicleConfig.model_fields, best.x.round(3).tolist(), strict=True))
+        if values["shift_gap"] <= NEGLIGIBLE_SHIFT_GAP:
+            values["shift_gap"] = 0.0
+            values["gearing"] = 1.0
+        return VehicleConfig(**values)
+
+
+def _parameter_bounds() -> tuple[list[float], list[float]]:
+    """The least and the greatest value of each field of VehicleConfig."""
+    lower = []
+    upper = []
+    for field in VehicleConfig.model_fields.values():
+        for constraint in field.metadata:
+            if hasattr(constraint, "ge"):
+                lower.append(constraint.ge)
+            if hasattr(constraint, "le"):
+                upper.append(constraint.le)
+    return lower, upper

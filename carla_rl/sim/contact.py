@@ -1,4 +1,4 @@
-"""Where bodies touch the ground and one another."""
+"""Contact tests on BODY arrays: the ground under a body, and overlap between bodies' boxes."""
 
 from __future__ import annotations
 
@@ -10,80 +10,97 @@ import numpy as np
 from carla_rl.jit import inner, kernel
 from carla_rl.roads.town import LEVEL_GAP, Town
 
-CAR_HEIGHT = 1.5  # bodies further apart in height than this pass over one another
+CAR_HEIGHT = 1.5  # m; bodies further apart in height than this pass over one another
+LANE_MARGIN = 1.0  # m; the ground of a lane reaches this far beyond its edges
+MIN_SQUARED_LENGTH = 0.04  # m²; keeps the slope of a very short lane segment finite
 
 
 def ground_under(town: Town, bodies: np.ndarray, deepest: float = LEVEL_GAP) -> np.ndarray:
-    """The road's height and slope under each body, (bodies, 2); NaN where there is no road within `deepest` below."""
-    slices = town.ground.near(bodies["x"].copy(), bodies["y"].copy())
-    return _ground(bodies, slices, town.ground.items, town.points, LEVEL_GAP, deepest)
+    """The road's height, and its slope along the body's heading, under each body: shape (bodies, 2).
+
+    Both are NaN where there is no road within `deepest` metres below the body.
+    """
+    candidate_ranges = town.ground.near(bodies["x"].copy(), bodies["y"].copy())
+    return _ground_under(bodies, candidate_ranges, town.ground.items, town.points, LEVEL_GAP, deepest)
 
 
 @kernel
-def _ground(
-    bodies: np.ndarray, slices: np.ndarray, pieces: np.ndarray, points: np.ndarray, highest: float, deepest: float
+def _ground_under(
+    bodies: np.ndarray,
+    candidate_ranges: np.ndarray,
+    segments: np.ndarray,
+    points: np.ndarray,
+    max_above: float,
+    max_below: float,
 ) -> np.ndarray:
-    found = np.full((len(bodies), 2), np.nan)
+    """Picks each body's nearest lane segment within its range of `segments`, which index their first points."""
+    ground = np.full((len(bodies), 2), np.nan)
     for i in range(len(bodies)):
         body = bodies[i]
-        best = np.inf
-        for k in range(slices[i, 0], slices[i, 1]):
-            a = points[pieces[k]]
-            b = points[pieces[k] + 1]
-            dx = b.x - a.x
-            dy = b.y - a.y
-            squared = dx * dx + dy * dy + 1e-9
-            share = min(max(((body.x - a.x) * dx + (body.y - a.y) * dy) / squared, 0.0), 1.0)
-            z = a.z + share * (b.z - a.z)
-            off = math.sqrt((a.x + share * dx - body.x) ** 2 + (a.y + share * dy - body.y) ** 2)
-            if off < a.width / 2 + 1 and -deepest < z - body.z < highest and off + abs(z - body.z) < best:
-                best = off + abs(z - body.z)
-                found[i, 0] = z
-                found[i, 1] = (b.z - a.z) * (dx * math.cos(body.yaw) + dy * math.sin(body.yaw)) / max(squared, 0.04)
-    return found
+        best_distance = np.inf
+        for k in range(candidate_ranges[i, 0], candidate_ranges[i, 1]):
+            start = points[segments[k]]
+            end = points[segments[k] + 1]
+            dx = end.x - start.x
+            dy = end.y - start.y
+            squared_length = dx * dx + dy * dy + 1e-9
+            fraction = ((body.x - start.x) * dx + (body.y - start.y) * dy) / squared_length
+            fraction = min(max(fraction, 0.0), 1.0)
+            z = start.z + fraction * (end.z - start.z)
+            lateral = math.sqrt((start.x + fraction * dx - body.x) ** 2 + (start.y + fraction * dy - body.y) ** 2)
+            vertical = z - body.z
+            distance = lateral + abs(vertical)
+            over_lane = lateral < start.width / 2 + LANE_MARGIN
+            if over_lane and -max_below < vertical < max_above and distance < best_distance:
+                best_distance = distance
+                along_heading = dx * math.cos(body.yaw) + dy * math.sin(body.yaw)
+                ground[i, 0] = z
+                ground[i, 1] = (end.z - start.z) * along_heading / max(squared_length, MIN_SQUARED_LENGTH)
+    return ground
 
 
 @kernel
 def first_overlap(bodies: np.ndarray, slot: int) -> np.ndarray:
     """For each world of `bodies` (worlds, slots), the first other slot whose box overlaps that of `slot`, or -1."""
-    found = np.empty(len(bodies), np.int64)
+    hit_slots = np.empty(len(bodies), np.int64)
     for world in range(len(bodies)):
-        found[world] = _first_overlap(bodies[world], slot)
-    return found
+        hit_slots[world] = _first_overlap(bodies[world], slot)
+    return hit_slots
 
 
 @kernel
 def first_overlaps(bodies: np.ndarray, kind: int) -> np.ndarray:
-    """The same in one world, for each slot; -1 also for those of another kind."""
-    found = np.full(len(bodies), -1)
+    """For each body of one world, the first other slot whose box overlaps it. -1 if none, or if it is not of `kind`."""
+    hit_slots = np.full(len(bodies), -1)
     for slot in range(len(bodies)):
         if bodies[slot].kind == kind:
-            found[slot] = _first_overlap(bodies, slot)
-    return found
+            hit_slots[slot] = _first_overlap(bodies, slot)
+    return hit_slots
 
 
 @inner
 def _first_overlap(bodies: np.ndarray, slot: int) -> int:
     a = bodies[slot]
-    for other in range(len(bodies)):
-        b = bodies[other]
-        reach = a.half_length + a.half_width + b.half_length + b.half_width
-        near = abs(a.x - b.x) < reach and abs(a.y - b.y) < reach and abs(a.z - b.z) < CAR_HEIGHT
-        if near and other != slot and b.kind != 0 and not (_apart(a, b) or _apart(b, a)):
-            return other
+    for other_slot in range(len(bodies)):
+        b = bodies[other_slot]
+        max_distance = a.half_length + a.half_width + b.half_length + b.half_width
+        near = abs(a.x - b.x) < max_distance and abs(a.y - b.y) < max_distance and abs(a.z - b.z) < CAR_HEIGHT
+        if not near or other_slot == slot or b.kind == 0:  # 0 is Kind.NONE
+            continue
+        if not _has_separating_axis(a, b) and not _has_separating_axis(b, a):
+            return other_slot
     return -1
 
 
 @kernel
-def _apart(a: Any, b: Any) -> bool:
-    """Whether one of a's two axes separates the boxes."""
+def _has_separating_axis(a: Any, b: Any) -> bool:
+    """Whether one of a's two axes separates the boxes: half of the separating axis test."""
     dx = b.x - a.x
     dy = b.y - a.y
     cos = math.cos(a.yaw)
     sin = math.sin(a.yaw)
-    along = abs(math.cos(b.yaw - a.yaw))
-    across = abs(math.sin(b.yaw - a.yaw))
-    return (
-        abs(dx * cos + dy * sin) > a.half_length + b.half_length * along + b.half_width * across
-        or abs(dy * cos - dx * sin) > a.half_width + b.half_length * across + b.half_width * along
-    )
+    relative_cos = abs(math.cos(b.yaw - a.yaw))
+    relative_sin = abs(math.sin(b.yaw - a.yaw))
+    if abs(dx * cos + dy * sin) > a.half_length + b.half_length * relative_cos + b.half_width * relative_sin:
+        return True
+    return abs(dy * cos - dx * sin) > a.half_width + b.half_length * relative_sin + b.half_width * relative_cos

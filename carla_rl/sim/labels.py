@@ -1,3 +1,3 @@
-"""How each simulator is named to people. Only Unreal's results may be called CARLA's."""
+"""The display name of each simulator. Only Unreal's results may be called CARLA's."""
 
 SIMULATORS = {"builtin": "built-in simulator", "lite": "lite server", "carla": "CARLA server"}

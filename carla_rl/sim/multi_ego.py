@@ -1,4 +1,4 @@
-"""Several learning cars in each world of another simulator."""
+"""A simulator wrapper for several learning cars (agents) in each world."""
 
 from __future__ import annotations
 
@@ -9,55 +9,70 @@ from carla_rl.sim.scene import EpisodeWeather, Kind, Scene, Simulator
 
 
 class MultiEgoSimulator:
-    """Reports each of the `num_agents` cars of a world as the ego of a world of its own, in adjacent rows. Those rows are
-    placed together, and the first always has a car."""
+    """Reports each of the `num_agents` cars of a wrapped world as the ego of a world of its own.
 
-    def __init__(self, inner: Simulator, num_agents: int) -> None:
-        self._inner = inner
-        self._seats = num_agents
-        self.name = inner.name
-        self.town = inner.town
-        worlds, slots = inner.scene.bodies.shape
-        self.scene = Scene.empty(inner.town, worlds * num_agents, slots)
-        self._views = np.array(
-            [[*np.roll(range(num_agents), -seat), *range(num_agents, slots)] for seat in range(num_agents)]
-        )
+    The agents of one wrapped world take adjacent rows. Those rows are placed together, and the first always has a car.
+    """
+
+    def __init__(self, wrapped: Simulator, num_agents: int) -> None:
+        self._wrapped = wrapped
+        self._num_agents = num_agents
+        self.name = wrapped.name
+        self.town = wrapped.town
+        num_worlds, num_slots = wrapped.scene.bodies.shape
+        self.scene = Scene.empty(wrapped.town, num_worlds * num_agents, num_slots)
+        # (agents, slots): the wrapped slot behind each slot of an agent's own scene. Its own car comes first.
+        self._wrapped_slots = np.tile(np.arange(num_slots), (num_agents, 1))
+        for agent in range(num_agents):
+            self._wrapped_slots[agent, :num_agents] = np.roll(np.arange(num_agents), -agent)
 
     def place(self, worlds: np.ndarray, starts: np.ndarray, lights: np.ndarray | None = None) -> np.ndarray:
-        shared = worlds[:: self._seats] // self._seats
-        starts = starts.reshape(-1, self._seats)
-        placed = self._inner.place(shared, starts)
-        self._report()
-        complete = (self._inner.scene.bodies["kind"][shared, : self._seats] == starts["kind"]).all(1)
-        return np.repeat(placed & complete, self._seats)
+        num_agents = self._num_agents
+        wrapped_worlds = worlds[::num_agents] // num_agents
+        starts = starts.reshape(-1, num_agents)
+        first_placed = self._wrapped.place(wrapped_worlds, starts)
+        self._update_scene()
+        placed_kinds = self._wrapped.scene.bodies["kind"][wrapped_worlds, :num_agents]
+        all_placed = (placed_kinds == starts["kind"]).all(1)
+        return np.repeat(first_placed & all_placed, num_agents)
 
     def step(self, controls: np.ndarray, lights: np.ndarray | None = None) -> None:
-        self._inner.step(controls.reshape(-1, self._seats, 3))
-        self._report()
+        self._wrapped.step(controls.reshape(-1, self._num_agents, 3))
+        self._update_scene()
 
-    def _report(self) -> None:
-        """On the built-in simulator boxes overlap. A server's physics keeps them apart, and its sensors tell."""
-        bodies = self._inner.scene.bodies
-        self.scene.bodies[:] = bodies[:, self._views].reshape(self.scene.bodies.shape)
-        hit = contact.first_overlap(self.scene.bodies, 0)
-        kinds = self.scene.bodies["kind"]
-        self.scene.collided[:] = np.where((hit >= 0) & (kinds[:, 0] != Kind.NONE), kinds[np.arange(len(hit)), hit], 0)
-        if (ego_collisions := self._inner.scene.ego_collisions) is not None:
-            np.copyto(self.scene.collided, ego_collisions, where=ego_collisions != Kind.NONE)
+    def _update_scene(self) -> None:
+        """Copies the wrapped scene into each agent's row, and finds each agent's collision."""
+        scene = self.scene
+        wrapped_scene = self._wrapped.scene
+        scene.bodies[:] = wrapped_scene.bodies[:, self._wrapped_slots].reshape(scene.bodies.shape)
+
+        # On the built-in simulator, the boxes of cars that collide overlap.
+        hit_slots = contact.first_overlap(scene.bodies, 0)
+        kinds = scene.bodies["kind"]
+        has_collided = (hit_slots >= 0) & (kinds[:, 0] != Kind.NONE)
+        hit_kinds = kinds[np.arange(len(hit_slots)), hit_slots]
+        scene.collided[:] = np.where(has_collided, hit_kinds, 0)
+
+        # A server's physics keeps them apart, and its collision sensors report the contact.
+        sensed = wrapped_scene.ego_collisions
+        if sensed is not None:
+            np.copyto(scene.collided, sensed, where=sensed != Kind.NONE)
 
     def replace(self, world: int, slot: int, start: np.void) -> None:
-        self._inner.replace(world // self._seats, self._views[world % self._seats, slot], start)
+        wrapped_world, agent = divmod(world, self._num_agents)
+        self._wrapped.replace(wrapped_world, self._wrapped_slots[agent, slot], start)
 
     def set_cars(self, worlds: np.ndarray, traits: np.ndarray) -> None:
-        """They are all the plain Lincoln."""
+        """Does nothing: every agent drives the default Lincoln."""
 
-    def set_weather(self, sky: EpisodeWeather) -> None:
-        self._inner.set_weather(sky)
+    def set_weather(self, weather: EpisodeWeather) -> None:
+        self._wrapped.set_weather(weather)
 
     def state(self) -> list[np.ndarray] | None:
-        state = self._inner.state()
-        scene = self._inner.scene
-        return state and [*state, scene.bodies, scene.collided]
+        wrapped_state = self._wrapped.state()
+        if wrapped_state is None:
+            return None
+        return [*wrapped_state, self._wrapped.scene.bodies, self._wrapped.scene.collided]
 
     def close(self) -> None:
-        self._inner.close()
+        self._wrapped.close()

@@ -1,10 +1,14 @@
-"""A plain perspective picture from any pose: roads, markings, boxes and sky. It looks nothing like Unreal's."""
+"""A software rasteriser for camera images from any pose: roads, markings, boxes and sky.
+
+Its images look nothing like Unreal's. Everything is drawn as quadrilaterals ("quads") into a buffer of palette indices
+with a depth test, and then shaded into RGB.
+"""
 
 from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -16,28 +20,76 @@ from carla_rl.roads.town import Signal, Surface, Town
 from carla_rl.sim.scene import WALKER_EXTENTS, Kind, Light
 from carla_rl.sim.settings import CameraConfig
 
-NEAR = 0.05
+NEAR = 0.05  # the clipping distances, m
 FAR = 120.0
-LAMP_BEYOND = 6.0  # a light hangs over its lane, this far past the stop line
-SMOOTHED = 200 * 200  # pictures of up to this many pixels take four samples in each
-SKY, GRASS, PAVEMENT, SHOULDER, ASPHALT, WHITE, YELLOW, LAMP = range(8)  # from LAMP on, one for each Light
+MAX_SUPERSAMPLED_PIXELS = 200 * 200  # images of up to this size take 2 x 2 samples in each pixel
+
+# Sizes on the road, m. Each layer lies a little above the one that it covers.
+SURFACE_SPACING = 0.005
+SURFACE_OVERLAP = 0.03
+MARKING_HEIGHT = 0.03
+MARKING_WIDTH = 0.15
+DOUBLE_MARKING_OFFSET = 0.15
+STOP_LINE_WIDTH = 0.4
+
+# A car is a body with a smaller cabin on it. Heights are in metres, and the rest are fractions of its extents.
+BODY_BOTTOM = 0.15
+BODY_TOP = 0.95
+BODY_WIDTH = 0.9
+CABIN_TOP = 1.45
+CABIN_LENGTH = 0.45
+CABIN_WIDTH = 0.8
+
+# A traffic light is a box that hangs over its lane, m.
+LAMP_DISTANCE = 6.0  # past the stop line
+LAMP_BOTTOM = 4.0
+LAMP_TOP = 4.8
+LAMP_HALF_LENGTH = 0.1
+LAMP_HALF_WIDTH = 0.4
+
+# Materials, which index _COLOURS. From LAMP on there is one for each Light.
+SKY, GRASS, PAVEMENT, SHOULDER, ASPHALT, WHITE, YELLOW, LAMP = range(8)
 CAR = LAMP + 4
 GLASS = LAMP + 5
 WALKER = LAMP + 6
 _COLOURS = np.array(
     [
-        *((110, 160, 230), (86, 122, 72), (168, 164, 156), (104, 104, 108), (72, 73, 78), (236, 236, 236)),
-        *((232, 196, 70), (255, 50, 40), (255, 200, 30), (40, 230, 110), (30, 30, 30), (60, 100, 190), (36, 46, 62)),
-        (226, 110, 160),
+        (110, 160, 230),  # SKY
+        (86, 122, 72),  # GRASS
+        (168, 164, 156),  # PAVEMENT
+        (104, 104, 108),  # SHOULDER
+        (72, 73, 78),  # ASPHALT
+        (236, 236, 236),  # WHITE
+        (232, 196, 70),  # YELLOW
+        (255, 50, 40),  # LAMP + Light.RED
+        (255, 200, 30),  # LAMP + Light.YELLOW
+        (40, 230, 110),  # LAMP + Light.GREEN
+        (30, 30, 30),  # LAMP + Light.OFF
+        (60, 100, 190),  # CAR
+        (36, 46, 62),  # GLASS
+        (226, 110, 160),  # WALKER
     ],
     np.float32,
 )
-SHADES = np.array([1.0, 0.8, 0.62], np.float32)  # of a box's top, ends and sides
-_FACES = np.array([(4, 5, 7, 6), (0, 2, 6, 4), (1, 3, 7, 5), (0, 1, 5, 4), (2, 3, 7, 6)])  # corners, by their bits
+SHADES = np.array([1.0, 0.8, 0.62], np.float32)
+"""The brightness of a box's top, ends and sides. A palette index is `len(SHADES) * material + shade`."""
+
+_FACES = np.array([(4, 5, 7, 6), (0, 2, 6, 4), (1, 3, 7, 5), (0, 1, 5, 4), (2, 3, 7, 6)])
+"""The corners of a box's top, two ends and two sides. A corner's bits say whether it is in front, right and on top."""
+_FRONT_BIT = 1
+_RIGHT_BIT = 2
+_TOP_BIT = 4
+
+HAZE_COLOUR = np.array([205, 215, 228], np.float32)
+OVERCAST_GREY = 185
+CLEAR_VISIBILITY = 400  # m
+# The background has no depth. For the haze, its inverse depth is this multiple of the ray's slope.
+SKY_INVERSE_DEPTH = 0.02
+GRASS_INVERSE_DEPTH = -0.5
 
 
 class Air(NamedTuple):
-    """What the picture shows of the weather, in CARLA's units. The defaults are ClearNoon's."""
+    """The weather parameters that affect an image, in CARLA's units. The defaults are ClearNoon's."""
 
     cloudiness: float = 5.0
     sun_altitude: float = 45.0
@@ -47,9 +99,33 @@ class Air(NamedTuple):
 CLEAR = Air()
 
 
+class _Lighting(NamedTuple):
+    palette: np.ndarray  # float32 (palette indices, 3): RGB
+    haze: np.ndarray  # float32 (3,): RGB
+    visibility: float  # the distance at which a surface's colour and the haze mix evenly
+
+
+class _SceneConstants(NamedTuple):
+    """The values from other files that `_box_quads` needs."""
+
+    vehicle_kind: int = int(Kind.VEHICLE)
+    walker_kind: int = int(Kind.WALKER)
+    light_signal: int = int(Signal.LIGHT)
+    light_off: int = int(Light.OFF)
+    walker_height: float = 2 * WALKER_EXTENTS[2]
+
+
+_SCENE_CONSTANTS = _SceneConstants()
+
+
 def frame(location: Sequence[float], pitch: float, yaw: float, roll: float = 0.0) -> np.ndarray:
-    """A pose as CARLA's 4 x 4 matrix, from radians. Its columns are ahead, right, up and the position."""
-    (cp, cy, cr), (sp, sy, sr) = ([part(angle) for angle in (pitch, yaw, roll)] for part in (math.cos, math.sin))
+    """A pose as CARLA's 4 x 4 matrix, from radians. Its columns are forward, right, up and the position."""
+    cp = math.cos(pitch)
+    sp = math.sin(pitch)
+    cy = math.cos(yaw)
+    sy = math.sin(yaw)
+    cr = math.cos(roll)
+    sr = math.sin(roll)
     return np.array(
         [
             (cp * cy, cy * sp * sr - sy * cr, -cy * sp * cr - sy * sr, location[0]),
@@ -60,23 +136,20 @@ def frame(location: Sequence[float], pitch: float, yaw: float, roll: float = 0.0
     )
 
 
-class Perspective:
+class PerspectiveRenderer:
+    """Draws camera images of one town. The road's quads are built once."""
+
     def __init__(self, town: Town) -> None:
-        self._stops = town.stop_lines
-        layers = []
-        # Each layer lies a little above the one that it covers.
-        for surface, colour in ((Surface.SIDEWALK, PAVEMENT), (Surface.PAVED, SHOULDER), (Surface.DRIVING, ASPHALT)):
-            pieces = town.pieces(surface)
-            heights = town.points["z"][pieces[:, None] + (0, 1, 1, 0)] + 0.005 * (colour - ASPHALT)
-            layers.append((town.outlines(pieces, 0.03), heights, colour))
-        layers.append((stop_line_outlines(town.stop_lines, 0.4), town.stop_lines["z"][:, None] + 0.03, WHITE))
-        for yellow in (False, True):
-            for double, shift in ((False, 0.0), (True, -0.15), (True, 0.15)):
-                marks = town.markings[(town.markings["yellow"] == yellow) & (town.markings["double"] == double)]
-                layers.append((marking_outlines(marks, 0.15, shift), marks["z"][:, None] + 0.03, WHITE + yellow))
-        self._quads = np.concatenate([np.dstack([flat, z + np.zeros((len(flat), 4))]) for flat, z, _ in layers])
-        self._paints = np.concatenate([np.full(len(flat), len(SHADES) * paint) for flat, _, paint in layers])
-        self._grid = Grid(self._quads[:, :, :2], reach=FAR, cell=FAR / 2)
+        self._stop_lines = town.stop_lines
+        quads = []
+        colours = []
+        for outlines, heights, material in _road_layers(town):
+            corner_heights = heights + np.zeros((len(outlines), 4))
+            quads.append(np.dstack([outlines, corner_heights]))
+            colours.append(np.full(len(outlines), len(SHADES) * material))
+        self._road_quads = np.concatenate(quads)
+        self._road_colours = np.concatenate(colours)
+        self._grid = Grid(self._road_quads[:, :, :2], reach=FAR, cell=FAR / 2)
 
     def draw(
         self,
@@ -87,152 +160,200 @@ class Perspective:
         lights: np.ndarray,
         air: Air = CLEAR,
     ) -> np.ndarray:
-        """uint8 (height, width, 3) in RGB. `pose` is a `frame`, `size` the width and height, and `fov` in degrees."""
-        (width, height) = size
-        samples = 1 + (size[0] * size[1] <= SMOOTHED)
-        paints, nearness = (np.zeros((samples * height, samples * width), kind) for kind in (np.uint8, np.float32))
-        focal = samples * width / 2 / math.tan(math.radians(fov) / 2)
-        first, end = self._grid.near(pose[:1, 3].copy(), pose[1:2, 3].copy())[0]
-        _fill(paints, nearness, pose, focal, self._quads, self._paints, self._grid.items[first:end])
-        kinds = int(Kind.VEHICLE), int(Kind.WALKER), int(Signal.LIGHT), int(Light.OFF)
-        quads, own = _boxes(bodies, self._stops, lights, pose, 2 * WALKER_EXTENTS[2], *kinds)
-        _fill(paints, nearness, pose, focal, quads, own, np.arange(len(own), dtype=np.int32))
-        picture = np.empty((height, width, 3), np.uint8)
-        _develop(picture, paints, nearness, pose, focal, *_lighting(air))
-        return picture
+        """Returns uint8 (height, width, 3) in RGB, of one world's bodies and lights.
 
-    def from_ego(self, mount: CameraConfig, bodies: np.ndarray, lights: np.ndarray) -> np.ndarray:
-        """What a camera on the first of these bodies sees."""
+        `pose` is the camera's matrix from `frame`, `size` the width and height, and `fov` in degrees.
+        """
+        width, height = size
+        samples = 2 if width * height <= MAX_SUPERSAMPLED_PIXELS else 1
+        colour_buffer = np.zeros((samples * height, samples * width), np.uint8)
+        depth_buffer = np.zeros(colour_buffer.shape, np.float32)
+        focal = samples * width / 2 / math.tan(math.radians(fov) / 2)
+
+        camera_x = pose[0:1, 3].copy()
+        camera_y = pose[1:2, 3].copy()
+        first, end = self._grid.near(camera_x, camera_y)[0]
+        nearby_quads = self._grid.items[first:end]
+        _rasterise(colour_buffer, depth_buffer, pose, focal, self._road_quads, self._road_colours, nearby_quads)
+
+        box_quads, box_colours = _box_quads(bodies, self._stop_lines, lights, pose, _SCENE_CONSTANTS)
+        every_quad = np.arange(len(box_quads), dtype=np.int32)
+        _rasterise(colour_buffer, depth_buffer, pose, focal, box_quads, box_colours, every_quad)
+
+        image = np.empty((height, width, 3), np.uint8)
+        lighting = _lighting(air)
+        _shade(image, colour_buffer, depth_buffer, pose, focal, lighting.palette, lighting.haze, lighting.visibility)
+        return image
+
+    def from_ego(self, camera: CameraConfig, bodies: np.ndarray, lights: np.ndarray) -> np.ndarray:
+        """The image from a camera on the first of these bodies."""
         x, y, z, yaw, slope, *_ = bodies[0].item()
-        pose = frame((x, y, z), math.atan(slope), yaw) @ frame((mount.x, 0, mount.z), math.radians(mount.pitch), 0)
-        return self.draw(pose, (mount.width, mount.height), mount.fov, bodies, lights)
+        ego_pose = frame((x, y, z), math.atan(slope), yaw)
+        mounting = frame((camera.x, 0, camera.z), math.radians(camera.pitch), 0)
+        return self.draw(ego_pose @ mounting, (camera.width, camera.height), camera.fov, bodies, lights)
 
 
 @functools.lru_cache(maxsize=4)
-def perspective_of(town: Town) -> Perspective:
-    return Perspective(town)
+def perspective_of(town: Town) -> PerspectiveRenderer:
+    """The cached renderer of a town."""
+    return PerspectiveRenderer(town)
+
+
+def _road_layers(town: Town) -> Iterator[tuple[np.ndarray, np.ndarray, int]]:
+    """Each layer of the road: outlines (quads, 4, 2), heights that broadcast to (quads, 4), and its material."""
+    for surface, material in ((Surface.SIDEWALK, PAVEMENT), (Surface.PAVED, SHOULDER), (Surface.DRIVING, ASPHALT)):
+        segments = town.pieces(surface)
+        corner_points = segments[:, None] + (0, 1, 1, 0)
+        heights = town.points["z"][corner_points] + SURFACE_SPACING * (material - ASPHALT)
+        yield town.outlines(segments, SURFACE_OVERLAP), heights, material
+
+    stop_lines = town.stop_lines
+    yield stop_line_outlines(stop_lines, STOP_LINE_WIDTH), stop_lines["z"][:, None] + MARKING_HEIGHT, WHITE
+
+    for is_yellow, material in ((False, WHITE), (True, YELLOW)):
+        for is_double, offset in ((False, 0.0), (True, -DOUBLE_MARKING_OFFSET), (True, DOUBLE_MARKING_OFFSET)):
+            selected = (town.markings["yellow"] == is_yellow) & (town.markings["double"] == is_double)
+            markings = town.markings[selected]
+            yield marking_outlines(markings, MARKING_WIDTH, offset), markings["z"][:, None] + MARKING_HEIGHT, material
 
 
 @functools.lru_cache(maxsize=8)
-def _lighting(air: Air) -> tuple[np.ndarray, np.ndarray, float]:
-    """The colour of each paint, that of the haze, and the distance at which the two mix evenly."""
-    cloud, fog = (min(max(value / 100, 0.0), 1.0) for value in (air.cloudiness, air.fog_density))
-    daylight = float(np.interp(air.sun_altitude, (-10, 5, 40), (0.2, 0.65, 1.0))) * (1 - 0.25 * cloud)
+def _lighting(air: Air) -> _Lighting:
+    cloud = min(max(air.cloudiness / 100, 0.0), 1.0)
+    fog = min(max(air.fog_density / 100, 0.0), 1.0)
+    sunlight = float(np.interp(air.sun_altitude, (-10, 5, 40), (0.2, 0.65, 1.0)))  # night, dusk and day
+    daylight = sunlight * (1 - 0.25 * cloud)
     colours = _COLOURS * daylight
-    colours[SKY] += cloud * (185 * daylight - colours[SKY])
-    colours[LAMP:CAR] = _COLOURS[LAMP:CAR]
-    haze = np.array([205, 215, 228], np.float32) * daylight
-    return (colours[:, None] * SHADES[:, None]).reshape(-1, 3), haze, 400 / (1 + 20 * fog)
+    colours[SKY] += cloud * (OVERCAST_GREY * daylight - colours[SKY])
+    colours[LAMP:CAR] = _COLOURS[LAMP:CAR]  # lamps give their own light
+    palette = (colours[:, None] * SHADES[:, None]).reshape(-1, 3)
+    return _Lighting(palette, haze=HAZE_COLOUR * daylight, visibility=CLEAR_VISIBILITY / (1 + 20 * fog))
 
 
 @kernel
-def _boxes(
-    bodies: np.ndarray,
-    stops: np.ndarray,
-    lights: np.ndarray,
-    pose: np.ndarray,
-    walker_height: float,
-    vehicle: int,
-    walker: int,
-    light: int,
-    off: int,
+def _box_quads(
+    bodies: np.ndarray, stop_lines: np.ndarray, lights: np.ndarray, pose: np.ndarray, constants: _SceneConstants
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The faces of the road users and the lamps in range, and their paints."""
-    boxes = [(0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0)][:0]  # x, y, bottom, top, yaw, slope, half sizes, paint
+    """The faces of the road users and traffic lights in range, (quads, 4, 3), and their palette indices."""
+    camera_x = pose[0, 3]
+    camera_y = pose[1, 3]
+    # A box is x, y, bottom, top, yaw, slope, half length, half width and material. The slice gives an empty typed list.
+    boxes = [(0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0)][:0]
     for body in bodies:
         x = body.x
         y = body.y
         z = body.z
         yaw = body.yaw
         slope = body.slope
-        length = body.half_length
-        width = body.half_width
-        if body.kind == vehicle:
-            boxes.append((x, y, z + 0.15, z + 0.95, yaw, slope, length, 0.9 * width, CAR))
-            boxes.append((x, y, z + 0.95, z + 1.45, yaw, slope, 0.45 * length, 0.8 * width, GLASS))
-        elif body.kind == walker:
-            boxes.append((x, y, z, z + walker_height, yaw, 0.0, length, width, WALKER))
-    for line, stop in enumerate(stops):
-        cos = math.cos(stop.yaw)
-        sin = math.sin(stop.yaw)
-        x = stop.x + LAMP_BEYOND * cos
-        y = stop.y + LAMP_BEYOND * sin
-        faces_us = cos * (x - pose[0, 3]) + sin * (y - pose[1, 3]) > abs(
-            cos * (y - pose[1, 3]) - sin * (x - pose[0, 3])
-        )
-        if stop.kind == light and lights[line] < off and faces_us:
-            boxes.append((x, y, stop.z + 4, stop.z + 4.8, stop.yaw, 0.0, 0.1, 0.4, LAMP + lights[line]))
-    boxes = [box for box in boxes if math.hypot(box[0] - pose[0, 3], box[1] - pose[1, 3]) < FAR]
+        half_length = body.half_length
+        half_width = body.half_width
+        if body.kind == constants.vehicle_kind:
+            boxes.append((x, y, z + BODY_BOTTOM, z + BODY_TOP, yaw, slope, half_length, BODY_WIDTH * half_width, CAR))
+            cabin_length = CABIN_LENGTH * half_length
+            cabin_width = CABIN_WIDTH * half_width
+            boxes.append((x, y, z + BODY_TOP, z + CABIN_TOP, yaw, slope, cabin_length, cabin_width, GLASS))
+        elif body.kind == constants.walker_kind:
+            boxes.append((x, y, z, z + constants.walker_height, yaw, 0.0, half_length, half_width, WALKER))
+    for index, line in enumerate(stop_lines):
+        cos = math.cos(line.yaw)
+        sin = math.sin(line.yaw)
+        x = line.x + LAMP_DISTANCE * cos
+        y = line.y + LAMP_DISTANCE * sin
+        along_lane = cos * (x - camera_x) + sin * (y - camera_y)
+        across_lane = cos * (y - camera_y) - sin * (x - camera_x)
+        faces_camera = along_lane > abs(across_lane)
+        if line.kind == constants.light_signal and lights[index] < constants.light_off and faces_camera:
+            bottom = line.z + LAMP_BOTTOM
+            top = line.z + LAMP_TOP
+            boxes.append((x, y, bottom, top, line.yaw, 0.0, LAMP_HALF_LENGTH, LAMP_HALF_WIDTH, LAMP + lights[index]))
+    boxes = [box for box in boxes if math.hypot(box[0] - camera_x, box[1] - camera_y) < FAR]
+
     quads = np.empty((len(boxes) * len(_FACES), 4, 3))
-    paints = np.empty(len(boxes) * len(_FACES), np.int64)
-    for number, (x, y, bottom, top, yaw, slope, length, width, paint) in enumerate(boxes):
+    colours = np.empty(len(boxes) * len(_FACES), np.int64)
+    for index, (x, y, bottom, top, yaw, slope, half_length, half_width, material) in enumerate(boxes):
         for face in range(len(_FACES)):
-            row = number * len(_FACES) + face
-            paints[row] = len(SHADES) * paint + (face + 1) // 2
+            quad = index * len(_FACES) + face
+            shade = (face + 1) // 2
+            colours[quad] = len(SHADES) * material + shade
             for corner, bits in enumerate(_FACES[face]):
-                ahead = length if bits & 1 else -length
-                right = width if bits & 2 else -width
-                quads[row, corner, 0] = x + ahead * math.cos(yaw) - right * math.sin(yaw)
-                quads[row, corner, 1] = y + ahead * math.sin(yaw) + right * math.cos(yaw)
-                quads[row, corner, 2] = (top if bits & 4 else bottom) + ahead * slope
-    return quads, paints
+                forward = half_length if bits & _FRONT_BIT else -half_length
+                right = half_width if bits & _RIGHT_BIT else -half_width
+                height = top if bits & _TOP_BIT else bottom
+                quads[quad, corner, 0] = x + forward * math.cos(yaw) - right * math.sin(yaw)
+                quads[quad, corner, 1] = y + forward * math.sin(yaw) + right * math.cos(yaw)
+                quads[quad, corner, 2] = height + forward * slope
+    return quads, colours
 
 
 @kernel
-def _fill(
-    paints: np.ndarray,
-    nearness: np.ndarray,
+def _rasterise(
+    colour_buffer: np.ndarray,
+    depth_buffer: np.ndarray,
     pose: np.ndarray,
     focal: float,
     quads: np.ndarray,
-    own: np.ndarray,
-    chosen: np.ndarray,
+    colours: np.ndarray,
+    selected: np.ndarray,
 ) -> None:
-    """Paints quadrilaterals wherever they are the nearest so far. Nearness is 1 / depth, linear over a flat shape."""
-    (height, width) = paints.shape
-    seen = np.empty((4, 3))
+    """Draws the `selected` quads wherever they are the nearest so far.
+
+    The depth buffer holds 1 / depth, which is linear over the image of a flat shape.
+    """
+    height, width = colour_buffer.shape
+    corners = np.empty((4, 3))
     outline = np.empty((8, 2))
-    for quad in chosen:
-        count = _project(quads, quad, pose, focal, width, height, seen, outline)
-        if count < 3:
+    for quad in selected:
+        num_vertices = _project(quads, quad, pose, focal, width, height, corners, outline)
+        if num_vertices < 3:
             continue
-        ax = seen[2, 0] - seen[0, 0]
-        ay = seen[2, 1] - seen[0, 1]
-        az = seen[2, 2] - seen[0, 2]
-        bx = seen[3, 0] - seen[1, 0]
-        by = seen[3, 1] - seen[1, 1]
-        bz = seen[3, 2] - seen[1, 2]
+
+        # The quad's plane: its normal n is the cross product of its diagonals a and b.
+        ax = corners[2, 0] - corners[0, 0]
+        ay = corners[2, 1] - corners[0, 1]
+        az = corners[2, 2] - corners[0, 2]
+        bx = corners[3, 0] - corners[1, 0]
+        by = corners[3, 1] - corners[1, 1]
+        bz = corners[3, 2] - corners[1, 2]
         nx = ay * bz - az * by
         ny = az * bx - ax * bz
         nz = ax * by - ay * bx
-        distance = nx * seen[0, 0] + ny * seen[0, 1] + nz * seen[0, 2]
-        if distance == 0:  # seen edge on
+        plane_offset = nx * corners[0, 0] + ny * corners[0, 1] + nz * corners[0, 2]
+        if plane_offset == 0:  # seen edge on
             continue
+
         top = np.inf
         bottom = -np.inf
-        for corner in range(count):
-            top = min(top, outline[corner, 1])
-            bottom = max(bottom, outline[corner, 1])
-        for row in range(math.ceil(min(max(top, 0.0), height)), math.ceil(min(max(bottom, 0.0), height))):
+        for vertex in range(num_vertices):
+            top = min(top, outline[vertex, 1])
+            bottom = max(bottom, outline[vertex, 1])
+        for row in range(_first_pixel(top, height), _first_pixel(bottom, height)):
+            # The span of this scanline that lies inside the outline.
             left = np.inf
             right = -np.inf
-            for corner in range(count):
-                before = corner - 1 if corner else count - 1
-                x0 = outline[before, 0]
-                y0 = outline[before, 1]
-                x1 = outline[corner, 0]
-                y1 = outline[corner, 1]
+            for vertex in range(num_vertices):
+                previous = vertex - 1 if vertex > 0 else num_vertices - 1
+                x0 = outline[previous, 0]
+                y0 = outline[previous, 1]
+                x1 = outline[vertex, 0]
+                y1 = outline[vertex, 1]
                 if (y0 <= row) != (y1 <= row):
                     x = x0 + (row - y0) / (y1 - y0) * (x1 - x0)
                     left = min(left, x)
                     right = max(right, x)
-            step = ny / focal / distance
-            start = (nx + nz * (height / 2 - 0.5 - row) / focal) / distance + step * (0.5 - width / 2)
-            for column in range(math.ceil(min(max(left, 0.0), width)), math.ceil(min(max(right, 0.0), width))):
-                near = start + step * column
-                if near > nearness[row, column]:
-                    nearness[row, column] = near
-                    paints[row, column] = own[quad]
+            per_column = ny / focal / plane_offset
+            at_centre = (nx + nz * (height / 2 - 0.5 - row) / focal) / plane_offset
+            at_first_column = at_centre + per_column * (0.5 - width / 2)
+            for column in range(_first_pixel(left, width), _first_pixel(right, width)):
+                inverse_depth = at_first_column + per_column * column
+                if inverse_depth > depth_buffer[row, column]:
+                    depth_buffer[row, column] = inverse_depth
+                    colour_buffer[row, column] = colours[quad]
+
+
+@inner
+def _first_pixel(position: float, size: int) -> int:
+    """The first row or column at or after a position, clipped to the range from 0 to `size`."""
+    return math.ceil(min(max(position, 0.0), size))
 
 
 @inner
@@ -243,63 +364,86 @@ def _project(
     focal: float,
     width: int,
     height: int,
-    seen: np.ndarray,
+    corners: np.ndarray,
     outline: np.ndarray,
 ) -> int:
-    """Fills `seen` with the corners in the camera's frame, and `outline` with the columns and rows of the part that is
-    in front of it. Returns how many corners that has."""
+    """Projects one quad, and returns the number of vertices of the part that is in front of the camera.
+
+    Fills `corners` with its corners in the camera's frame, and `outline` with the column and row of each such vertex.
+    """
     for corner in range(4):
         x = quads[quad, corner, 0] - pose[0, 3]
         y = quads[quad, corner, 1] - pose[1, 3]
         if corner == 0 and x * x + y * y > FAR * FAR:
             return 0
+        z = quads[quad, corner, 2] - pose[2, 3]
         for axis in range(3):
-            seen[corner, axis] = (
-                x * pose[0, axis] + y * pose[1, axis] + (quads[quad, corner, 2] - pose[2, 3]) * pose[2, axis]
-            )
-    count = 0
+            corners[corner, axis] = x * pose[0, axis] + y * pose[1, axis] + z * pose[2, axis]
+
+    # Clip each edge against the near plane (Sutherland-Hodgman).
+    centre_column = width / 2 - 0.5
+    centre_row = height / 2 - 0.5
+    num_vertices = 0
     for a in range(4):
         b = (a + 1) % 4
-        for cut in range(2):
-            if (seen[a, 0] >= NEAR) != (cut == 1 and seen[b, 0] >= NEAR):
-                share = (NEAR - seen[a, 0]) / (seen[b, 0] - seen[a, 0]) if cut else 0.0
-                scale = focal / (NEAR if cut else seen[a, 0])
-                outline[count, 0] = width / 2 - 0.5 + scale * (seen[a, 1] + share * (seen[b, 1] - seen[a, 1]))
-                outline[count, 1] = height / 2 - 0.5 - scale * (seen[a, 2] + share * (seen[b, 2] - seen[a, 2]))
-                count += 1
-    return count
+        a_in_front = corners[a, 0] >= NEAR
+        b_in_front = corners[b, 0] >= NEAR
+        if a_in_front:
+            scale = focal / corners[a, 0]
+            outline[num_vertices, 0] = centre_column + scale * corners[a, 1]
+            outline[num_vertices, 1] = centre_row - scale * corners[a, 2]
+            num_vertices += 1
+        if a_in_front != b_in_front:
+            fraction = (NEAR - corners[a, 0]) / (corners[b, 0] - corners[a, 0])
+            right = corners[a, 1] + fraction * (corners[b, 1] - corners[a, 1])
+            up = corners[a, 2] + fraction * (corners[b, 2] - corners[a, 2])
+            scale = focal / NEAR
+            outline[num_vertices, 0] = centre_column + scale * right
+            outline[num_vertices, 1] = centre_row - scale * up
+            num_vertices += 1
+    return num_vertices
 
 
 @inner
-def _develop(
-    picture: np.ndarray,
-    paints: np.ndarray,
-    nearness: np.ndarray,
+def _shade(
+    image: np.ndarray,
+    colour_buffer: np.ndarray,
+    depth_buffer: np.ndarray,
     pose: np.ndarray,
     focal: float,
-    colours: np.ndarray,
+    palette: np.ndarray,
     haze: np.ndarray,
     visibility: float,
 ) -> None:
-    """Turns paints into colours. What has none is sky above the horizon and grass below, and pales towards it."""
-    (height, width) = paints.shape
-    samples = len(paints) // len(picture)
-    for y in range(len(picture)):
-        for x in range(picture.shape[1]):
-            red = green = blue = 0.0
+    """Turns palette indices into RGB with haze, and averages each pixel's samples.
+
+    Where nothing was drawn there is sky above the horizon and grass below, both fading towards it.
+    """
+    height, width = colour_buffer.shape
+    samples = len(colour_buffer) // len(image)
+    sample_weight = 1 / (samples * samples)
+    for y in range(len(image)):
+        for x in range(image.shape[1]):
+            red = 0.0
+            green = 0.0
+            blue = 0.0
             for row in range(y * samples, (y + 1) * samples):
-                level = pose[2, 0] + pose[2, 2] * (height / 2 - 0.5 - row) / focal
+                slope_at_centre = pose[2, 0] + pose[2, 2] * (height / 2 - 0.5 - row) / focal
                 for column in range(x * samples, (x + 1) * samples):
-                    paint = int(paints[row, column])
-                    near = float(nearness[row, column])
-                    if not paint:
-                        rise = level + pose[2, 1] * (column + 0.5 - width / 2) / focal
-                        paint, near = (SKY, 0.02 * rise) if rise > 0 else (GRASS * len(SHADES), -0.5 * rise)
-                    pale = 1 / (1 + visibility * near)
-                    red += colours[paint, 0] + pale * (haze[0] - colours[paint, 0])
-                    green += colours[paint, 1] + pale * (haze[1] - colours[paint, 1])
-                    blue += colours[paint, 2] + pale * (haze[2] - colours[paint, 2])
-            share = 1 / (samples * samples)
-            picture[y, x, 0] = red * share
-            picture[y, x, 1] = green * share
-            picture[y, x, 2] = blue * share
+                    colour = int(colour_buffer[row, column])
+                    inverse_depth = float(depth_buffer[row, column])
+                    if colour == 0:
+                        ray_slope = slope_at_centre + pose[2, 1] * (column + 0.5 - width / 2) / focal
+                        if ray_slope > 0:
+                            colour = SKY
+                            inverse_depth = SKY_INVERSE_DEPTH * ray_slope
+                        else:
+                            colour = GRASS * len(SHADES)
+                            inverse_depth = GRASS_INVERSE_DEPTH * ray_slope
+                    haze_weight = 1 / (1 + visibility * inverse_depth)
+                    red += palette[colour, 0] + haze_weight * (haze[0] - palette[colour, 0])
+                    green += palette[colour, 1] + haze_weight * (haze[1] - palette[colour, 1])
+                    blue += palette[colour, 2] + haze_weight * (haze[2] - palette[colour, 2])
+            image[y, x, 0] = red * sample_weight
+            image[y, x, 1] = green * sample_weight
+            image[y, x, 2] = blue * sample_weight

@@ -1,4 +1,6 @@
-"""The Lincoln MKZ as a bicycle model with a measured pedal response.
+"""Vehicle dynamics: the Lincoln MKZ as a kinematic bicycle model with a measured pedal response, and its inverse.
+
+A pedal is one number from -1 to 1: the throttle above 0, and the brake below. Units are metres, seconds and radians.
 
 The pedal and steering figures are Jharsh01/carla-nmpc-expert's measurements of `mkz_2020` on CARLA 0.9.15. The
 dimensions are from carla_garage and VennIntelligence/jev-drive. The grip limit is an assumption.
@@ -17,20 +19,20 @@ from carla_rl.sim.settings import VehicleConfig
 
 BLUEPRINTS = ("vehicle.lincoln.mkz_2020", "vehicle.lincoln.mkz_2017")
 WHEELBASE = 2.8605
-REAR_AXLE = 1.389  # behind the centre
-STEERING_LAG = 0.15  # time constant; Vehicle has the same default
+REAR_AXLE = 1.389  # its distance behind the centre
+STEERING_LAG = 0.15  # time constant; VehicleConfig has the same default
 STEERING_PREVIEW = STEERING_LAG + STEP / 2  # how many seconds before a bend a driver must steer for it
-GRIP = 9.0  # the greatest sideways acceleration
+GRIP = 9.0  # the greatest lateral acceleration
 GRAVITY = 9.81
-FULL_LOCK = 1.3  # no car steers further, rad
+MAX_STEERING_ANGLE = 1.3  # no car steers further
 
 # The bicycle's steering angle at full steer, by speed.
 STEER_SPEEDS = np.array([3.0, 6.0, 10.0, 15.0, 20.0])
 STEER_ANGLES = np.array([1.11, 1.07, 1.05, 0.99, 0.95])
 
-# Mean acceleration after a step of the pedal (below 0 is the brake) from each of these speeds.
+# For each pedal, the mean acceleration after a step input from each of these speeds.
 MEASURED_SPEEDS = (0.0, 2.5, 5.0, 10.0, 15.0, 20.0, 25.0)
-MEASURED = {
+MEASURED_ACCELERATIONS = {
     -1.0: (None, -2.8, -5.9, -7.9, -7.5, -7.6, -6.7),
     -0.5: (None, -5.1, -5.3, -6.5, -5.2, -5.3, -4.4),
     0.0: (None, -1.2, -2.5, -5.3, -3.1, -3.0, -2.0),
@@ -40,74 +42,107 @@ MEASURED = {
     0.8: (3.7, 4.2, 4.8, 3.3, 2.6, 1.7, 1.7),
     1.0: (5.4, 6.3, 6.8, 4.6, 3.4, 2.9, 2.1),
 }
+COASTING_ROW = list(MEASURED_ACCELERATIONS).index(0.0)
+MAX_TABLE_SPEED = 60.0
+AIR_DRAG = 0.001  # per metre; applies beyond the measured speeds, and gives the car a top speed
 
-COASTING = list(MEASURED).index(0.0)
-SHIFT_SPEEDS = np.array([7.6, 11.7, 18.1, 23.9, 34.6])  # from the same author's readout of its gear ratios
-SHIFT_DOWN = 0.8  # of those speeds
+UPSHIFT_SPEEDS = np.array([7.6, 11.7, 18.1, 23.9, 34.6])  # from the same author's readout of its gear ratios
+DOWNSHIFT_FRACTION = 0.8  # of those speeds
 
-_CHANGES = [f"more_{name}" for name in VehicleConfig.model_fields]
-_STATE = ("speed", "curvature", "throttle", "steer", "brake", "gear_sign", "drag", "gear", "shifting")
-MOTION = np.dtype([(name, "f8") for name in (*_STATE, *_CHANGES)])
-"""A car's state beside its BODY. `speed` is the rear axle's; `gear_sign` is 1 forwards and -1 in reverse; `drag` is
-any further deceleration. `gear` is 0 until it is chosen. The rest say how much its traits exceed the Lincoln's."""
+# The path-following controllers.
+HOLD_PEDAL = -0.5  # keeps a stopped car in place
+STOPPED_SPEED = 0.05  # a target speed below this means "stop"
+HOLD_MARGIN = 0.3  # a car is held once it is within this of STOPPED_SPEED
+MIN_LOOKAHEAD = 2.0
+LOOKAHEAD_SECONDS = 0.5
+HEADING_GAIN = 1.8
+
+_STATE_FIELDS = ("speed", "curvature", "throttle", "steer", "brake", "gear_sign", "drag", "gear", "shifting")
+_OFFSET_FIELDS = tuple(f"more_{name}" for name in VehicleConfig.model_fields)
+MOTION = np.dtype([(name, "f8") for name in _STATE_FIELDS + _OFFSET_FIELDS])
+"""The dynamic state of a car, beside its BODY.
+
+`speed` and `curvature` are the rear axle's. `gear_sign` is 1 forwards, -1 in reverse, and 0 if the slot holds no car.
+`drag` is any further deceleration. `gear` is 0 until it is chosen, and `shifting` is the time left in a gear change.
+Each `more_*` field is how far that parameter of VehicleConfig exceeds its default, so that zeros give the Lincoln.
+"""
 
 
-def traits(car: VehicleConfig) -> np.ndarray:
-    return np.array(list(car.as_dict().values()))
+def traits(config: VehicleConfig) -> np.ndarray:
+    """A car's parameters as a vector, in the order of VehicleConfig's fields."""
+    return np.array(list(config.as_dict().values()))
 
 
-def give_traits(motions: np.ndarray, where: object, values: np.ndarray) -> None:
-    for name, column in zip(_CHANGES, (values - traits(VehicleConfig())).T, strict=True):
-        motions[name][where] = column  # type: ignore[call-overload]
+def give_traits(motions: np.ndarray, index: object, parameters: np.ndarray) -> None:
+    """Sets the parameters of the cars `motions[index]`, from one vector of `traits` or from one for each."""
+    offsets = parameters - traits(VehicleConfig())
+    for name, column in zip(_OFFSET_FIELDS, offsets.T, strict=True):
+        motions[name][index] = column  # type: ignore[call-overload]
 
 
 def measuring_time(pedal: float) -> float:
-    """The seconds over which a row of MEASURED was averaged."""
+    """The seconds over which a row of MEASURED_ACCELERATIONS was averaged."""
     return 0.4 if pedal < 0 else 1.2
 
 
-def _response() -> np.ndarray:
-    """Acceleration by pedal (rows, as in MEASURED) and by speed (columns, 1 m/s apart)."""
-    speeds = np.arange(61.0)
+def _acceleration_table() -> np.ndarray:
+    """Acceleration by pedal (rows, as in MEASURED_ACCELERATIONS) and by speed (columns, 1 m/s apart)."""
+    speeds = np.arange(MAX_TABLE_SPEED + 1)
     rows = []
-    for pedal, means in MEASURED.items():
+    for pedal, means in MEASURED_ACCELERATIONS.items():
         # A mean over a time belongs to the speed half-way through it, not to the speed at its start.
-        half = measuring_time(pedal) / 2
-        cells = [(v + a * half, a) for v, a in zip(MEASURED_SPEEDS, means, strict=True) if a is not None]
-        at, acceleration = np.array(cells).T
-        air_drag = 0.001 * np.maximum(speeds**2 - at[-1] ** 2, 0)  # beyond the measurements; gives a top speed
-        rows.append(np.interp(speeds, at, acceleration) - air_drag)
-    # The slow brake cells are noisy: a harder press never brakes less.
-    return np.minimum.accumulate(np.array(rows)[::-1])[::-1].copy()
+        half_time = measuring_time(pedal) / 2
+        mid_speeds = []
+        accelerations = []
+        for start_speed, mean in zip(MEASURED_SPEEDS, means, strict=True):
+            if mean is not None:
+                mid_speeds.append(start_speed + mean * half_time)
+                accelerations.append(mean)
+        air_drag = AIR_DRAG * np.maximum(speeds**2 - mid_speeds[-1] ** 2, 0)
+        rows.append(np.interp(speeds, mid_speeds, accelerations) - air_drag)
+    # The brake's measurements at low speed are noisy. Make sure that a harder press never brakes less.
+    from_full_throttle = np.array(rows)[::-1]
+    return np.minimum.accumulate(from_full_throttle)[::-1].copy()
 
 
-PEDALS = np.array(list(MEASURED))
-RESPONSE = _response()
+PEDALS = np.array(list(MEASURED_ACCELERATIONS))
+ACCELERATION_TABLE = _acceleration_table()
 
 
 def drive(bodies: np.ndarray, motions: np.ndarray, seconds: float, ticks: int = 1) -> None:
     """Moves cars over the ground, in place, for `ticks` ticks of `seconds`. Both arrays are one-dimensional."""
-    _drive(bodies, motions, seconds, ticks, PEDALS, RESPONSE)
+    _drive(bodies, motions, seconds, ticks, PEDALS, ACCELERATION_TABLE)
 
 
 def pedal_for(acceleration: np.ndarray, speed: np.ndarray) -> np.ndarray:
     """The pedal that gives each acceleration on level ground, or the nearest that the car can."""
-    return _invert(acceleration.ravel(), speed.ravel(), PEDALS, RESPONSE).reshape(speed.shape)
+    return _invert_table(acceleration.ravel(), speed.ravel(), PEDALS, ACCELERATION_TABLE).reshape(speed.shape)
 
 
-def pedal_to_follow(acceleration: np.ndarray, speed: np.ndarray, wanted: np.ndarray, slope: np.ndarray) -> np.ndarray:
-    """The pedal for an acceleration on a slope. A car that is all but at rest, and is `wanted` there, is held."""
-    return np.where(np.maximum(wanted, speed - 0.3) < 0.05, -0.5, pedal_for(acceleration + GRAVITY * slope, speed))
+def pedal_to_follow(
+    acceleration: np.ndarray, speed: np.ndarray, target_speed: np.ndarray, slope: np.ndarray
+) -> np.ndarray:
+    """The pedal for an acceleration on a slope. A car that is nearly at rest, and should be, is held by the brake."""
+    hold = np.maximum(target_speed, speed - HOLD_MARGIN) < STOPPED_SPEED
+    return np.where(hold, HOLD_PEDAL, pedal_for(acceleration + GRAVITY * slope, speed))
 
 
 def steer_to_follow(
-    soon: np.ndarray, behind: np.ndarray, lateral: np.ndarray, heading: np.ndarray, speed: np.ndarray
+    preview_curvature: np.ndarray,
+    axle_curvature: np.ndarray,
+    lateral_error: np.ndarray,
+    heading_error: np.ndarray,
+    speed: np.ndarray,
 ) -> np.ndarray:
-    """The steer that brings the centre onto a path, given its errors. The rear axle has to turn a little later and
-    cut inside, so the curvatures are the path's at that axle: `behind` now, and `soon` after STEERING_PREVIEW."""
-    drift = heading + np.arctan(REAR_AXLE * behind)
-    reach = np.maximum(2.0, 0.5 * speed)  # the distance over which an offset is closed
-    return steer_for(soon - lateral / reach**2 - 1.8 * drift / reach, speed)
+    """The steer that brings the car's centre onto a path: curvature feedforward, and feedback on both errors.
+
+    The rear axle has to turn a little later and cut inside, so both curvatures are the path's at that axle:
+    `axle_curvature` now, and `preview_curvature` after STEERING_PREVIEW.
+    """
+    course_error = heading_error + np.arctan(REAR_AXLE * axle_curvature)
+    lookahead = np.maximum(MIN_LOOKAHEAD, LOOKAHEAD_SECONDS * speed)  # the distance over which an offset is closed
+    curvature = preview_curvature - lateral_error / lookahead**2 - HEADING_GAIN * course_error / lookahead
+    return steer_for(curvature, speed)
 
 
 def steer_for(curvature: np.ndarray, speed: np.ndarray) -> np.ndarray:
@@ -116,105 +151,123 @@ def steer_for(curvature: np.ndarray, speed: np.ndarray) -> np.ndarray:
 
 
 @inner
-def _between(table: np.ndarray, row: int, speed: float) -> float:
+def _interpolate_row(table: np.ndarray, row: int, speed: float) -> float:
+    """The acceleration at this speed, for the pedal of one row."""
     column = min(int(speed), table.shape[1] - 2)
     return table[row, column] + (speed - column) * (table[row, column + 1] - table[row, column])
 
 
 @inner
-def _acceleration(pedal: float, speed: float, pedals: np.ndarray, table: np.ndarray) -> float:
+def _interpolate_table(pedal: float, speed: float, pedals: np.ndarray, table: np.ndarray) -> float:
+    """The Lincoln's acceleration at this pedal and speed."""
     row = 0
     while row < len(pedals) - 2 and pedal > pedals[row + 1]:
         row += 1
-    low = _between(table, row, speed)
-    high = _between(table, row + 1, speed)
+    low = _interpolate_row(table, row, speed)
+    high = _interpolate_row(table, row + 1, speed)
     return low + (pedal - pedals[row]) / (pedals[row + 1] - pedals[row]) * (high - low)
 
 
+@kernel
+def _invert_table(accelerations: np.ndarray, speeds: np.ndarray, pedals: np.ndarray, table: np.ndarray) -> np.ndarray:
+    """The pedal at which the table gives each acceleration."""
+    result = np.empty(len(accelerations))
+    for i in range(len(accelerations)):
+        target = accelerations[i]
+        speed = abs(speeds[i])
+        row = 0
+        high = _interpolate_row(table, row, speed)
+        low = high
+        while row < len(pedals) - 1 and high < target:
+            row += 1
+            low = high
+            high = _interpolate_row(table, row, speed)
+        fraction = min((target - low) / (high - low), 1.0) if high > low else 1.0
+        result[i] = pedals[row] - (1 - fraction) * (pedals[row] - pedals[max(row - 1, 0)])
+    return result
+
+
 @inner
-def _response_of(car: Any, dt: float, pedals: np.ndarray, table: np.ndarray) -> float:
-    """The acceleration of this car over the next tick, in which it may also change gear."""
-    pedal = -car.brake if car.brake > 0 else car.throttle
-    speed = abs(car.speed)
-    acceleration = _acceleration(pedal, speed, pedals, table)
-    coasting = _between(table, COASTING, speed)
-    gain = car.more_throttle if pedal > 0 else car.more_brake
-    acceleration += car.more_drag * coasting + gain * (acceleration - coasting)
-    if car.more_shift_gap > 0:
-        gear = max(int(car.gear), 1)
-        pace = speed / (1 + car.more_gearing)
-        while gear <= len(SHIFT_SPEEDS) and pace > SHIFT_SPEEDS[gear - 1]:
+def _step_powertrain(motion: Any, dt: float, pedals: np.ndarray, table: np.ndarray) -> float:
+    """Returns this car's acceleration over the next tick, and changes its gear if that is due."""
+    pedal = -motion.brake if motion.brake > 0 else motion.throttle
+    speed = abs(motion.speed)
+    acceleration = _interpolate_table(pedal, speed, pedals, table)
+    coasting = _interpolate_row(table, COASTING_ROW, speed)
+    extra_gain = motion.more_throttle if pedal > 0 else motion.more_brake
+    acceleration += motion.more_drag * coasting + extra_gain * (acceleration - coasting)
+    if motion.more_shift_gap > 0:
+        gear = max(int(motion.gear), 1)
+        geared_speed = speed / (1 + motion.more_gearing)
+        while gear <= len(UPSHIFT_SPEEDS) and geared_speed > UPSHIFT_SPEEDS[gear - 1]:
             gear += 1
-        while gear > 1 and pace < SHIFT_DOWN * SHIFT_SPEEDS[gear - 2]:
+        while gear > 1 and geared_speed < DOWNSHIFT_FRACTION * UPSHIFT_SPEEDS[gear - 2]:
             gear -= 1
-        if 0 < car.gear < gear:
-            car.shifting = car.more_shift_gap
-        acceleration -= max(acceleration, 0.0) * min(car.shifting / dt, 1.0)
-        car.gear, car.shifting = gear, max(car.shifting - dt, 0.0)
+        if 0 < motion.gear < gear:
+            motion.shifting = motion.more_shift_gap
+        unpowered_fraction = min(motion.shifting / dt, 1.0)
+        acceleration -= max(acceleration, 0.0) * unpowered_fraction
+        motion.gear = gear
+        motion.shifting = max(motion.shifting - dt, 0.0)
     return acceleration
 
 
 @kernel
-def _steering_angle(speed: float) -> float:
+def _full_steer_angle(speed: float) -> float:
+    """Interpolates STEER_ANGLES at this speed."""
     speed = min(max(speed, STEER_SPEEDS[0]), STEER_SPEEDS[-1])
     i = 0
     while speed > STEER_SPEEDS[i + 1]:
         i += 1
-    share = (speed - STEER_SPEEDS[i]) / (STEER_SPEEDS[i + 1] - STEER_SPEEDS[i])
-    return STEER_ANGLES[i] + share * (STEER_ANGLES[i + 1] - STEER_ANGLES[i])
-
-
-@kernel
-def _invert(wanted: np.ndarray, speed: np.ndarray, pedals: np.ndarray, table: np.ndarray) -> np.ndarray:
-    found = np.empty(len(wanted))
-    for i in range(len(wanted)):
-        row = 0
-        above = _between(table, 0, abs(speed[i]))
-        below = above
-        while row < len(pedals) - 1 and above < wanted[i]:
-            row, below, above = row + 1, above, _between(table, row + 1, abs(speed[i]))
-        share = min((wanted[i] - below) / (above - below), 1.0) if above > below else 1.0
-        found[i] = pedals[row] - (1 - share) * (pedals[row] - pedals[max(row - 1, 0)])
-    return found
+    fraction = (speed - STEER_SPEEDS[i]) / (STEER_SPEEDS[i + 1] - STEER_SPEEDS[i])
+    return STEER_ANGLES[i] + fraction * (STEER_ANGLES[i + 1] - STEER_ANGLES[i])
 
 
 @inner
 def _drive(
     bodies: np.ndarray, motions: np.ndarray, dt: float, ticks: int, pedals: np.ndarray, table: np.ndarray
 ) -> None:
-    usual = 1 - math.exp(-dt / STEERING_LAG)
+    default_steering_response = 1 - math.exp(-dt / STEERING_LAG)
     for i in range(len(bodies)):
         body = bodies[i]
-        car = motions[i]
-        if car.gear_sign == 0:  # not a car
+        motion = motions[i]
+        if motion.gear_sign == 0:  # not a car
             continue
-        settling = 1 - math.exp(-dt / (STEERING_LAG + car.more_steering_lag)) if car.more_steering_lag else usual
-        cos = math.cos(body.yaw)
-        sin = math.sin(body.yaw)
+        steering_response = default_steering_response  # the fraction of a steering change that one tick completes
+        if motion.more_steering_lag != 0:
+            steering_response = 1 - math.exp(-dt / (STEERING_LAG + motion.more_steering_lag))
+        heading = complex(math.cos(body.yaw), math.sin(body.yaw))
         for _ in range(ticks):
-            before = car.speed
-            acceleration = _response_of(car, dt, pedals, table)
+            # Longitudinal motion. Resistance slows the car, and never reverses it.
+            previous_speed = motion.speed
+            acceleration = _step_powertrain(motion, dt, pedals, table)
             downhill = -GRAVITY * body.slope / math.sqrt(1 + body.slope**2)
-            speed = before + (car.gear_sign * max(acceleration, 0.0) + downhill) * dt
-            resistance = (max(-acceleration, 0.0) + car.drag) * dt  # slows the car, and never turns it round
-            car.speed = math.copysign(max(abs(speed) - resistance, 0.0), speed)
-            speed = (before + car.speed) / 2
+            free_speed = previous_speed + (motion.gear_sign * max(acceleration, 0.0) + downhill) * dt
+            resistance = (max(-acceleration, 0.0) + motion.drag) * dt
+            motion.speed = math.copysign(max(abs(free_speed) - resistance, 0.0), free_speed)
+            mean_speed = (previous_speed + motion.speed) / 2
 
-            angle = car.steer * _steering_angle(abs(speed)) * (1 + car.more_steering)
-            asked = math.tan(min(max(angle, -FULL_LOCK), FULL_LOCK)) / WHEELBASE
-            limit = GRIP / max(speed * speed, 1e-6)
-            earlier = car.curvature
-            car.curvature = min(max(earlier + (asked - earlier) * settling, -limit), limit)
-            turn = speed * (earlier + car.curvature) / 2 * dt
+            # Steering: a first-order lag on the curvature, limited by the grip.
+            angle = motion.steer * _full_steer_angle(abs(mean_speed)) * (1 + motion.more_steering)
+            angle = min(max(angle, -MAX_STEERING_ANGLE), MAX_STEERING_ANGLE)
+            target_curvature = math.tan(angle) / WHEELBASE
+            max_curvature = GRIP / max(mean_speed * mean_speed, 1e-6)
+            previous_curvature = motion.curvature
+            curvature = previous_curvature + (target_curvature - previous_curvature) * steering_response
+            motion.curvature = min(max(curvature, -max_curvature), max_curvature)
+            yaw_change = mean_speed * (previous_curvature + motion.curvature) / 2 * dt
 
-            half_turn = complex(math.cos(turn / 2), math.sin(turn / 2))
-            midway = complex(cos, sin) * half_turn
-            moved = speed * dt * midway + REAR_AXLE * (midway * half_turn - complex(cos, sin))
-            cos = (midway * half_turn).real
-            sin = (midway * half_turn).imag
-            body.x, body.y, body.yaw = body.x + moved.real, body.y + moved.imag, body.yaw + turn
+            # The rear axle moves along the mid-tick heading, and the centre swings about that axle.
+            half_turn = complex(math.cos(yaw_change / 2), math.sin(yaw_change / 2))
+            mid_heading = heading * half_turn
+            next_heading = mid_heading * half_turn
+            displacement = mean_speed * dt * mid_heading + REAR_AXLE * (next_heading - heading)
+            heading = next_heading
+            body.x += displacement.real
+            body.y += displacement.imag
+            body.yaw += yaw_change
         if abs(body.yaw) >= math.pi:
             body.yaw = (body.yaw + math.pi) % (2 * math.pi) - math.pi
-        body.yaw_rate = car.speed * car.curvature
-        body.vx = car.speed * cos - body.yaw_rate * REAR_AXLE * sin
-        body.vy = car.speed * sin + body.yaw_rate * REAR_AXLE * cos
+        body.yaw_rate = motion.speed * motion.curvature
+        body.vx = motion.speed * heading.real - body.yaw_rate * REAR_AXLE * heading.imag
+        body.vy = motion.speed * heading.imag + body.yaw_rate * REAR_AXLE * heading.real

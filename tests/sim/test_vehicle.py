@@ -1,3 +1,5 @@
+"""The built-in vehicle dynamics, and the overlap test of boxes."""
+
 import math
 
 import cv2
@@ -12,10 +14,10 @@ from carla_rl.sim import contact, vehicle
 from carla_rl.sim.scene import BODY, Kind
 
 
-@pytest.mark.parametrize("pedal", vehicle.MEASURED)
+@pytest.mark.parametrize("pedal", vehicle.MEASURED_ACCELERATIONS)
 def test_repeating_the_measurement_gives_the_measured_table(pedal):
     seconds = vehicle.measuring_time(pedal)
-    for speed, measured in zip(vehicle.MEASURED_SPEEDS, vehicle.MEASURED[pedal], strict=True):
+    for speed, measured in zip(vehicle.MEASURED_SPEEDS, vehicle.MEASURED_ACCELERATIONS[pedal], strict=True):
         if measured is not None and (pedal >= 0 or speed >= 10):  # the slow brake cells are noise
             mean = (Car(speed).drive(seconds, pedal).motion["speed"] - speed) / seconds
             assert mean == pytest.approx(measured, abs=0.1, rel=0.2), speed
@@ -23,7 +25,8 @@ def test_repeating_the_measurement_gives_the_measured_table(pedal):
 
 @given(st.floats(0, 45), st.floats(-1, 1), st.floats(0, 1))
 def test_more_pedal_never_gives_less_speed_and_brakes_never_reverse(speed, pedal, more):
-    low, high = (Car(speed).drive(TICK, each).motion["speed"] for each in (pedal, min(pedal + more, 1)))
+    low = Car(speed).drive(TICK, pedal).motion["speed"]
+    high = Car(speed).drive(TICK, min(pedal + more, 1)).motion["speed"]
     assert 0 <= low <= high + 1e-12
 
 
@@ -40,9 +43,9 @@ def test_the_car_turns_right_about_its_rear_axle():
     centres = []
     for _ in range(20):
         x, y, _, yaw, *_ = car.drive(0.2, steer=0.4, hold=True).body.item()
-        centres.append(
-            (x - 1.389 * math.cos(yaw) - radius * math.sin(yaw), y - 1.389 * math.sin(yaw) + radius * math.cos(yaw))
-        )
+        axle_x = x - 1.389 * math.cos(yaw)
+        axle_y = y - 1.389 * math.sin(yaw)
+        centres.append((axle_x - radius * math.sin(yaw), axle_y + radius * math.cos(yaw)))
     assert np.ptp(centres, axis=0).max() < 0.005
     assert centres[0][1] > 0
     assert Car(0).drive(1, steer=1).body["yaw"] == 0
@@ -64,9 +67,9 @@ box = st.tuples(st.floats(-4, 4), st.floats(-4, 4), st.floats(-4, 4), st.floats(
 
 @given(box, box)
 def test_overlap_agrees_with_polygon_clipping(a, b):
-    def overlaps(grown):
+    def overlaps(margin):
         x, y, yaw, length, width = np.array([a, b]).T
-        outlines = boxes(x, y, yaw, length + grown, width + grown).astype(np.float32)
+        outlines = boxes(x, y, yaw, length + margin, width + margin).astype(np.float32)
         inside = any(
             cv2.pointPolygonTest(p, tuple(map(float, q.mean(0))), False) > 0 for p, q in (outlines, outlines[::-1])
         )
@@ -74,7 +77,8 @@ def test_overlap_agrees_with_polygon_clipping(a, b):
 
     assume(overlaps(0.01) == overlaps(-0.01))
     bodies = np.zeros((1, 2), BODY)
-    bodies["x"], bodies["y"], bodies["yaw"], bodies["half_length"], bodies["half_width"] = np.array([a, b]).T
+    for field, values in zip(("x", "y", "yaw", "half_length", "half_width"), np.array([a, b]).T, strict=True):
+        bodies[field] = values
     bodies["kind"] = Kind.VEHICLE
     assert (contact.first_overlap(bodies, 0)[0] == 1) == overlaps(0.01)
     bodies["z"][0, 1] = 5
