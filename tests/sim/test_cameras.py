@@ -1,4 +1,4 @@
-"""Cameras and weather, from the plain picture to the video."""
+"""Cameras and weather, from the software renderer to the video."""
 
 import contextlib
 import math
@@ -13,9 +13,9 @@ from hypothesis import strategies as st
 
 from carla_rl import CarlaRLError, Expert, load_policy
 from carla_rl.env.config.files import load_task
+from carla_rl.evaluation import rollouts
 from carla_rl.evaluation.envs import EvalEnvs
 from carla_rl.roads import catalog
-from carla_rl.runs import episode
 from carla_rl.runs.episode_archive import EpisodeArchive
 from carla_rl.sim.carla.address import Server
 from carla_rl.sim.perspective import frame, perspective_of
@@ -26,25 +26,29 @@ carla = pytest.importorskip("carla")
 
 
 @given(st.floats(-180, 180), st.floats(-89, 20), st.floats(-180, 180), st.floats(40, 120), st.floats(-0.2, 0.2))
-def test_a_walker_appears_where_carlas_own_projection_puts_it(yaw, pitch, roll, fov, aside):
-    at = carla.Transform(carla.Location(100, 0, 30), carla.Rotation(pitch, yaw, roll))
-    middle = at.transform(carla.Location(15, 15 * aside, 1))
+def test_a_walker_appears_where_carlas_own_projection_puts_it(yaw, pitch, roll, fov, lateral):
+    camera = carla.Transform(carla.Location(100, 0, 30), carla.Rotation(pitch, yaw, roll))
+    middle = camera.transform(carla.Location(15, 15 * lateral, 1))
     walker = bodies_at(np.array([(middle.x, middle.y, middle.z - 0.93, 0, 0, 0, Kind.WALKER)], START))
     pose = frame((100, 0, 30), *np.radians([pitch, yaw, roll]))
-    view = perspective_of(catalog.load("Ring"))
-    assert pose == pytest.approx(np.array(at.get_matrix()), abs=1e-5)
-    shown, empty = (view.draw(pose, (320, 240), fov, bodies, np.zeros(0, np.int8)) for bodies in (walker, walker[:0]))
+    renderer = perspective_of(catalog.load("Ring"))
+    assert pose == pytest.approx(np.array(camera.get_matrix()), abs=1e-5)
+    no_lights = np.zeros(0, np.int8)
+    shown = renderer.draw(pose, (320, 240), fov, walker, no_lights)
+    empty = renderer.draw(pose, (320, 240), fov, walker[:0], no_lights)
     focal = 160 / math.tan(math.radians(fov) / 2)
     found = np.argwhere((shown != empty).any(2)).mean(0) + 0.5
-    assert found == pytest.approx((120 - focal / 15, 160 + focal * aside), abs=2.5)
+    assert found == pytest.approx((120 - focal / 15, 160 + focal * lateral), abs=2.5)
 
 
 @pytest.mark.parametrize("key", ["width", "height", "fov", "x", "z", "pitch"])
 def test_the_mounting_is_a_setting(key):
-    usual, changed = (
-        gym.make("CarlaRL/Straight-v0", obs="camera", camera=camera).reset(seed=0)[0]["camera"]
-        for camera in ({}, {key: 20})
-    )
+    def first_image(camera):
+        observation, _ = gym.make("CarlaRL/Straight-v0", obs="camera", camera=camera).reset(seed=0)
+        return observation["camera"]
+
+    usual = first_image({})
+    changed = first_image({key: 20})
     assert usual.shape == (3, 48, 96)
     assert not np.array_equal(usual, changed)
 
@@ -61,26 +65,28 @@ def test_each_image_from_a_server_is_that_of_its_own_tick(lite):
                 observation = env.step(expert() + np.array([0, 0.1], np.float32))[0]
                 scene = core.state.scene
                 drawn = perspective_of(core.simulator.town).from_ego(core.task.camera, scene.bodies[0], scene.lights[0])
-                own, stale = (
-                    np.abs(each["camera"].transpose(1, 2, 0) - drawn.astype(float)).mean()
-                    for each in (observation, earlier)
-                )
-                assert own < min(0.05, stale)
+                expected = drawn.transpose(2, 0, 1).astype(float)
+                error = np.abs(observation["camera"] - expected).mean()
+                stale_error = np.abs(earlier["camera"] - expected).mean()
+                assert error < min(0.05, stale_error)
 
 
-def test_weather_is_drawn_by_the_seed_shows_in_the_picture_and_is_put_back(lite):
+def test_weather_is_drawn_by_the_seed_shows_in_the_image_and_is_restored(lite):
     server = lite("--town", "Ring")
-    (world := server.client().get_world()).set_weather(carla.WeatherParameters.WetSunset)
+    world = server.client().get_world()
+    world.set_weather(carla.WeatherParameters.WetSunset)
     noon = str(carla.WeatherParameters.ClearNoon)
     seen = []
     weather = {"presets": "clearnoon,HardRainNight", "jitter": 0.3}
     with gym.make("CarlaRL/Straight-v0", server=server.address, town="Ring", obs="camera", weather=weather) as env:
         for seed in (*range(12), 0):
-            seen.append((env.reset(seed=seed)[0]["camera"].mean(), world.get_weather()))
+            observation, _ = env.reset(seed=seed)
+            seen.append((observation["camera"].mean(), world.get_weather()))
     assert seen[0][1] == seen[-1][1]
     assert len({each.sun_altitude_angle for _, each in seen if not each.precipitation}) > 1
     assert {(each.precipitation > 0, brightness < 60) for brightness, each in seen} == {(True, True), (False, False)}
-    assert (world.get_weather(), str(carla.WeatherParameters.ClearNoon)) == (carla.WeatherParameters.WetSunset, noon)
+    assert world.get_weather() == carla.WeatherParameters.WetSunset
+    assert str(carla.WeatherParameters.ClearNoon) == noon
 
 
 def test_weather_names_are_carlas_and_need_a_server():
@@ -93,21 +99,21 @@ def test_weather_names_are_carlas_and_need_a_server():
 
 
 def test_only_the_worst_episodes_keep_their_images(lite, monkeypatch):
-    monkeypatch.setattr(episode, "MOST_PICTURED", 2)
+    monkeypatch.setattr(rollouts, "MOST_PICTURED", 2)
     task = load_task("Straight", {"obs": "camera", "max_steps": 5})
-    with contextlib.closing(EvalEnvs(task, Server.parse(lite().address), 5)) as track:
-        episodes = sorted(track.drive(Expert, 0), key=lambda each: each.rank)
+    with contextlib.closing(EvalEnvs(task, Server.parse(lite().address), 5)) as envs:
+        episodes = sorted(envs.drive(Expert, 0), key=lambda each: each.rank)
     assert [len(each.images.get("front", ())) for each in episodes] == [6, 6, 0, 0, 0]
 
 
 @pytest.mark.slow
-def test_a_run_on_a_servers_camera_films_its_own_images_with_the_chase_camera(lite, tmp_path):
+def test_a_run_on_a_servers_camera_records_its_own_images_with_the_chase_camera(lite, tmp_path):
     changes = support.settings(task__chase="true", task__weather__presets="ClearNight", eval__final_videos=1)
     run = ["--obs", "camera", "--serial", "--servers", lite().address, "--steps", 400, "--out", tmp_path / "run"]
     support.command("train", *support.TINY, *changes, *run)
     with av.open(str(next(tmp_path.glob("run/videos/*.mp4")))) as container:
-        picture = next(container.decode(video=0)).to_ndarray(format="rgb24")
-    assert 10 < picture[:360, 300:800].mean() < 60  # a redrawn one would be in daylight
+        image = next(container.decode(video=0)).to_ndarray(format="rgb24")
+    assert 10 < image[:360, 300:800].mean() < 60  # a redrawn one would be in daylight
     (stored,) = EpisodeArchive(next(tmp_path.glob("run/episodes/*.zip"))).episodes([0])
     assert {name: each.shape for name, each in stored.at(0).scene.pictures.items()} == {
         "front": (1, 48, 96, 3),
@@ -118,7 +124,8 @@ def test_a_run_on_a_servers_camera_films_its_own_images_with_the_chase_camera(li
 
 
 def test_a_camera_is_refused_on_a_server_without_a_renderer(fleet, tmp_path):
-    support.command("fleet", "start", "--lite", "--no-render", "--port", port := support.free_port())
+    port = support.free_port()
+    support.command("fleet", "start", "--lite", "--no-render", "--port", port)
     refusal = support.command("train", "--task", "Straight", "--obs", "camera", "--out", tmp_path / "run", status=2)
     assert "was started with --no-render" in refusal.stderr
     assert not (tmp_path / "run").exists()

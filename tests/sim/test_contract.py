@@ -18,9 +18,9 @@ from carla_rl.roads.town import Signal
 from carla_rl.sim.carla.address import Server
 from carla_rl.sim.scene import CAR_EXTENTS, START, Kind, Light
 
-ONE = np.zeros(1, int)
+FIRST_WORLD = np.zeros(1, int)
 CRUISE = (0.45, 0, 0)
-HALT = (0, 0, 1)
+BRAKE = (0, 0, 1)
 
 
 def pytest_generate_tests(metafunc):
@@ -44,7 +44,7 @@ def server(request, tmp_path_factory):
 
 
 @pytest.fixture
-def simulator(server):
+def new_simulator(server):
     with contextlib.ExitStack() as stack:
 
         def make(town="Ring", **changes):
@@ -54,85 +54,103 @@ def simulator(server):
         yield make
 
 
+def start(x, speed, kind=Kind.VEHICLE):
+    """A START in the ring's first lane."""
+    return (x, 1.75, 0, 0, 0, speed, kind)
+
+
 def starts(*rows):
-    """Each is x, speed and perhaps a kind, in the ring's first lane."""
-    return np.array([[(x, 1.75, 0, 0, 0, speed, *(kind or [Kind.VEHICLE])) for x, speed, *kind in rows]], START)
+    """One world's STARTs. Each row holds the arguments of `start`."""
+    return np.array([[start(*row) for row in rows]], START)
 
 
 def hold(simulator, seconds, *controls, lights=None):
+    """Holds each slot's control for this long, and returns the ego's BODY."""
     for _ in range(round(seconds * 10)):
         simulator.step(np.array([controls], float), lights)
     return simulator.scene.ego[0].copy()
 
 
 @pytest.mark.parametrize("speed", [0, 7, 15])
-def test_the_ego_starts_where_and_as_fast_as_asked_and_keeps_that_speed(speed, simulator):
-    world = simulator()
+def test_the_ego_starts_where_and_as_fast_as_asked_and_keeps_that_speed(speed, new_simulator):
+    simulator = new_simulator()
     for x in (60, 120):
-        assert world.place(ONE, starts((x, speed)))[0]
-        ego = world.scene.ego[0].copy()
+        assert simulator.place(FIRST_WORLD, starts((x, speed)))[0]
+        ego = simulator.scene.ego[0].copy()
         assert (ego["x"], ego["y"], ego["z"]) == pytest.approx((x, 1.75, 0), abs=0.3)
-        assert (ego["yaw"], ego["vx"]) == (pytest.approx(0, abs=0.02), pytest.approx(speed, abs=0.7))
+        assert ego["yaw"] == pytest.approx(0, abs=0.02)
+        assert ego["vx"] == pytest.approx(speed, abs=0.7)
         assert (ego["half_length"], ego["half_width"]) == pytest.approx(CAR_EXTENTS[:2], abs=0.25)
-        assert hold(world, 1, CRUISE if speed else HALT)["vx"] == pytest.approx(speed, abs=1.5)
-        assert not world.scene.collided[0]
+        assert hold(simulator, 1, CRUISE if speed else BRAKE)["vx"] == pytest.approx(speed, abs=1.5)
+        assert not simulator.scene.collided[0]
 
 
 @pytest.mark.parametrize("ticks", [1, 2, 4])
-def test_a_step_takes_a_tenth_of_a_second(ticks, simulator):
-    (world := simulator(ticks=ticks)).place(ONE, starts((60, 10)))
-    before = hold(world, 0.5, CRUISE)
-    after = hold(world, 1, CRUISE)
+def test_a_step_takes_a_tenth_of_a_second(ticks, new_simulator):
+    simulator = new_simulator(ticks=ticks)
+    simulator.place(FIRST_WORLD, starts((60, 10)))
+    before = hold(simulator, 0.5, CRUISE)
+    after = hold(simulator, 1, CRUISE)
     assert after["x"] - before["x"] == pytest.approx((before["vx"] + after["vx"]) / 2, rel=0.04)
 
 
-def test_the_throttle_works_at_once_and_the_brake_stops_the_car(simulator):
-    (world := simulator()).place(ONE, starts((60, 0)))
-    assert 4 < hold(world, 1.5, (1, 0, 0))["vx"] < 14
-    assert abs(hold(world, 3, HALT)["vx"]) < 0.1
+def test_the_throttle_works_at_once_and_the_brake_stops_the_car(new_simulator):
+    simulator = new_simulator()
+    simulator.place(FIRST_WORLD, starts((60, 0)))
+    assert 4 < hold(simulator, 1.5, (1, 0, 0))["vx"] < 14
+    assert abs(hold(simulator, 3, BRAKE)["vx"]) < 0.1
 
 
-def test_a_positive_steer_turns_right_in_radians(simulator):
-    (world := simulator()).place(ONE, starts((60, 6)))
-    before = hold(world, 0.5, (0.45, 0.05, 0))
-    after = hold(world, 0.3, (0.45, 0.05, 0))
+def test_a_positive_steer_turns_right_in_radians(new_simulator):
+    simulator = new_simulator()
+    simulator.place(FIRST_WORLD, starts((60, 6)))
+    before = hold(simulator, 0.5, (0.45, 0.05, 0))
+    after = hold(simulator, 0.3, (0.45, 0.05, 0))
     assert after["y"] > before["y"] > 1.75
     assert after["yaw_rate"] == pytest.approx(after["vx"] * math.tan(0.05 * 1.07) / 2.86, rel=0.35)
     assert (after["yaw"] - before["yaw"]) / 0.3 == pytest.approx(after["yaw_rate"], rel=0.25)
 
 
-def test_a_collision_is_reported_with_its_kind_and_ends_with_its_episode(simulator):
-    world = simulator(traffic={"vehicles": 1})
-    assert world.place(ONE, starts((60, 8), (75, 0)))[0]
-    hits = [(hold(world, 0.1, CRUISE, HALT), world.scene.collided[0])[1] for _ in range(25)]
-    assert (set(hits[:8]), set(hits)) == ({Kind.NONE}, {Kind.NONE, Kind.VEHICLE})
-    assert world.place(ONE, starts((120, 8), (0, 0, Kind.NONE)))[0]
-    hold(world, 0.1, CRUISE, HALT)
-    assert (world.scene.collided[0], world.scene.bodies["kind"][0, 1]) == (Kind.NONE, Kind.NONE)
+def test_a_collision_is_reported_with_its_kind_and_ends_with_its_episode(new_simulator):
+    simulator = new_simulator(traffic={"vehicles": 1})
+    assert simulator.place(FIRST_WORLD, starts((60, 8), (75, 0)))[0]
+    hits = []
+    for _ in range(25):
+        hold(simulator, 0.1, CRUISE, BRAKE)
+        hits.append(simulator.scene.collided[0])
+    assert set(hits[:8]) == {Kind.NONE}
+    assert set(hits) == {Kind.NONE, Kind.VEHICLE}
+    assert simulator.place(FIRST_WORLD, starts((120, 8), (0, 0, Kind.NONE)))[0]
+    hold(simulator, 0.1, CRUISE, BRAKE)
+    assert (simulator.scene.collided[0], simulator.scene.bodies["kind"][0, 1]) == (Kind.NONE, Kind.NONE)
 
 
-def test_other_cars_and_walkers_follow_their_controls_and_cars_can_be_replaced(simulator):
-    world = simulator(traffic={"vehicles": 1, "walkers": 1})
-    world.place(ONE, starts((60, 0), (80, 5), (70, 0, Kind.WALKER)))
-    hold(world, 2.5, HALT, CRUISE, (1.5, 0, 0))  # Unreal's walkers take seconds to reach their speed
-    _, car, walker = world.scene.bodies[0, :3].copy()
-    assert (car["x"], walker["vx"]) == (pytest.approx(93, abs=4), pytest.approx(1.5, abs=0.3))
+def test_other_cars_and_walkers_follow_their_controls_and_cars_can_be_replaced(new_simulator):
+    simulator = new_simulator(traffic={"vehicles": 1, "walkers": 1})
+    simulator.place(FIRST_WORLD, starts((60, 0), (80, 5), (70, 0, Kind.WALKER)))
+    hold(simulator, 2.5, BRAKE, CRUISE, (1.5, 0, 0))  # Unreal's walkers take seconds to reach their speed
+    _, car, walker = simulator.scene.bodies[0, :3].copy()
+    assert car["x"] == pytest.approx(93, abs=4)
+    assert walker["vx"] == pytest.approx(1.5, abs=0.3)
     assert 71 < walker["x"] < 74.5
-    assert (walker["kind"], walker["z"]) == (Kind.WALKER, pytest.approx(0, abs=0.3))
-    world.replace(0, 1, starts((140, 0))[0, 0])
-    hold(world, 0.5, HALT, HALT, (0, 0, 0))
-    assert world.scene.bodies["x"][0, 1] == pytest.approx(140, abs=0.5)
+    assert walker["kind"] == Kind.WALKER
+    assert walker["z"] == pytest.approx(0, abs=0.3)
+    simulator.replace(0, 1, starts((140, 0))[0, 0])
+    hold(simulator, 0.5, BRAKE, BRAKE, (0, 0, 0))
+    assert simulator.scene.bodies["x"][0, 1] == pytest.approx(140, abs=0.5)
 
 
-def test_lights_show_what_they_are_told(simulator):
-    world = simulator("Grid")
-    lit = world.town.stop_lines["kind"] == Signal.LIGHT
-    point = world.town.centre_line(world.town.driving_lanes[0])[4]
-    assert lit.any()
-    world.place(ONE, np.array([[(point["x"], point["y"], point["z"], point["yaw"], 0, 0, Kind.VEHICLE)]], START))
+def test_lights_show_what_they_are_told(new_simulator):
+    simulator = new_simulator("Grid")
+    has_light = simulator.town.stop_lines["kind"] == Signal.LIGHT
+    point = simulator.town.centre_line(simulator.town.driving_lanes[0])[4]
+    assert has_light.any()
+    simulator.place(
+        FIRST_WORLD, np.array([[(point["x"], point["y"], point["z"], point["yaw"], 0, 0, Kind.VEHICLE)]], START)
+    )
     for state in (Light.RED, Light.GREEN, Light.YELLOW):
-        hold(world, 0.2, HALT, lights=np.full_like(world.scene.lights, state))
-        assert (world.scene.lights[0, lit] == state).all()
+        hold(simulator, 0.2, BRAKE, lights=np.full_like(simulator.scene.lights, state))
+        assert (simulator.scene.lights[0, has_light] == state).all()
 
 
 @pytest.mark.parametrize("task", ["Straight", "Curve", "Follow"])
