@@ -1,4 +1,4 @@
-"""Check that this machine and its servers are fit for training. Each problem comes with its remedy.
+"""Check that this machine and its servers are ready for training. Each problem comes with its remedy.
 
 The exit status is 1 if there is a problem. A note marks something that limits you but stops nothing.
 """
@@ -18,6 +18,9 @@ from typing import Literal
 
 from carla_rl import cli
 from carla_rl.errors import NO_CLIENT, CarlaRLError
+
+MIN_GIGABYTES = 3
+FIRST_PORT = 2000  # CARLA's default
 
 Finding = tuple[Literal["ok", "note", "PROBLEM"], str]
 
@@ -48,17 +51,20 @@ def _shared_memory(flags: argparse.Namespace) -> Iterator[Finding]:
     from carla_rl.agents.shared_memory import SharedMemory
     from carla_rl.env.config.task import TaskConfig
     from carla_rl.runs.env_spec import TaskEnvSpec
-    from carla_rl.training.config import resolve as plan
+    from carla_rl.training.config.resolve import default_replay_size
     from carla_rl.training.runtime import resources
 
-    each = transition_bytes(TaskEnvSpec(TaskConfig()).space_spec())
-    size = plan.default_replay_size(each)
-    SharedMemory(size * each).bytes[-1] = 1
+    bytes_per_transition = transition_bytes(TaskEnvSpec(TaskConfig()).space_spec())
+    size = default_replay_size(bytes_per_transition)
+    replay_bytes = size * bytes_per_transition
+    SharedMemory(replay_bytes).bytes[-1] = 1  # raises if it cannot be allocated
     gigabytes = resources.memory() / 1e9
-    if gigabytes < 3:
-        yield "PROBLEM", f"{gigabytes:.1f} GB is too little for three processes. Allow 3 GB or more, or use --serial."
+    if gigabytes < MIN_GIGABYTES:
+        remedy = f"Allow {MIN_GIGABYTES} GB or more, or use --serial."
+        yield "PROBLEM", f"{gigabytes:.1f} GB is too little for three processes. {remedy}"
     else:
-        yield "ok", f"{gigabytes:.1f} GB; the default replay of {size:,} transitions takes {size * each / 1e9:.1f} GB"
+        replay = f"the default replay buffer of {size:,} transitions takes {replay_bytes / 1e9:.1f} GB"
+        yield "ok", f"{gigabytes:.1f} GB; {replay}"
 
 
 def _home(flags: argparse.Namespace) -> Iterator[Finding]:
@@ -75,11 +81,13 @@ def _client(flags: argparse.Namespace) -> Iterator[Finding]:
     if importlib.util.find_spec("carla") is None:
         yield "note", f"servers and new maps cannot be used: {NO_CLIENT}."
         return
-    tried = subprocess.run([sys.executable, "-c", "import carla"], capture_output=True, text=True)
-    if tried.returncode:
-        cause = tried.stderr.strip().rpartition("\n")[2] or f"status {tried.returncode}"
+    attempt = subprocess.run([sys.executable, "-c", "import carla"], capture_output=True, text=True)
+    if attempt.returncode:
+        cause = attempt.stderr.strip().rpartition("\n")[2] or f"status {attempt.returncode}"
         yield "PROBLEM", f"`import carla` fails ({cause}). Run: pip install --force-reinstall carla"
-    elif (version := client_version()) in PYTHONS:
+        return
+    version = client_version()
+    if version in PYTHONS:
         yield "ok", f"carla {version}"
     else:
         yield "note", f"carla {version or 'of unknown version'} is untested. Run: pip install carla=={max(PYTHONS)}"
@@ -93,7 +101,8 @@ def _servers(flags: argparse.Namespace) -> Iterator[Finding]:
     if not servers:
         yield "ok", "none were started; training will use the built-in simulator"
     for server in servers:
-        if (version := server.version()) is None:
+        version = server.version()
+        if version is None:
             entry = record.find(server)
             remedy = "Check the address, or start a server there."
             if entry is not None:
@@ -113,10 +122,12 @@ def _ports(flags: argparse.Namespace) -> Iterator[Finding]:
     from carla_rl.sim.carla.address import PORTS, Server
 
     ours = {entry.port for entry in record.read()}
-    for port in range(2000, 2000 + 3 * PORTS, PORTS):
-        if port not in ours and (taken := control.taken_port(port)):
-            if any((server.machine, server.port) == ("127.0.0.1", port) for server in flags.servers):
-                continue
+    given = {server.port for server in flags.servers if server.machine == "127.0.0.1"}
+    for port in range(FIRST_PORT, FIRST_PORT + 3 * PORTS, PORTS):
+        if port in ours or port in given:
+            continue
+        taken = control.taken_port(port)
+        if taken:
             hint = f"If that is a CARLA server, train with --servers {Server('localhost', port)}; otherwise"
             yield "note", f"{taken} is in use by another program. {hint} give start_servers.sh another --port."
             return
@@ -164,9 +175,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
             findings = list(check(flags))
         except Exception as error:  # finding what is broken is the point
             findings = [("PROBLEM", f"{str(error).rstrip('.')}. {remedy}")]
-        for verdict, words in findings:
-            print(f"{verdict:8}{name + ':':15}{words}", flush=True)
-            problems += verdict == "PROBLEM"
+        for verdict, message in findings:
+            print(f"{verdict:8}{name + ':':15}{message}", flush=True)
+            if verdict == "PROBLEM":
+                problems += 1
     print(f"{problems} problem(s) found." if problems else "Ready to train.")
     return cli.FAILED if problems else 0
 

@@ -9,15 +9,13 @@ examples:
 from __future__ import annotations
 
 import contextlib
-import sys
 from collections.abc import Sequence
-from pathlib import Path
-from typing import get_args
 
 from carla_rl import cli
-from carla_rl.agents.names import Method
+from carla_rl.agents.algorithms import ALGORITHMS, DEFAULT_ALGORITHM
 from carla_rl.env.registration import shipped_tasks
-from carla_rl.errors import CarlaRLError
+
+SIGNAL_STATUS_BASE = 128  # a shell reports a process that signal N ended as 128 + N
 
 
 def _parser() -> cli.Parser:
@@ -28,11 +26,7 @@ def _parser() -> cli.Parser:
     one_of("--env", metavar="GYM_ID", help="any Gymnasium environment with continuous actions, such as Pendulum-v1")
     add("--town", metavar="NAME|FILE,...", help="towns to drive in instead of the task's, spread over the actors")
     add("--obs", metavar="bev|vector|camera", help="what the policy observes (default: the task's, mostly bev)")
-    add(
-        "--algo",
-        metavar="NAME",
-        help=f"{', '.join(get_args(Method))} (default: dsac)",
-    )
+    add("--algo", metavar="NAME", help=f"{', '.join(ALGORITHMS)} (default: {DEFAULT_ALGORITHM})")
     cli.add_simulator_flags(parser)
     add("--actors", metavar="N", help="actor processes (default: to suit the cores, or the servers)")
     add("--learners", metavar="N", help="learner processes, one for each GPU, sharing each batch (default: 1)")
@@ -57,33 +51,14 @@ def _parser() -> cli.Parser:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     flags = _parser().parse_args(arguments)
-    from carla_rl.runs.folder import RunFolder
-    from carla_rl.training.config import layers
+    from carla_rl.training.trainer import Trainer  # only now, so that --help is quick
 
-    with contextlib.ExitStack() as stack:
-        out = flags.out and Path(flags.out).expanduser()
-        resumed = None
-        if flags.resume is None:
-            config = layers.fresh_config(vars(flags), flags.set)
-        else:
-            path = Path(flags.resume).expanduser()
-            if flags.config or flags.init_from or (out and out.resolve() != path.resolve()):
-                raise CarlaRLError(
-                    "--resume uses the run's own folder and settings. Leave out --out, --config and --init-from."
-                )
-            out = None
-            resumed = stack.enter_context(contextlib.closing(RunFolder.reopen(path)))
-            config = layers.resumed_config(resumed, vars(flags), flags.set)
-
-        from carla_rl.training.config.resolve import make_plan
-        from carla_rl.training.display import Display
-        from carla_rl.training.trainer import train
-
-        plan = make_plan(config, warn=lambda message: print(message, file=sys.stderr))
+    with contextlib.closing(Trainer(vars(flags), flags.set)) as trainer:
         if flags.print_config:
-            print(plan.config.as_toml(), end="")
+            print(trainer.config.as_toml(), end="")
             return 0
-        return train(plan, out or None, resumed, Display())
+        result = trainer.train()
+    return 0 if result.finished else SIGNAL_STATUS_BASE + result.signal
 
 
 if __name__ == "__main__":

@@ -3,12 +3,17 @@
 import os
 import pickle
 import sys
+import types
 
 import numpy as np
 
+from carla_rl.agents.config import AgentConfig
+from carla_rl.agents.policy.spec import PolicySpec
 from carla_rl.agents.spaces import Field, SpaceSpec
 from carla_rl.errors import SimulatorError
+from carla_rl.runs.env_spec import env_spec_from
 from carla_rl.training.actor import Actor
+from carla_rl.training.config.workers import ActorConfig
 
 LAYOUT = SpaceSpec((Field("observation", (20_000,)),), (1,), (-1.0,), (1.0,))  # so wide that an actor is mostly writing
 LIFE, WORLD, EPISODE, STEP, ACTION = range(5)
@@ -51,9 +56,9 @@ class CountingEnv:
 
 def check(transitions):
     """Fails for a torn, cross-episode, mislabelled or falsely terminal transition. Returns each one's identity."""
-    before, after = (
-        part["observation"].reshape(len(transitions.reward), -1, 5) for part in (transitions[0], transitions[4])
-    )
+    shape = (len(transitions.reward), -1, 5)
+    before = transitions.observation["observation"].reshape(shape)
+    after = transitions.next_observation["observation"].reshape(shape)
     assert (before == before[:, :1]).all()
     assert (after == after[:, :1]).all()
     before = before[:, 0]
@@ -68,7 +73,19 @@ def check(transitions):
 
 
 def actor_on(env, shared, index):
-    actor = Actor(shared, index, shared.replay.shards[index])
+    """An actor that takes random actions in `env`, and writes to its shard of a SharedState for LAYOUT."""
+    agent = AgentConfig()
+    config = ActorConfig(
+        index=index,
+        env_spec=env_spec_from({}),
+        server=None,
+        num_envs=len(env.counts),
+        policy_spec=PolicySpec.of("dsac", LAYOUT, agent),
+        exploration=agent.action_noise,
+        random_warmup=True,
+        seed=0,
+    )
+    actor = Actor(config, shared.replay.shards[index], shared.policy, types.SimpleNamespace(warming_up=True))
     actor._make_env = lambda: env
     actor.open()
     return actor
@@ -76,9 +93,11 @@ def actor_on(env, shared, index):
 
 if __name__ == "__main__":
     shared, index = pickle.load(sys.stdin.buffer)
+    num_envs = shared.replay.shards[index].data["reward"].shape[1]
     for line in sys.stdin.buffer:  # each life is a fork, which spares it the import of torch
-        if (child := os.fork()) == 0:
-            actor = actor_on(CountingEnv(int(line), shared.plan.worlds), shared, index)
+        child = os.fork()
+        if child == 0:
+            actor = actor_on(CountingEnv(int(line), num_envs), shared, index)
             while True:
                 actor.step()
         print(child, flush=True)

@@ -6,19 +6,20 @@ import numpy as np
 import pytest
 import torch
 
-from carla_rl.agents.algorithms import ALGORITHMS
+from carla_rl.agents.algorithms import algorithm_class
 from carla_rl.agents.algorithms.base import SINGLE_LEARNER
-from carla_rl.agents.algorithms.ppo import Minibatch
-from carla_rl.agents.config import AgentConfig
-from carla_rl.agents.names import OFF_POLICY
+from carla_rl.agents.config import validate_agent_config
 from carla_rl.agents.policy.spec import PolicySpec
 from carla_rl.agents.replay.buffer import Transitions
 from carla_rl.agents.replay.loader import to_batch
+from carla_rl.agents.replay.rollout_loader import Minibatch
 from carla_rl.agents.spaces import Field, SpaceSpec
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 DEVICES = ["cpu", pytest.param("cuda", marks=needs_gpu)]
-ONE_CAR = [algo for algo in OFF_POLICY if algo != "maddpg"]
+SOFT = ("dsac", "dsac-v1", "sac", "double-q-sac", "single-q-sac")
+DETERMINISTIC = ("td3", "td4", "ddpg")
+ONE_CAR = (*SOFT, *DETERMINISTIC)  # the off-policy algorithms for a single agent
 
 
 def space_spec_of(*fields):
@@ -30,12 +31,11 @@ FLAT = space_spec_of(Field("observation", (1,)))
 
 def agent(algo="dsac", space_spec=FLAT, device="cpu", distributed=SINGLE_LEARNER, **changes):
     torch.set_num_threads(1)
-    settings = AgentConfig.parse({"network": {"width": 32}, **changes})
+    settings = validate_agent_config(algo, {"network": {"width": 32}, **changes})
     if algo == "maddpg" and space_spec.agents == 1:
         space_spec = dataclasses.replace(space_spec, agents=2)
-    algorithm = ALGORITHMS[algo](
-        PolicySpec.of(algo, space_spec, settings), settings, 0, torch.device(device), distributed
-    )
+    policy_spec = PolicySpec.of(algo, space_spec, settings)
+    algorithm = algorithm_class(algo)(policy_spec, settings, 0, torch.device(device), distributed)
     algorithm.accelerate()
     return algorithm
 
@@ -43,11 +43,15 @@ def agent(algo="dsac", space_spec=FLAT, device="cpu", distributed=SINGLE_LEARNER
 def batch_for(algorithm, transitions, weight=None):
     """Of the kind that it learns from. What only PPO or MADDPG needs is made up from the rest."""
     if algorithm.policy_spec.algo == "maddpg" and not transitions.others:
-        seen = {name: values[:, None] for name, values in transitions.observation.items()}
-        others = {"observation": seen, "action": transitions.action[:, None].astype("f4"), "next_observation": seen}
+        observed = {name: values[:, None] for name, values in transitions.observation.items()}
+        others = {
+            "observation": observed,
+            "action": transitions.action[:, None].astype("f4"),
+            "next_observation": observed,
+        }
         transitions = transitions._replace(others=others)
     batch = to_batch(transitions, algorithm.policy_spec.inputs, algorithm.settings, algorithm.device, weight)
-    if algorithm.policy_spec.on_policy:
+    if algorithm.ON_POLICY:
         return Minibatch(batch.observation, batch.action, -batch.weight, batch.reward / 15, batch.reward)
     return batch
 
@@ -57,7 +61,8 @@ def learn(algorithm, transitions, progress=0.0):
 
 
 def one_step_episodes(rng, reward, count=256):
-    observation, action = (rng.uniform(-1, 1, (count, 1)).astype("f4") for _ in range(2))
+    observation = rng.uniform(-1, 1, (count, 1)).astype("f4")
+    action = rng.uniform(-1, 1, (count, 1)).astype("f4")
     packed = {"observation": observation}
     ones = np.ones(count, int)
     return Transitions(packed, action, reward(observation[:, 0], action[:, 0]), ones > 0, packed, ones)

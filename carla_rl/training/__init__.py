@@ -1,1 +1,1 @@
-"""Internal. The actors, learner and evaluator of a run, and what starts, watches and replaces them."""
+"""Training: the Trainer, the actors, learner and evaluator that it runs, and their logging and checkpoints."""

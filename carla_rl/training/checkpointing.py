@@ -1,4 +1,4 @@
-"""Moves a run's shared memory into checkpoints, and back."""
+"""Saves a run's shared memory to checkpoints, and restores it."""
 
 from __future__ import annotations
 
@@ -8,88 +8,38 @@ from typing import Any
 
 from carla_rl.agents import serialization
 from carla_rl.agents.policy.spec import PolicySpec
-from carla_rl.env.config.task import TaskConfig, policy_io_settings
 from carla_rl.errors import CarlaRLError
 from carla_rl.files import write_bytes
 from carla_rl.runs.checkpoints import Checkpoint, Checkpoints
+from carla_rl.runs.env_spec import EnvSpec, env_spec_from
 from carla_rl.runs.folder import RunFolder
+from carla_rl.training.config.schema import CheckpointConfig
 from carla_rl.training.shared_state import SharedState
 
-LEARNER = "learner.safetensors"
-POLICY = "policy.safetensors"
-ACTOR = "actor-{}.safetensors"
+LEARNER_FILE = "learner.safetensors"
+POLICY_FILE = "policy.safetensors"
+ACTOR_FILE = "actor-{}.safetensors"
 
 
 class Checkpointer:
-    def __init__(self, folder: RunFolder, shared: SharedState, say: Callable[[str], None]) -> None:
-        """Fills `shared` from the folder's newest checkpoint, if it has one."""
+    def __init__(
+        self,
+        config: CheckpointConfig,
+        folder: RunFolder,
+        shared: SharedState,
+        config_toml: str,
+        say: Callable[[str], None],
+    ) -> None:
+        """`config_toml` is the text that the folder's config.toml gets."""
+        self._config = config
         self._folder = folder
         self._shared = shared
+        self._config_toml = config_toml
         self._say = say
-        self._config = shared.plan.config
-        self.actor_states: list[bytes] = []  # the episodes under way in a serial run
-        self.resumed: dict[str, Any] = {}  # that checkpoint's state
-        self._checkpoints = Checkpoints(folder.checkpoints, self._config.checkpoint.keep, say)
-        if checkpoint := self._checkpoints.newest():
-            self._resume(checkpoint)
-        elif folder.last.exists():
-            raise CarlaRLError(
-                f"{folder.path} has no checkpoint to go on from, and starting over would lose its results. Put its "
-                f"checkpoints/ folder back, or start a new run with --config {folder.config}."
-            )
-        else:
-            if folder.config.exists():
-                say("The run was stopped before its first checkpoint, so it starts again from step 0.")
-            self._write_config()
+        self._checkpoints = Checkpoints(folder.checkpoints, config.keep, say)
         self._saved_at = time.monotonic()
-        self._numbered_at = shared.replay.steps
-
-    def _resume(self, checkpoint: Checkpoint) -> None:
-        shared = self._shared
-        state = checkpoint.state
-        parts = checkpoint.parts
-        self._check_fit(serialization.decode("policy", parts[POLICY], "the checkpoint")[1])
-        exact = self._checkpoints.fill(shared.replay, checkpoint)
-        shared.snapshot.publish(parts[LEARNER])
-        shared.policy.publish(parts[POLICY])
-        shared.updates = serialization.decode("learner", parts[LEARNER], "the checkpoint")[1]["updates"]
-        shared.began -= state["seconds"]
-        if state["steps_per_update"] == self._config.collect.steps_per_update:
-            shared.origin = tuple(state["origin"])
-        else:  # a new ratio holds from here on, and owes nothing for the past
-            shared.origin = (max(shared.replay.steps, shared.origin[0]), shared.updates)
-        if exact and self._config.serial and ACTOR.format(0) in parts:
-            self.actor_states = [parts[ACTOR.format(i)] for i in range(shared.plan.actors)]
-        self.resumed = state
-        self._say(
-            f"Resuming at step {shared.replay.steps:,} and update {shared.updates:,}, "
-            f"with {shared.replay.size:,} transitions in replay."
-        )
-
-    def _check_fit(self, learnt: dict[str, Any]) -> None:
-        """Compares with the checkpoint rather than with config.toml, which may have been edited."""
-        old = PolicySpec.from_notes(learnt)
-        new = self._shared.plan.policy_spec
-        task = TaskConfig.parse(learnt.get("task", {}))
-        wanted = self._config.task or TaskConfig()
-        senses = policy_io_settings(wanted.as_dict())
-        for key, before, now in (
-            ("algo", old.algo, new.algo),
-            ("agent.network", old.network, new.network),
-            ("agent.observation", old.observation, new.observation),
-            *((f"task.{key}", value, senses.get(key)) for key, value in policy_io_settings(task.as_dict()).items()),
-            ("task.lot", task.lot, wanted.lot),  # replay's goals and their rewards are in its terms
-            ("the environment's observation or action", old.space_spec, new.space_spec),
-        ):
-            if before != now:
-                raise CarlaRLError(
-                    f"{key} cannot change when a run is resumed; it was {before}. Undo that, or start anew."
-                )
-        if (task.reward, task.endings) != (wanted.reward, wanted.endings):
-            self._say("Note: the reward or endings have changed, and replay keeps what the old ones paid.")
-
-    def _write_config(self) -> None:
-        write_bytes(self._folder.config, self._config.as_toml().encode())
+        self._numbered_policy_step = 0
+        self.actor_states: list[bytes] = []  # the episodes under way in a serial run
 
     @property
     def has_checkpoint(self) -> bool:
@@ -97,27 +47,96 @@ class Checkpointer:
 
     @property
     def is_due(self) -> bool:
-        return time.monotonic() > self._saved_at + self._config.checkpoint.seconds
+        return time.monotonic() > self._saved_at + self._config.seconds
 
-    def save(self, books: Mapping[str, Any]) -> bool:
+    def restore(self, policy_spec: PolicySpec, env_spec: EnvSpec, with_actor_states: bool) -> dict[str, Any]:
+        """Fills the shared memory from the newest checkpoint, and returns its `state`. That is empty for a new run."""
+        checkpoint = self._checkpoints.newest()
+        if checkpoint is None:
+            self._start_from_scratch()
+            return {}
+        shared = self._shared
+        files = checkpoint.parts
+        _, policy_notes = serialization.decode("policy", files[POLICY_FILE], "the checkpoint")
+        self._check_compatible(policy_notes, policy_spec, env_spec)
+        replay_is_exact = self._checkpoints.fill(shared.replay, checkpoint)
+        shared.snapshot.publish(files[LEARNER_FILE])
+        shared.policy.publish(files[POLICY_FILE])
+        _, learner_notes = serialization.decode("learner", files[LEARNER_FILE], "the checkpoint")
+        shared.updates = learner_notes["updates"]
+        if with_actor_states and replay_is_exact and ACTOR_FILE.format(0) in files:
+            self.actor_states = [files[ACTOR_FILE.format(i)] for i in range(len(shared.replay.shards))]
+        self._say(
+            f"Resuming at step {shared.replay.steps:,} and update {shared.updates:,}, "
+            f"with {shared.replay.size:,} transitions in replay."
+        )
+        self._saved_at = time.monotonic()
+        self._numbered_policy_step = shared.replay.steps
+        return checkpoint.state
+
+    def save(self, state: dict[str, Any]) -> bool:
         """Writes a checkpoint and the last policy, from shared memory alone. False if there is nothing to save yet."""
         shared = self._shared
         if not shared.snapshot.version:
             return False
-        parts = {LEARNER: shared.snapshot.read()[1], POLICY: shared.policy.read()[1]}
-        parts.update({ACTOR.format(i): state for i, state in enumerate(self.actor_states)})
-        pace = {"origin": shared.origin, "steps_per_update": self._config.collect.steps_per_update}
-        state = {"seconds": shared.seconds, **pace, **books}
-        self._checkpoints.save(Checkpoint(state, parts), shared.replay, self._config.checkpoint.replay)
-        write_bytes(self._folder.last, parts[POLICY])
+        _, snapshot = shared.snapshot.read()
+        _, policy = shared.policy.read()
+        files = {LEARNER_FILE: snapshot, POLICY_FILE: policy}
+        for i, actor_state in enumerate(self.actor_states):
+            files[ACTOR_FILE.format(i)] = actor_state
+        self._checkpoints.save(Checkpoint(state, files), shared.replay, self._config.replay)
+        write_bytes(self._folder.last, policy)
         self._write_config()  # only now, so that changes which a resumed run could not work with are not kept
         self._saved_at = time.monotonic()
         return True
 
-    def keep_numbered_policy(self) -> None:
-        every = self._config.checkpoint.snapshot_every
+    def save_numbered_policy_if_due(self) -> None:
+        """Applies checkpoint.snapshot_every."""
+        every = self._config.snapshot_every
+        if not every or not self._shared.policy.version:
+            return
         steps = self._shared.replay.steps
-        policy = self._shared.policy
-        if every and steps // every > self._numbered_at // every and policy.version:
-            self._numbered_at = steps
-            write_bytes(self._folder.last.with_stem(f"step-{steps // every * every:09d}"), policy.read()[1])
+        if steps // every > self._numbered_policy_step // every:
+            self._numbered_policy_step = steps
+            _, policy = self._shared.policy.read()
+            write_bytes(self._folder.last.with_stem(f"step-{steps // every * every:09d}"), policy)
+
+    def _start_from_scratch(self) -> None:
+        folder = self._folder
+        if folder.last.exists():
+            raise CarlaRLError(
+                f"{folder.path} has no checkpoint to go on from, and starting over would lose its results. Put its "
+                f"checkpoints/ folder back, or start a new run with --config {folder.config}."
+            )
+        if folder.config.exists():
+            self._say("The run was stopped before its first checkpoint, so it starts again from step 0.")
+        self._write_config()
+
+    def _check_compatible(self, policy_notes: Mapping[str, Any], policy_spec: PolicySpec, env_spec: EnvSpec) -> None:
+        """Compares with the checkpoint rather than with config.toml, which may have been edited."""
+        stored_env_spec = env_spec_from(policy_notes)
+        before = _fixed_settings(PolicySpec.from_notes(policy_notes), stored_env_spec)
+        now = _fixed_settings(policy_spec, env_spec)
+        for key, value in before.items():
+            if value != now.get(key):
+                raise CarlaRLError(
+                    f"{key} cannot change when a run is resumed; it was {value}. Undo that, or start a new run."
+                )
+        stored_task = stored_env_spec.as_config().get("task", {})
+        task = env_spec.as_config().get("task", {})
+        if any(stored_task.get(key) != task.get(key) for key in ("reward", "endings")):
+            self._say("Note: the reward or endings have changed, and replay keeps what the old ones paid.")
+
+    def _write_config(self) -> None:
+        write_bytes(self._folder.config, self._config_toml.encode())
+
+
+def _fixed_settings(policy_spec: PolicySpec, env_spec: EnvSpec) -> dict[str, Any]:
+    """What the stored networks and transitions depend on."""
+    return {
+        "algo": policy_spec.algo,
+        "agent.network": policy_spec.network,
+        "agent.observation": policy_spec.observation,
+        **env_spec.fixed_settings(),
+        "the environment's observation or action": policy_spec.space_spec,
+    }

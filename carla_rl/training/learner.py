@@ -1,22 +1,20 @@
-"""A learner updates the networks from replay. The first of a team also publishes the policy and their state."""
+"""A learner updates the networks from the replay buffer. The first learner also publishes the policy and its state."""
 
 from __future__ import annotations
 
 import collections
+from typing import Any
 
+import numpy as np
 import torch
 
 from carla_rl.agents import serialization
-from carla_rl.agents.algorithms import ALGORITHMS
 from carla_rl.agents.algorithms.base import SINGLE_LEARNER
-from carla_rl.agents.algorithms.ppo import PPO
 from carla_rl.agents.distributed import DistributedContext
 from carla_rl.agents.policy.policy import encode_policy
-from carla_rl.agents.replay.loader import BatchLoader
-from carla_rl.agents.replay.rollout_loader import RolloutLoader
-from carla_rl.agents.replay.samplers import make_sampler
 from carla_rl.errors import DivergedError
 from carla_rl.runs.policies import load_policy
+from carla_rl.training.config.workers import LearnerConfig
 from carla_rl.training.runtime.messages import MetricValues
 from carla_rl.training.shared_state import SharedState
 
@@ -24,66 +22,37 @@ PUBLISH_EVERY = {"cpu": 10, "cuda": 50}  # updates; publishing waits for a GPU, 
 
 
 class Learner:
-    def __init__(self, shared: SharedState, distributed: DistributedContext = SINGLE_LEARNER) -> None:
-        """Goes on from the shared snapshot, if there is one."""
+    def __init__(
+        self, config: LearnerConfig, shared: SharedState, distributed: DistributedContext = SINGLE_LEARNER
+    ) -> None:
+        """Continues from the shared snapshot, if there is one."""
+        self._config = config
         self._shared = shared
-        self._leads = distributed.rank == 0
-        plan = shared.plan
-        config = plan.config
-        device = torch.device(plan.devices[distributed.rank])
-        self.algorithm = ALGORITHMS[config.algo](plan.policy_spec, config.agent, config.seed, device, distributed)
+        self._is_first = distributed.rank == 0
+        device = torch.device(config.devices[distributed.rank])
+        self.algorithm = config.algorithm(config.policy_spec, config.agent, config.seed, device, distributed)
         self.algorithm.accelerate()
-        self._loader = self._make_loader(device, distributed)
+        prefetch = device.type == "cuda" and not config.repeatable
+        self._loader = self.algorithm.make_loader(shared.replay, config.env_spec.goal_reward_fn, prefetch)
         self._scalars: dict[str, torch.Tensor] = {}
         self.metrics: MetricValues = collections.defaultdict(list)
 
-        version, data = shared.snapshot.read()
-        arrays, notes = serialization.decode("learner", data, "the checkpoint") if version else ({}, {})
-        if version:
-            self.algorithm.restore(arrays)
-        elif config.init_from:
-            self.algorithm.start_from(load_policy(config.init_from)._network)
-        self._loader.restore(
-            arrays, notes if self._leads else {}, [config.seed, distributed.rank, self.algorithm.updates]
-        )
-        if self._leads:
-            if not version or (plan.policy_spec.on_policy and self._published() != self.algorithm.updates):
+        restored = self._restore(distributed.rank)
+        if self._is_first:
+            if not restored or self._rollout_weights_differ():
                 self.publish()
                 self.snapshot()
             shared.updates = self.algorithm.updates
 
-    def _make_loader(self, device: torch.device, distributed: DistributedContext) -> BatchLoader | RolloutLoader:
-        replay = self._shared.replay
-        plan = self._shared.plan
-        config = self._shared.plan.config
-        if isinstance(self.algorithm, PPO):
-            return RolloutLoader(replay, self.algorithm, config.seed)
-        sampler = make_sampler(config.algo, config.agent, plan.env_spec.goal_reward_fn)
-        ahead = device.type == "cuda" and not config.serial
-        return BatchLoader(
-            replay,
-            sampler,
-            plan.policy_spec.inputs,
-            config.agent,
-            config.agent.batch_size // distributed.size,
-            device,
-            ahead,
-        )
-
-    def _published(self) -> int:
-        """The updates behind the policy that the actors have."""
-        return serialization.decode("policy", self._shared.policy.read()[1], "the learner's policy")[1]["updates"]
-
     def update(self, progress: float) -> None:
         algorithm = self.algorithm
-        learnt = algorithm.learn(self._loader.next(progress), progress)
-        self._loader.report(learnt.errors)
-        self._scalars.update(learnt.scalars)
-        if not (self._leads and self._loader.settled):
+        info = algorithm.learn(self._loader.next(progress), progress)
+        self._loader.report(info.errors)
+        self._scalars.update(info.scalars)
+        if not self._is_first or self._loader.mid_round:
             return
-        if (
-            algorithm.policy_spec.on_policy
-        ):  # in this order, so that a successor has the weights that the actors drive with
+        if algorithm.ON_POLICY:
+            # In this order, so that a replacement has the weights that the actors collect with.
             self.snapshot()
             self.publish()
         elif algorithm.updates % PUBLISH_EVERY[algorithm.device.type] == 0:
@@ -91,27 +60,49 @@ class Learner:
         self._shared.updates = algorithm.updates
 
     def publish(self) -> None:
-        """Like `snapshot`, it does nothing in the middle of an on-policy round."""
-        if not self._loader.settled:
+        """Shares the policy with the actors and the evaluator. Does nothing in the middle of an on-policy round."""
+        if self._loader.mid_round:
             return
-        plan = self._shared.plan
         algorithm = self.algorithm
         self._check_finite([*self._scalars.values(), *algorithm.parameters()])
         for name, value in self._scalars.items():
             self.metrics[name].append(value.item())
-        notes = {**plan.env_spec.notes(), "steps": self._shared.replay.steps, "updates": algorithm.updates}
-        self._shared.policy.publish(encode_policy(algorithm.policy, plan.policy_spec, notes))
+        notes = {**self._config.env_spec.notes(), "steps": self._shared.replay.steps, "updates": algorithm.updates}
+        self._shared.policy.publish(encode_policy(algorithm.policy, algorithm.policy_spec, notes))
 
     def snapshot(self) -> None:
-        if not self._loader.settled:
+        """Shares the learner's whole state. Does nothing in the middle of an on-policy round."""
+        if self._loader.mid_round:
             return
         state = self.algorithm.snapshot()
         self._check_finite(list(state.values()))
         arrays, notes = self._loader.state()
         arrays |= {name: value.numpy() for name, value in state.items()}
-        self._shared.snapshot.publish(
-            serialization.encode("learner", arrays, {**notes, "updates": self.algorithm.updates})
-        )
+        notes["updates"] = self.algorithm.updates
+        self._shared.snapshot.publish(serialization.encode("learner", arrays, notes))
+
+    def _restore(self, rank: int) -> bool:
+        """Loads the shared snapshot and returns True, or else loads the initial policy, if there is one."""
+        config = self._config
+        arrays: dict[str, np.ndarray] = {}
+        notes: dict[str, Any] = {}
+        version, data = self._shared.snapshot.read()
+        if version:
+            arrays, notes = serialization.decode("learner", data, "the checkpoint")
+            self.algorithm.restore(arrays)
+        elif config.init_from:
+            self.algorithm.start_from(load_policy(config.init_from)._network)
+        own_notes = notes if self._is_first else {}  # the stored RNG state is the first learner's
+        self._loader.restore(arrays, own_notes, [config.seed, rank, self.algorithm.updates])
+        return bool(version)
+
+    def _rollout_weights_differ(self) -> bool:
+        """Whether on-policy actors have other weights than this learner, so that it could not use their rollout."""
+        if not self.algorithm.ON_POLICY:
+            return False
+        _, data = self._shared.policy.read()
+        _, notes = serialization.decode("policy", data, "the learner's policy")
+        return notes["updates"] != self.algorithm.updates
 
     def _check_finite(self, tensors: list[torch.Tensor]) -> None:
         """Nothing that has diverged may reach the actors or a checkpoint."""

@@ -1,154 +1,182 @@
-"""A training run from its first check to its last message."""
+"""The Trainer: one training run, from its settings to its last message."""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
-import shlex
+import sys
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from carla_rl.errors import CarlaRLError, DivergedError
-from carla_rl.evaluation.summary import describe_endings, describe_place, describe_scores
 from carla_rl.fleet.selection import check_servers
 from carla_rl.review.report import refresh_report
 from carla_rl.runs.env_spec import EnvSpec
-from carla_rl.runs.folder import RunFolder, check_unused
-from carla_rl.training.config.resolve import Plan
-from carla_rl.training.display import Display, clock
-from carla_rl.training.logger import RunLogger
+from carla_rl.runs.folder import RunFolder, RunPaths, check_unused
+from carla_rl.training import summary
+from carla_rl.training.checkpointing import Checkpointer
+from carla_rl.training.config import layers
+from carla_rl.training.config.resolve import ResolvedConfig, resolve
+from carla_rl.training.config.schema import Config
+from carla_rl.training.coordinator import Coordinator
+from carla_rl.training.display import Display
+from carla_rl.training.logger import RunLabels, RunLogger
 from carla_rl.training.runtime.interrupts import Interrupts
 from carla_rl.training.runtime.messages import Failed
 from carla_rl.training.runtime.supervisor import Supervisor
-from carla_rl.training.shared_state import share
 
 
-def train(plan: Plan, out: Path | None, resumed: RunFolder | None, display: Display) -> int:
-    """Trains in a new folder, or goes on in `resumed`. Returns the exit status."""
-    with contextlib.ExitStack() as stack:
-        if out is not None:
-            check_unused(out)
-        remote = plan.servers[: plan.actors] if plan.config.ray else ()  # their own nodes claim and check these
-        local = tuple(stack.enter_context(server.claim()) for server in plan.servers[len(remote) :])
-        plan = dataclasses.replace(plan, servers=remote + local)
-        if local:
-            check_servers(local, display.say)
-        else:
-            _try_out(plan.env_spec)
-        folder = resumed or stack.enter_context(contextlib.closing(RunFolder.create(out, plan.env_spec.name)))
-        interrupts = stack.enter_context(Interrupts())
-        had_finished = folder.read_record().get("status") == "finished"
-        logger = RunLogger(folder, share(plan), display)
-        if had_finished and logger.finished:
-            logger.write_record("finished")
-            remedy = (
-                "raise its eval.stop_at_* target with --set"
-                if logger.target_reached
-                else "add a larger --steps or --minutes"
-            )
-            logger.say(f"This run has already finished. To extend it, {remedy}.")
-            return 0
+@dataclasses.dataclass(frozen=True)
+class TrainingResult:
+    path: Path  # the run folder
+    finished: bool  # False if it was interrupted
+    signal: int = 0  # the signal that interrupted it
 
-        logger.say(_introduction(plan, folder.path))
+
+class Trainer:
+    """Resolves a run's settings when it is made, and runs it in `train`. Close it, to unlock a resumed folder."""
+
+    def __init__(self, flags: Mapping[str, Any], assignments: Sequence[str] = ()) -> None:
+        """`flags` are those of the `train` command, by name. `assignments` are its --set values."""
+        self._display = Display()
+        self._out = Path(flags["out"]).expanduser() if flags.get("out") else None
+        self._resumed: RunFolder | None = None
         try:
-            with display.live():
-                _carry_out(logger, interrupts)
-                logger.report(now=True)
-            saved = logger.save()
-            logger.write_record("finished" if logger.evaluated_at_end else "interrupted")
+            if flags.get("resume") is None:
+                config = layers.new_config(flags, assignments)
+            else:
+                self._resumed = self._reopen(flags)
+                config = layers.resumed_config(self._resumed, flags, assignments)
+            self._resolved = resolve(config, warn=lambda message: print(message, file=sys.stderr))
+        except BaseException:
+            self.close()
+            raise
+
+    @property
+    def config(self) -> Config:
+        """Every setting, with the defaults for this machine filled in."""
+        return self._resolved.config
+
+    def close(self) -> None:
+        if self._resumed is not None:
+            self._resumed.close()
+
+    def train(self) -> TrainingResult:
+        """Trains until the budget is used, the target is reached or a signal arrives. Raises if the run fails."""
+        with contextlib.ExitStack() as stack:
+            if self._resumed is None and self._out is not None:
+                check_unused(self._out)
+            resolved = self._claim_simulators(stack)
+            folder = self._resumed
+            if folder is None:
+                folder = stack.enter_context(contextlib.closing(RunFolder.create(self._out, resolved.env_spec.name)))
+            interrupts = stack.enter_context(Interrupts())
+            return self._train_in(folder, resolved, interrupts)
+
+    def _reopen(self, flags: Mapping[str, Any]) -> RunFolder:
+        path = Path(flags["resume"]).expanduser()
+        names_another_folder = self._out is not None and self._out.resolve() != path.resolve()
+        if flags.get("config") or flags.get("init_from") or names_another_folder:
+            raise CarlaRLError(
+                "--resume uses the run's own folder and settings. Leave out --out, --config and --init-from."
+            )
+        return RunFolder.reopen(path)
+
+    def _claim_simulators(self, stack: contextlib.ExitStack) -> ResolvedConfig:
+        """Checks that the simulators work. Returns the config with its servers claimed until `stack` closes."""
+        resolved = self._resolved
+        num_remote = resolved.num_actors if resolved.config.ray else 0
+        remote = resolved.servers[:num_remote]  # their own nodes claim and check these
+        local = tuple(stack.enter_context(server.claim()) for server in resolved.servers[num_remote:])
+        if local:
+            check_servers(local, self._display.say)
+        else:
+            _smoke_test(resolved.env_spec)
+        return dataclasses.replace(resolved, servers=remote + local)
+
+    def _train_in(self, folder: RunFolder, resolved: ResolvedConfig, interrupts: Interrupts) -> TrainingResult:
+        paths = RunPaths(folder.path)
+        had_finished = folder.read_record().get("status") == "finished"
+        coordinator = self._start_run(folder, resolved)
+        logger = coordinator.logger
+        if had_finished and coordinator.finished:
+            logger.write_record("finished")
+            if coordinator.target_reached:
+                remedy = "raise its eval.stop_at_* target with --set"
+            else:
+                remedy = "add a larger --steps or --minutes"
+            logger.say(f"This run has already finished. To extend it, {remedy}.")
+            return TrainingResult(paths.path, finished=True)
+
+        logger.say(summary.describe_start(resolved, paths))
+        try:
+            with self._display.live():
+                self._run_loop(resolved, coordinator, paths, interrupts)
+                coordinator.record_progress(force=True)
+            saved = coordinator.save_checkpoint()
+            logger.write_record("finished" if coordinator.final_evaluation_done else "interrupted")
         except Exception as error:
             failure = Failed.of(error)
-            if failure.kind is CarlaRLError and resumed is None and not logger.shared.updates:
-                folder.discard()
+            if failure.kind is CarlaRLError and self._resumed is None and not coordinator.shared.updates:
+                folder.discard()  # bad input, found only once the workers had started
                 raise
-            _give_up(logger, failure)
+            _record_failure(coordinator, paths, failure)
             if failure.kind is Exception:
                 raise
-            raise failure.kind(f"{failure.message}\n{_what_is_kept(logger)}") from None
+            has_checkpoint = coordinator.checkpointer.has_checkpoint
+            kept = "The last good checkpoint is kept." if has_checkpoint else "Nothing was saved."
+            raise failure.kind(f"{failure.message}\n{kept} {summary.how_to_resume(paths)}") from None
 
-        for remark in refresh_report(logger.paths):
-            logger.say(remark)
-        if logger.evaluated_at_end:
-            logger.say(_conclusion(logger))
-            return 0
-        logger.say(f"Stopped at step {logger.shared.replay.steps:,}{' and saved' * saved}. {_how_to_resume(logger)}")
-        return 128 + interrupts.signal
+        for notice in refresh_report(paths):
+            logger.say(notice)
+        if coordinator.final_evaluation_done:
+            logger.say(summary.describe_end(coordinator, paths))
+            return TrainingResult(paths.path, finished=True)
+        and_saved = " and saved" if saved else ""
+        logger.say(f"Stopped at step {coordinator.shared.replay.steps:,}{and_saved}. {summary.how_to_resume(paths)}")
+        return TrainingResult(paths.path, finished=False, signal=interrupts.signal)
+
+    def _start_run(self, folder: RunFolder, resolved: ResolvedConfig) -> Coordinator:
+        """Builds the parts of the main process, and restores the folder's newest checkpoint if it has one."""
+        config = resolved.config
+        shared = resolved.make_shared_state()
+        rate_limiter = resolved.make_rate_limiter(shared)
+        labels = RunLabels(resolved.env_spec.name, config.algo, ",".join(resolved.devices))
+        logger = RunLogger(labels, folder, shared, rate_limiter, self._display)
+        checkpointer = Checkpointer(config.checkpoint, folder, shared, config.as_toml(), logger.say)
+        state = checkpointer.restore(resolved.policy_spec, resolved.env_spec, with_actor_states=config.serial)
+        coordinator = Coordinator(config.eval, shared, rate_limiter, logger, checkpointer)
+        coordinator.start(state)
+        return coordinator
+
+    def _run_loop(
+        self, resolved: ResolvedConfig, coordinator: Coordinator, paths: RunPaths, interrupts: Interrupts
+    ) -> None:
+        if resolved.config.serial:
+            from carla_rl.training.runtime.serial import SerialRunner  # loads all three workers' code
+
+            SerialRunner(resolved, coordinator, paths, interrupts).run()
+        else:
+            Supervisor(resolved, coordinator, paths, interrupts).run()
 
 
-def _try_out(env_spec: EnvSpec) -> None:
-    """Finds an unfit town at once, and compiles the kernels once rather than in every process."""
-    for place in range(env_spec.num_towns):
-        with contextlib.closing(env_spec.open(place, None, worlds=2 * env_spec.space_spec().agents)) as env:
+def _smoke_test(env_spec: EnvSpec) -> None:
+    """Finds an unsuitable town at once, and compiles the kernels once rather than in every process."""
+    num_envs = 2 * env_spec.space_spec().agents
+    for town_index in range(env_spec.num_towns):
+        with contextlib.closing(env_spec.open(town_index, None, num_envs)) as env:
             env.reset(seed=0)
             env.step(env.action_space.sample())
 
 
-def _carry_out(logger: RunLogger, interrupts: Interrupts) -> None:
-    if logger.shared.plan.config.serial:
-        from carla_rl.training.runtime.serial import SerialRun  # loads torch, which a supervisor does without
-
-        SerialRun(logger, interrupts).run()
-    else:
-        Supervisor(logger, interrupts).run()
-
-
-def _give_up(logger: RunLogger, failure: Failed) -> None:
+def _record_failure(coordinator: Coordinator, paths: RunPaths, failure: Failed) -> None:
     """Saves what can be saved; the disk may be the trouble."""
-    logger.log(f"error: {failure.message}")
-    if not logger.checkpointer.has_checkpoint or (logger.has_advanced and failure.kind is not DivergedError):
+    coordinator.logger.log(f"error: {failure.message}")
+    has_good_progress = coordinator.has_advanced and failure.kind is not DivergedError
+    if has_good_progress or not coordinator.checkpointer.has_checkpoint:
         with contextlib.suppress(OSError):
-            logger.save()
+            coordinator.save_checkpoint()
     with contextlib.suppress(OSError):
-        logger.write_record("failed", failure.message)
-    refresh_report(logger.paths)
-
-
-def _what_is_kept(logger: RunLogger) -> str:
-    kept = "The last good checkpoint is kept." if logger.checkpointer.has_checkpoint else "Nothing was saved."
-    return f"{kept} {_how_to_resume(logger)}"
-
-
-def _how_to_resume(logger: RunLogger) -> str:
-    return f"Continue with: python -m carla_rl.train --resume {shlex.quote(str(logger.paths.path))}"
-
-
-def _introduction(plan: Plan, path: Path) -> str:
-    config = plan.config
-    budget = [f"{config.steps:,} steps"] if config.steps else []
-    budget += [f"{config.minutes:g} minutes"] if config.minutes else []
-    actors = f"{plan.actors} actor{'s' * (plan.actors > 1)}"
-    actors += f" on the Ray cluster at {config.ray}," * bool(config.ray)
-    learners = f"learner{'s' * (config.learners > 1)} on {', '.join(plan.devices)}"
-    senses = f" from {config.task.obs}" if config.task else ""
-    if plan.servers:
-        evaluator = "takes turns on" if plan.evaluator_takes_turns else "on"
-        where = f"{actors} on {', '.join(config.servers[: plan.actors])}; evaluator {evaluator} {plan.evaluator_server}"
-    elif config.env:
-        where = f"{actors} with {plan.actors * plan.worlds} environments"
-    else:
-        where = f"{actors} on the built-in simulator, {plan.actors * plan.worlds // plan.space_spec.agents} worlds"
-    return (
-        f"Training {config.algo} on {plan.env_spec.name}{senses} for {' or '.join(budget)}, into {path}\n"
-        f"{where}; {learners}{'; all in one process' * config.serial}."
-    )
-
-
-def _conclusion(logger: RunLogger) -> str:
-    best = logger.best
-    shared = logger.shared
-    paths = logger.paths
-    assert best is not None
-    lines = [
-        f"Finished {shared.replay.steps:,} steps and {shared.updates:,} updates in {clock(shared.seconds)}"
-        f"{', at the target score' * logger.target_reached}.",
-        f"The best policy (step {best['step']:,}) over {best['episodes']} validation episodes"
-        f"{describe_place(best)}:\n  {describe_scores(best)}",
-    ]
-    if best["town"] and best["success_rate"] < 0.9:
-        more = f"--resume {shlex.quote(str(paths.path))} --steps {round(2 * shared.replay.steps + 100, -2)}"
-        lines.append(f"It does not drive reliably yet (endings: {describe_endings(best)}). To train on: {more}")
-    if any(paths.videos.glob("*.mp4")):
-        lines.append(f"  Videos:  {paths.videos}")
-    lines.append(f"  Policy:  {paths.best}")
-    lines.append(f"  Review:  python -m carla_rl.review {shlex.quote(str(paths.path))}, or open {paths.report}")
-    lines.append(f"  Test it: python -m carla_rl.evaluate {shlex.quote(str(paths.path))}")
-    return "\n".join(lines)
+        coordinator.logger.write_record("failed", failure.message)
+    refresh_report(paths)

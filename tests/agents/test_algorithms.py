@@ -1,4 +1,4 @@
-"""Each off-policy method for one car against its equations, written out again here by hand."""
+"""Each off-policy algorithm for one car against its equations, written out again here by hand."""
 
 import math
 
@@ -6,9 +6,11 @@ import numpy as np
 import pytest
 import torch
 from small_agents import (
+    DETERMINISTIC,
     DEVICES,
     FLAT,
     ONE_CAR,
+    SOFT,
     agent,
     batch_for,
     learn,
@@ -18,7 +20,6 @@ from small_agents import (
 )
 
 from carla_rl.agents.algorithms.dsac import critic_losses
-from carla_rl.agents.names import DETERMINISTIC, SOFT
 from carla_rl.agents.networks.inputs import Inputs
 from carla_rl.agents.replay.buffer import Transitions
 from carla_rl.agents.spaces import Field
@@ -31,14 +32,16 @@ SCALE = 2.0
 
 def prepared(algo, **changes):
     """An agent whose targets differ from its networks, and whose noise is known and reaches past every clip."""
-    made = agent(algo, gamma=GAMMA, reward_scale=SCALE, **({"temperature": ALPHA} if algo in SOFT else {}), **changes)
+    if algo in SOFT:
+        changes["temperature"] = ALPHA
+    algorithm = agent(algo, gamma=GAMMA, reward_scale=SCALE, **changes)
     generator = torch.Generator().manual_seed(1)
     with torch.no_grad():
-        for name, parameter in made.named_parameters():
+        for name, parameter in algorithm.named_parameters():
             if name != "log_alpha":
                 parameter += 0.1 * torch.randn(parameter.shape, generator=generator)
-    made.randn = lambda count, *shape: (NOISE if shape else Z).clone()
-    return made
+    algorithm.randn = lambda count, *shape: (NOISE if shape else Z).clone()
+    return algorithm
 
 
 NOISE = torch.linspace(-3.5, 3.5, COUNT)[:, None]
@@ -64,35 +67,38 @@ def bounded_sigma(raw):
 @torch.no_grad()
 def critic_gradients(algo, old, transitions, adaptive):
     """∂L/∂(each output of each critic), for each transition."""
-    state, following = (torch.from_numpy(each["observation"]) for each in (transitions[0], transitions[4]))
+    state = torch.from_numpy(transitions.observation["observation"])
+    next_state = torch.from_numpy(transitions.next_observation["observation"])
     reward = SCALE * torch.tensor(transitions.reward).float()
     discount = torch.tensor(GAMMA**transitions.span * (1 - transitions.terminated)).float()
     out = old.critics(state, torch.tensor(transitions.action).float())
     q = out[:, :, 0]
     if algo in SOFT:
-        action, log_prob = gaussian(old.target_policy.actor, following, 3 if algo == "dsac-v1" else math.inf)
+        action, log_prob = gaussian(old.target_policy.actor, next_state, 3 if algo == "dsac-v1" else math.inf)
     else:
         smoothing = 0 if algo == "ddpg" else (0.2 * NOISE).clamp(-0.5, 0.5)
-        action = (old.target_policy.actor.layers(following).tanh() + smoothing).clamp(-1, 1)
+        action = (old.target_policy.actor.layers(next_state).tanh() + smoothing).clamp(-1, 1)
         log_prob = 0
-    ahead = old.target_critics(following, action)
+    next_out = old.target_critics(next_state, action)
 
     if algo in ("sac", "single-q-sac", "td3", "ddpg"):
-        return 2 * (q - reward - discount * (ahead[:, :, 0].amin(0) - ALPHA * log_prob))[:, :, None]
+        return 2 * (q - reward - discount * (next_out[:, :, 0].amin(0) - ALPHA * log_prob))[:, :, None]
     if algo == "double-q-sac":
-        second, second_density = gaussian(old.second_target, following)
+        second, second_log_prob = gaussian(old.second_target, next_state)
         values = [
-            ahead[1, :, 0] - ALPHA * log_prob,
-            old.target_critics(following, second)[0, :, 0] - ALPHA * second_density,
+            next_out[1, :, 0] - ALPHA * log_prob,
+            old.target_critics(next_state, second)[0, :, 0] - ALPHA * second_log_prob,
         ]
         return 2 * (q - reward - discount * torch.stack(values))[:, :, None]
     if algo in ("dsac-v1", "td4"):
-        y = reward + discount * (ahead[0, :, 0] + Z.clamp(-2, 2) * bounded_sigma(ahead[0, :, 1])[0] - ALPHA * log_prob)
+        y = reward + discount * (
+            next_out[0, :, 0] + Z.clamp(-2, 2) * bounded_sigma(next_out[0, :, 1])[0] - ALPHA * log_prob
+        )
         sigma, slope = bounded_sigma(out[:, :, 1])
         error = (y - q).clamp(-3 * sigma, 3 * sigma) if adaptive else y - q
         assert adaptive or error.abs().max() > 20
         return torch.stack([-error / sigma**2, (1 / sigma - error.clamp(-20, 20) ** 2 / sigma**3) * slope], 2)
-    lower = torch.where((ahead[0, :, 0] < ahead[1, :, 0])[:, None], ahead[0], ahead[1])
+    lower = torch.where((next_out[0, :, 0] < next_out[1, :, 0])[:, None], next_out[0], next_out[1])
     y_q = reward + discount * (lower[:, 0] - ALPHA * log_prob)
     y_z = y_q + discount * Z.clamp(-3, 3) * lower[:, 1].exp().log1p()
     sigma = out[:, :, 1].exp().log1p()
@@ -153,35 +159,36 @@ def test_dsac_clips_its_weight_and_errors():
 
 @pytest.mark.parametrize("algo", ONE_CAR)
 def test_the_actor_and_all_targets_move_only_at_every_delayed_update(algo):
-    made = prepared(algo, policy_delay=3, tau=0.25)
+    algorithm = prepared(algo, policy_delay=3, tau=0.25)
     rng = np.random.default_rng(0)
     for update in range(4):
-        before = {name: value.clone() for name, value in made.state_dict().items()}
-        learn(made, random_transitions(FLAT, rng, COUNT))
-        for name, value in (after := made.state_dict()).items():
+        before = {name: value.clone() for name, value in algorithm.state_dict().items()}
+        learn(algorithm, random_transitions(FLAT, rng, COUNT))
+        after = algorithm.state_dict()
+        for name, value in after.items():
             assert (not value.equal(before[name])) == (update % 3 == 0 or name.startswith(("critics", "typical"))), name
             if update % 3 == 0 and "target" in name:
                 source = after[name.replace("second_target", "second_actor").removeprefix("target_")]
                 assert torch.allclose(value, 0.75 * before[name] + 0.25 * source, atol=1e-6)
 
 
-@pytest.mark.parametrize(("algo", "deviation"), [("dsac", 0.5), ("dsac", 5.0), ("dsac-v1", 5.0), ("td4", 2.0)])
-def test_a_distributional_critic_recovers_a_known_mean_and_deviation(algo, deviation):
-    made = agent(algo, learning_rate=1e-2, policy_delay=100)
+@pytest.mark.parametrize(("algo", "std"), [("dsac", 0.5), ("dsac", 5.0), ("dsac-v1", 5.0), ("td4", 2.0)])
+def test_a_distributional_critic_recovers_a_known_mean_and_std(algo, std):
+    algorithm = agent(algo, learning_rate=1e-2, policy_delay=100)
     rng = np.random.default_rng(0)
     for update in range(600):
-        learn(made, one_step_episodes(rng, lambda o, a: rng.normal(3, deviation, len(o))), update / 600)
-    q, sigma = made.predict(made.critics, torch.linspace(-1, 1, 50)[:, None], torch.zeros(50, 1))
-    assert q.mean().item() == pytest.approx(3, abs=0.05 * deviation)
-    assert sigma.mean().item() == pytest.approx(deviation, rel=0.05)
+        learn(algorithm, one_step_episodes(rng, lambda o, a: rng.normal(3, std, len(o))), update / 600)
+    q, sigma = algorithm.predict(algorithm.critics, torch.linspace(-1, 1, 50)[:, None], torch.zeros(50, 1))
+    assert q.mean().item() == pytest.approx(3, abs=0.05 * std)
+    assert sigma.mean().item() == pytest.approx(std, rel=0.05)
 
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("algo", ONE_CAR)
-def test_every_method_learns_a_task_whose_reward_comes_a_step_late(algo, device):
+def test_every_algorithm_learns_a_task_whose_reward_comes_a_step_late(algo, device):
     """The first action is remembered by the state, and the second step pays for it; the best one is half the cue."""
     changes = {"temperature_learning_rate": 0.05} if algo in SOFT else {}
-    made = agent(
+    algorithm = agent(
         algo, space_spec_of(Field("observation", (2,))), device, learning_rate=3e-3, tau=0.1, gamma=0.9, **changes
     )
     rng = np.random.default_rng(0)
@@ -191,22 +198,22 @@ def test_every_method_learns_a_task_whose_reward_comes_a_step_late(algo, device)
         states = np.stack([cue, second], 1), np.stack([(action - cue / 2) / 1.5, np.ones(256)], 1)
         before, after = ({"observation": each.astype("f4")} for each in states)
         reward = second * (2 - 4 * np.abs(cue))
-        learn(made, Transitions(before, action[:, None], reward, second, after, np.ones(256)), update / 800)
+        learn(algorithm, Transitions(before, action[:, None], reward, second, after, np.ones(256)), update / 800)
     cues = torch.linspace(-0.9, 0.9, 19, device=device)
-    assert (made.policy(Inputs((), torch.stack([cues, 0 * cues], 1)))[:, 0] - cues / 2).abs().mean() < 0.07
+    assert (algorithm.policy(Inputs((), torch.stack([cues, 0 * cues], 1)))[:, 0] - cues / 2).abs().mean() < 0.07
 
 
 def test_the_temperature_brings_the_entropy_to_its_target():
-    made = agent(learning_rate=1e-2, temperature_learning_rate=0.05, policy_delay=1)
+    algorithm = agent(learning_rate=1e-2, temperature_learning_rate=0.05, policy_delay=1)
     rng = np.random.default_rng(0)
-    logs = [learn(made, one_step_episodes(rng, lambda o, a: -((a - o / 2) ** 2)), i / 800) for i in range(800)]
+    logs = [learn(algorithm, one_step_episodes(rng, lambda o, a: -((a - o / 2) ** 2)), i / 800) for i in range(800)]
     assert np.mean([each["entropy"].item() for each in logs[-50:]]) == pytest.approx(-1, abs=0.1)
 
 
 def test_a_fixed_temperature_stays_and_rates_are_annealed_by_a_cosine():
-    made = agent(learning_rate=0.01, final_lr_fraction=0.1, auto_temperature=False, policy_delay=1)
+    algorithm = agent(learning_rate=0.01, final_lr_fraction=0.1, auto_temperature=False, policy_delay=1)
     rng = np.random.default_rng(0)
     for progress in (0, 0.25, 1):
-        assert learn(made, one_step_episodes(rng, lambda o, a: o), progress)["alpha"].item() == pytest.approx(0.1)
+        assert learn(algorithm, one_step_episodes(rng, lambda o, a: o), progress)["alpha"].item() == pytest.approx(0.1)
         expected = 0.001 + 0.009 * (1 + math.cos(math.pi * progress)) / 2
-        assert made.actor_optimizer.param_groups[0]["lr"] == pytest.approx(expected)
+        assert algorithm.actor_optimizer.param_groups[0]["lr"] == pytest.approx(expected)

@@ -30,7 +30,7 @@ def server_pid(port):
 
 
 def recovers(run, part, count):
-    """Waits until the fault is counted, every seat is filled, and training and evaluation go on."""
+    """Waits until the fault is counted, every worker is running, and training and evaluation go on."""
     run.until(lambda: run.record["restarts"][part] >= count)
     for role, index in (("actor", 0), ("learner", 0), ("evaluator", 0)):
         run.pid(role, index)
@@ -89,7 +89,7 @@ def test_our_servers_are_restarted_when_killed_or_frozen(ports, trainer):
     assert all(map(support.is_gone, pids))
 
 
-def test_a_foreign_server_is_waited_for_when_slow_to_start_or_restarted_on_its_port(lite, trainer):
+def test_an_external_server_is_waited_for_when_slow_to_start_or_restarted_on_its_port(lite, trainer):
     steady = lite()
     port = support.free_port()
     run = trainer(*ENDLESS, "--servers", f"127.0.0.1:{port},{steady.address}", *settings(timeouts__start=120))
@@ -127,7 +127,7 @@ def test_a_server_that_stays_away_ends_the_run_with_a_checkpoint(lite, trainer):
     assert f"Resuming at step {steps:,}" in resumed
 
 
-def test_a_part_that_keeps_failing_ends_the_run_with_a_checkpoint(trainer):
+def test_a_worker_that_keeps_failing_ends_the_run_with_a_checkpoint(trainer):
     run = trainer(*ENDLESS, *settings(faults__retries=2))
     run.makes_progress()
     killed = set()
@@ -172,7 +172,8 @@ def test_children_stuck_on_a_frozen_server_exit_when_the_supervisor_is_killed(li
 
 
 def test_a_child_that_never_lets_go_of_the_interpreter_exits_with_its_parent():
-    child = "from carla_rl.training import machine; resources.end_with_parent(); print(flush=True); sum(range(10**15))"
+    child = "from carla_rl.training.runtime import resources; resources.end_with_parent()"
+    child += "; print(flush=True); sum(range(10**15))"
     parent = f"import subprocess, sys; subprocess.run([sys.executable, '-c', {child!r}])"
     with psutil.Popen([sys.executable, "-c", parent], stdout=subprocess.PIPE) as process:
         process.stdout.readline()

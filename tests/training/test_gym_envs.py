@@ -21,7 +21,7 @@ QUICK = settings(
 
 
 @pytest.mark.parametrize(("kind", "algo"), [("flat", "td3"), ("image", "sac"), ("dict", "dsac")])
-def test_any_spaces_are_learnt_and_filmed(kind, algo, tmp_path, capsys):
+def test_any_spaces_are_learned_and_recorded(kind, algo, tmp_path, capsys):
     arguments = ["--env", "Aim-v0", "--algo", algo, "--serial", "--steps", "2000", "--out", str(tmp_path / "run")]
     train.main([*arguments, *QUICK, *settings(env__options__kind=kind, eval__final_videos=1)])
     capsys.readouterr()
@@ -90,7 +90,7 @@ def test_infinite_bounds_take_the_limit_and_our_own_ids_are_tasks(capsys):
     assert 'name = "Curve"' in capsys.readouterr().out
 
 
-def test_odd_spaces_and_options_are_read_rightly(capsys):
+def test_odd_spaces_and_options_are_read_correctly(capsys):
     actions = gym.spaces.Box(-0.1, 0.1, (1,), np.float64)
     for shape, planes in {(10, 10, 16): (16, 10, 10), (4, 84, 84): (4, 84, 84), (96, 64, 3): (3, 96, 64)}.items():
         space_spec = SpaceSpec.of(gym.spaces.Box(0, 255, shape, np.uint8), actions, {})

@@ -23,19 +23,15 @@ two_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two G
 
 
 def trained(distributed, device):
-    """Every method's state after six updates on this learner's share of the same batches."""
+    """Every algorithm's state after six updates on this learner's share of the same batches."""
     states = {}
     for algo in ALGORITHMS:
-        made = agent(algo, LAYOUT, device, distributed, observation={"normalise": True}, precision="fp32")
+        algorithm = agent(algo, LAYOUT, device, distributed, observation={"normalise": True}, precision="fp32")
         rng = np.random.default_rng(0)
         for _ in range(6):
-            learn(
-                made,
-                combine(
-                    [random_transitions(LAYOUT, rng, 32)], np.arange(32) * distributed.size // 32 == distributed.rank
-                ),
-            )
-        states.update({f"{algo}.{name}": value.clone() for name, value in made.snapshot().items()})
+            own_rows = np.arange(32) * distributed.size // 32 == distributed.rank
+            learn(algorithm, combine([random_transitions(LAYOUT, rng, 32)], own_rows))
+        states.update({f"{algo}.{name}": value.clone() for name, value in algorithm.snapshot().items()})
     return states
 
 
@@ -87,6 +83,6 @@ if __name__ == "__main__":
     kind = sys.argv[2]
     folder = sys.argv[3]
     own_device = torch.device(kind, own_rank) if kind == "cuda" else torch.device(kind)
-    joined = DistributedContext.join(own_rank, 2, f"{folder}/meeting", own_device)
+    joined = DistributedContext.join(own_rank, 2, f"{folder}/rendezvous", own_device)
     safetensors.torch.save_file(trained(joined, own_device), f"{folder}/{own_rank}")
     torch.distributed.destroy_process_group()

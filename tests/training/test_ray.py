@@ -2,8 +2,10 @@
 
 import contextlib
 import os
+import pickle
 import secrets
 import signal
+import subprocess
 import sys
 from pathlib import Path
 
@@ -12,17 +14,33 @@ import psutil
 import pytest
 import support
 import xodr
+from in_process import InProcessRun
 from support import TINY, settings
 
 from carla_rl import CarlaRLError, train
+from carla_rl.training.config.workers import RayConfig
+from carla_rl.training.runtime.job import Job
 
-ADDRESS, NODES = "127.0.0.2:6379", ("127.0.0.2", "127.0.0.3")  # Ray replaces 127.0.0.1 by an outside address
+ADDRESS = "127.0.0.2:6379"
+NODES = ("127.0.0.2", "127.0.0.3")  # Ray replaces 127.0.0.1 by an outside address
 
 
 def test_a_cluster_that_is_not_there_is_refused():
     for address, message in ((f"127.0.0.1:{support.free_port()}", "no Ray cluster answers"), ("head", "HOST:PORT")):
         with pytest.raises(CarlaRLError, match=message):
             train.main(["--task", "Straight", "--ray", address])
+
+
+def test_a_proxy_unpickles_its_job_without_loading_torch():
+    run = InProcessRun({"task": {"name": "Straight"}, "algo": "td3", "device": "cpu"})
+    ray_config = RayConfig(ADDRESS, 1, run.resolved.config.timeouts, run.resolved.config.faults)
+    heartbeat = run.resolved.heartbeat_config()
+    job = Job("actor", run.shared, run.rate_limiter, None, heartbeat, 0, run.resolved.actor_config(0), ray_config)
+    script = (
+        "import pickle, sys, carla_rl.training.runtime.worker, carla_rl.training.ray.proxy; "
+        "pickle.load(sys.stdin.buffer); sys.exit('torch' in sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", script], input=pickle.dumps(job), pass_fds=run.shared.descriptors, check=True)
 
 
 @pytest.mark.slow
@@ -47,20 +65,23 @@ class Cluster:
 
     def start(self, node):
         place = ["--head", "--include-dashboard=false"] if node == NODES[0] else ["--address", ADDRESS]
-        ports = [f"--min-worker-port={(first := 10_000 * int(node[-1]))}", f"--max-worker-port={first + 999}"]
+        first = 10_000 * int(node[-1])
+        ports = [f"--min-worker-port={first}", f"--max-worker-port={first + 999}"]
         command = [Path(sys.executable).with_name("ray"), "start", "--block", "--disable-usage-stats", *place, *ports]
         command += ["--node-ip-address", node, "--num-cpus=2", "--object-store-memory=100000000"]
-        with (log := self.folder / f"{node}.log").open("w") as file:
+        log = self.folder / f"{node}.log"
+        with log.open("w") as file:
             environment = {**self.environment(node), "PYTHONUNBUFFERED": "1"}
             self.nodes[node] = psutil.Popen(command, env=environment, stdout=file, stderr=file)
         support.wait_for(lambda: "Ray runtime started" in log.read_text() or self.nodes[node].poll() is not None)
         assert self.nodes[node].poll() is None, log.read_text()
 
-    def outposts(self, node):
+    def remote_actors(self, node):
         found = []
         for child in self.nodes[node].children(recursive=True):
             with contextlib.suppress(psutil.Error):
-                found += [child] * ("Outpost" in " ".join(child.cmdline()))
+                if "RemoteActor" in " ".join(child.cmdline()):
+                    found.append(child)
         return found
 
     def kill(self, node):
@@ -86,18 +107,18 @@ def learning_goes_on_when_a_node_is_killed(cluster, trainer, tmp_path):
     changes = settings(agent__batch_size=64, agent__network__width=64, eval__episodes=20, eval__every=5000)
     run = trainer(*TINY, "--ray", ADDRESS, "--town", town, "--steps", "1e7", *changes)
     run.makes_progress()
-    run.until(lambda: all(map(cluster.outposts, NODES)) and list((tmp_path / NODES[1]).glob("towns/*.npz")))
+    run.until(lambda: all(map(cluster.remote_actors, NODES)) and list((tmp_path / NODES[1]).glob("towns/*.npz")))
     cluster.kill(NODES[1])
     # Until Ray misses the node, it may send a successor there too.
-    run.until(lambda: run.record["restarts"]["actor"] >= 1 and len(cluster.outposts(NODES[0])) == 2)
-    mended = run.record["steps"]
-    run.until(lambda: run.record["steps"] > mended + 25_000)
+    run.until(lambda: run.record["restarts"]["actor"] >= 1 and len(cluster.remote_actors(NODES[0])) == 2)
+    steps_at_recovery = run.record["steps"]
+    run.until(lambda: run.record["steps"] > steps_at_recovery + 25_000)
     run.process.terminate()
     assert "its process or its node on the cluster died" in run.ends_with(143)
     result = support.scores(run.out)
     assert result["success_rate"] >= 0.95
     assert result["lateral_error"] <= 0.2
-    support.wait_for(lambda: not cluster.outposts(NODES[0]))
+    support.wait_for(lambda: not cluster.remote_actors(NODES[0]))
 
 
 def each_actor_drives_the_server_on_its_node(cluster, trainer, tmp_path):
@@ -106,7 +127,7 @@ def each_actor_drives_the_server_on_its_node(cluster, trainer, tmp_path):
     support.command("fleet", "start", 2, "--port", 2000)
     support.command("fleet", "start", 1, "--port", 2100, env=cluster.environment(NODES[1]))
     run = trainer(*TINY, "--ray", ADDRESS, "--steps", "1e7", *settings(timeouts__tick=3, eval__every=500))
-    run.until(lambda: run.record.get("best") and all(map(cluster.outposts, NODES)))
+    run.until(lambda: run.record.get("best") and all(map(cluster.remote_actors, NODES)))
     assert f"on {NODES[1]}:2100, 127.0.0.1:2000; evaluator on 127.0.0.1:2003" in run.output
     assert run.record["simulator"] == "lite"
 
@@ -115,7 +136,7 @@ def each_actor_drives_the_server_on_its_node(cluster, trainer, tmp_path):
         (entry,) = record.read()
         run.until(
             lambda: any(
-                each.raddr and each.raddr.port == 2101 for each in cluster.outposts(NODES[1])[0].net_connections()
+                each.raddr and each.raddr.port == 2101 for each in cluster.remote_actors(NODES[1])[0].net_connections()
             )
         )
         os.kill(entry.pid, signal.SIGKILL)
@@ -123,7 +144,7 @@ def each_actor_drives_the_server_on_its_node(cluster, trainer, tmp_path):
         run.until(
             lambda: (
                 record.read()[0].pid
-                not in [child.pid for each in cluster.outposts(NODES[1]) for child in each.children(True)]
+                not in [child.pid for each in cluster.remote_actors(NODES[1]) for child in each.children(True)]
             )
         )
     assert f"Actor 0 (server {NODES[1]}:2100) lost its server" in run.output

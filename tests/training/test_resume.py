@@ -186,7 +186,7 @@ def test_a_run_is_never_overwritten_or_changed_under_its_networks(run_copy, tmp_
     refused("has no checkpoint to go on from", "--resume", run_copy)
 
 
-def test_a_run_resumed_on_other_routes_starts_new_episodes_and_a_new_contest_for_best(run_copy):
+def test_a_run_resumed_on_other_routes_starts_new_episodes_and_a_new_best_policy(run_copy):
     old = (run_copy / "policies" / "best.safetensors").read_bytes()
     changes = settings(task__listed_routes='[{town="Grid", start=[30,2,0], goal=[300,2,0]}]', task__reward__lane=1000)
     output = support.command("train", "--resume", run_copy, "--steps", 3400, *changes).stdout

@@ -23,9 +23,12 @@ def resolved(capsys):
 
 def test_every_setting_has_a_help_line_and_the_printed_config_reads_back(resolved, tmp_path, capsys):
     train.main(["--task", "Long", "--minutes", "2", "--print-config"])
-    (tmp_path / "config.toml").write_text(text := capsys.readouterr().out)
+    text = capsys.readouterr().out
+    (tmp_path / "config.toml").write_text(text)
     for name in ("Park", "Crossing"):  # they have tables that other tasks lack
         train.main(["--task", name, "--print-config"])
+    for algo in ("td4", "ppo"):  # they have settings that other algorithms lack
+        train.main(["--task", "Straight", "--algo", algo, "--print-config"])
     printed = text + capsys.readouterr().out
     for key, field in Config.describe():
         assert key.startswith("env.") or f"# {field.description}" in printed, key
@@ -78,21 +81,21 @@ def test_files_are_layered_under_flags_however_they_were_saved(encoding, resolve
 
 
 def test_a_task_file_brings_its_own_training_defaults(resolved, tmp_path):
-    (task := tmp_path / "hard.toml").write_text(
-        "budget_multiplier = 2.5\n[agent]\ngamma = 0.9\ntau = 0.3\ntemperature = 2\n"
-    )
+    task = tmp_path / "hard.toml"
+    task.write_text("budget_multiplier = 2.5\n[agent]\ngamma = 0.9\ntau = 0.3\ntemperature = 2\n")
     (tmp_path / "config.toml").write_text('task = "hard.toml"\n[agent]\ntau = 0.5\n')
     config = resolved("--config", tmp_path / "config.toml")
     assert (config["steps"], config["eval"]["every"]) == (300_000, 25_000)
     assert [config["agent"][key] for key in ("gamma", "tau", "temperature")] == [0.9, 0.5, 2]
     agent = resolved("--task", task, "--algo", "td3", *settings(agent__gamma=0.5))["agent"]
-    assert [agent[key] for key in ("gamma", "tau", "temperature")] == [0.5, 0.3, 0.1]
+    assert [agent[key] for key in ("gamma", "tau")] == [0.5, 0.3]
+    assert "temperature" not in agent
     task.write_text("[agent]\ngama = 0.9\n")
     with pytest.raises(CarlaRLError, match=r"hard\.toml.*Did you mean 'agent\.gamma'"):
         resolved("--task", task)
 
 
-def test_a_change_of_method_drops_only_what_the_new_one_lacks(resolved, tmp_path):
+def test_a_change_of_algorithm_drops_only_what_the_new_one_lacks(resolved, tmp_path):
     def stored(*arguments):
         (tmp_path / "config.toml").write_text(tomli_w.dumps(resolved(*arguments)))
         return "--config", tmp_path / "config.toml"
@@ -165,7 +168,10 @@ def test_a_task_table_without_a_name_changes_the_task_given(resolved, tmp_path):
         (["--algo", "ppo", *settings(agent__n_step=2)], "agent.n_step has no effect on ppo"),
         (["--algo", "ppo", *settings(collect__warmup=9)], "collect.warmup has no effect on ppo"),
         (["--algo", "ppo", "--steps", "1000"], "at most --steps"),
-        (["--algo", "ppo", *settings(agent__ppo__rollout="1e9"), "--steps", "1e10"], "Lower agent.ppo.rollout_steps"),
+        (
+            ["--algo", "ppo", *settings(agent__ppo__rollout_steps="1e9"), "--steps", "1e10"],
+            "Lower agent.ppo.rollout_steps",
+        ),
         (["--obs", "goal"], "go only together"),
         (["--task", "Park", "--obs", "bev"], "go only together"),
         (["--task", "Park", "--town", "Ring"], "no paved ground"),
@@ -178,7 +184,7 @@ def test_a_task_table_without_a_name_changes_the_task_given(resolved, tmp_path):
     ],
 )
 def test_bad_input_is_refused_before_anything_starts(arguments, message, tmp_path, monkeypatch):
-    monkeypatch.setattr("carla_rl.training.trainer._carry_out", lambda *_: pytest.fail("the run started"))
+    monkeypatch.setattr("carla_rl.training.trainer.Trainer._run_loop", lambda *_: pytest.fail("the run started"))
     with pytest.raises(CarlaRLError) as refusal:
         train.main(["--task", "Straight", "--out", str(tmp_path / "run"), *arguments])
     assert message in str(refusal.value)

@@ -27,7 +27,7 @@ def speeds(pedal, steps=40, **car):
     return np.array([env.reset(seed=1)[1]["speed"], *(env.step([pedal, 0])[4]["speed"] for _ in range(steps))])
 
 
-def test_a_change_up_cuts_the_drive_for_its_gap_at_its_speed():
+def test_an_upshift_cuts_the_drive_for_its_gap_at_its_speed():
     for gearing in (1.0, 1.2):
         rising = speeds(1, shift_gap=0.4, gearing=gearing)
         level = rising[:-1][np.abs(np.diff(rising)) < 0.01]
@@ -58,10 +58,10 @@ def test_a_randomised_car_spans_its_bounds_by_the_seed_and_only_in_training():
 
 def test_a_task_takes_the_values_of_a_vehicle_file_beside_it_and_names_a_bad_one(tmp_path):
     (tmp_path / "mine.toml").write_text('vehicle = "van.toml"')
-    for text, env_spec in ((None, "cannot read the vehicle file"), ("", "sets nothing"), ("trottle = 1", "'throttle'")):
+    for text, message in ((None, "cannot read the vehicle file"), ("", "sets nothing"), ("trottle = 1", "'throttle'")):
         if text is not None:
             (tmp_path / "van.toml").write_text(text)
-        with pytest.raises(CarlaRLError, match=env_spec):
+        with pytest.raises(CarlaRLError, match=message):
             load_task(tmp_path / "mine.toml")
     (tmp_path / "van.toml").write_text("throttle = 0.5")
     assert load_task(tmp_path / "mine.toml", {"vehicle": {"brake": 2}}).vehicle == VehicleConfig(throttle=0.5, brake=2)
@@ -84,10 +84,14 @@ def test_calibrate_recovers_another_car_and_the_built_in_simulator_then_drives_l
             env.reset(seed=3)
             return [env.step([0.9, 0])[4]["speed"] for _ in range(20)][-1]
 
-    assert abs(end(vehicle=out) - (there := end(server=server.address))) < 0.3 < abs(end() - there) / 4
-    (tmp_path / "notes.toml").write_text("dear = true")
+    on_server = end(server=server.address)
+    assert abs(end(vehicle=out) - on_server) < 0.3 < abs(end() - on_server) / 4
+    (tmp_path / "notes.toml").write_text("precious = true")
     refusal = support.command("calibrate", "--server", server.address, "--out", tmp_path / "notes.toml", status=2)
-    assert ("is not a vehicle file" in refusal.stderr, (tmp_path / "notes.toml").read_text()) == (True, "dear = true")
+    assert ("is not a vehicle file" in refusal.stderr, (tmp_path / "notes.toml").read_text()) == (
+        True,
+        "precious = true",
+    )
 
 
 @pytest.mark.slow
@@ -97,12 +101,12 @@ def test_a_run_starts_from_a_policy_keeps_it_while_the_critics_learn_and_resumes
     small += support.settings(collect__steps_per_update=8, agent__batch_size=32, agent__critic_warmup_updates=150)
     support.command("train", "--init-from", run_copy, "--task", "Lane", "--steps", 1200, *small, "--out", out)
     start = load_file(run_copy / "policies/best.safetensors")
-    held = load_file(out / "policies/last.safetensors")
-    assert all(np.array_equal(start[name], held[name]) for name in start)
+    frozen = load_file(out / "policies/last.safetensors")
+    assert all(np.array_equal(start[name], frozen[name]) for name in start)
     assert [load_policy(out).task[key] for key in ("name", "obs")] == ["Lane", "vector"]
 
-    for change, env_spec in ((["--obs", "bev"], "observation"), (["--algo", "td3"], "it has dsac, and the run td3")):
-        assert env_spec in support.command("train", "--init-from", run_copy, *change, status=2).stderr
+    for change, message in ((["--obs", "bev"], "observation"), (["--algo", "td3"], "it has dsac, and the run td3")):
+        assert message in support.command("train", "--init-from", run_copy, *change, status=2).stderr
     assert 'name = "Straight"' in support.command("train", "--init-from", run_copy, "--print-config").stdout
     run_copy.rename(tmp_path / "gone")
     assert "no such file" in support.command("train", "--init-from", run_copy, status=2).stderr

@@ -1,28 +1,35 @@
-"""The learning methods, one to a file. In their equations, primes mark target networks at the next state, z is standard
-normal, and `discount` is γⁿ for an n-step transition, or 0 if the episode terminated."""
+"""The RL algorithms: one file each, with its config class, its traits and its update.
 
+To add one, write its file and give it a line in `ALGORITHMS`. This module loads without torch.
+
+In the equations, primes mark target networks at the next state, z is standard normal, and `discount` is γⁿ for an
+n-step transition, or 0 if the episode terminated.
+"""
+
+from __future__ import annotations
+
+import pkgutil
 from typing import Any
 
-from carla_rl.agents.algorithms.base import Algorithm
-from carla_rl.agents.algorithms.ddpg import DDPG
-from carla_rl.agents.algorithms.double_q_sac import DoubleQSAC
-from carla_rl.agents.algorithms.dsac import DSAC
-from carla_rl.agents.algorithms.dsac_v1 import DSACv1
-from carla_rl.agents.algorithms.maddpg import MADDPG
-from carla_rl.agents.algorithms.ppo import PPO
-from carla_rl.agents.algorithms.sac import SAC, SingleQSAC
-from carla_rl.agents.algorithms.td3 import TD3
-from carla_rl.agents.algorithms.td4 import TD4
+from carla_rl.errors import CarlaRLError, unknown
 
-ALGORITHMS: dict[str, type[Algorithm[Any]]] = {
-    "dsac": DSAC,
-    "dsac-v1": DSACv1,
-    "sac": SAC,
-    "double-q-sac": DoubleQSAC,
-    "single-q-sac": SingleQSAC,
-    "td3": TD3,
-    "td4": TD4,
-    "ddpg": DDPG,
-    "maddpg": MADDPG,
-    "ppo": PPO,
+ALGORITHMS = {
+    "dsac": "carla_rl.agents.algorithms.dsac:DSAC",
+    "dsac-v1": "carla_rl.agents.algorithms.dsac_v1:DSACv1",
+    "sac": "carla_rl.agents.algorithms.sac:SAC",
+    "double-q-sac": "carla_rl.agents.algorithms.double_q_sac:DoubleQSAC",
+    "single-q-sac": "carla_rl.agents.algorithms.sac:SingleQSAC",
+    "td3": "carla_rl.agents.algorithms.td3:TD3",
+    "td4": "carla_rl.agents.algorithms.td4:TD4",
+    "ddpg": "carla_rl.agents.algorithms.ddpg:DDPG",
+    "maddpg": "carla_rl.agents.algorithms.maddpg:MADDPG",
+    "ppo": "carla_rl.agents.algorithms.ppo:PPO",
 }
+DEFAULT_ALGORITHM = "dsac"
+
+
+def algorithm_class(name: str) -> Any:
+    """Imports and returns the subclass of `base.Algorithm` that is registered under this name."""
+    if name not in ALGORITHMS:
+        raise CarlaRLError(unknown("algo", name, ALGORITHMS))
+    return pkgutil.resolve_name(ALGORITHMS[name])

@@ -1,48 +1,57 @@
-"""PPO (Schulman et al., arXiv:1707.06347) with generalised advantage estimation (arXiv:1506.02438).
+"""PPO (Schulman et al., arXiv:1707.06347). Its rollouts and advantages come from replay/rollout_loader.py.
 
-The policy is the soft methods' squashed Gaussian, so its actions are bounded and weights pass between the two kinds.
-The encoder learns from both the policy's loss and the value's.
+The policy is SAC's squashed Gaussian, so its actions are bounded and weights pass between the two kinds. The encoder
+learns from both the policy loss and the value loss.
 """
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
-import numpy as np
 import torch
 from torch import Tensor
 
-from carla_rl.agents.algorithms.base import Algorithm, UpdateInfo
+from carla_rl.agents.algorithms.base import Algorithm, GoalRewardFactory, UpdateInfo
+from carla_rl.agents.config import AgentConfig
 from carla_rl.agents.networks.actors import GaussianActor, PolicyNetwork
 from carla_rl.agents.networks.critics import Critics
 from carla_rl.agents.networks.inputs import Inputs
+from carla_rl.agents.replay.buffer import ReplayBuffer
+from carla_rl.agents.replay.rollout_loader import Minibatch, RolloutLoader
+from carla_rl.settings import Settings, setting
 
-RESCALING = 0.1  # how far the moments of the returns move in each round
-
-
-class Minibatch(NamedTuple):
-    observation: Inputs
-    action: Tensor
-    log_prob: Tensor  # of the action, under the weights that chose it
-    advantage: Tensor  # standardised over the rollout
-    target: Tensor  # the λ-return
+POPART_RATE = 0.1  # how far the statistics of the returns move in each round
+MIN_RETURN_VARIANCE = 1e-4
+MAX_LOG_RATIO = 20  # keeps the ratio finite
 
 
-def advantages(
-    reward: np.ndarray, values: np.ndarray, terminated: np.ndarray, made: np.ndarray, gamma: float, smoothing: float
-) -> np.ndarray:
-    """A = δ + γλA′, with δ = r + γ(1 − terminated)V′ − V, for the steps that are `made`; 0 for the others.
+class PPOOptions(Settings):
+    """The table `agent.ppo`."""
 
-    Arrays are (steps, worlds), and `values` has a row more. A gap follows each ending, so a truncated episode, like one
-    that the rollout's end cuts off, bootstraps from its last observation.
-    """
-    found = (reward + gamma * ~terminated * values[1:] - values[:-1]).astype(np.float32) * made
-    for step in reversed(range(len(found) - 1)):
-        found[step] += gamma * smoothing * found[step + 1] * made[step]
-    return found
+    rollout_steps: int = setting(2048, "Steps that all actors together collect with one version of the weights", ge=2)
+    epochs: int = setting(3, "Passes over each rollout", ge=1, le=100)
+    clip_range: float = setting(0.2, "How far the probability ratio may move from 1", gt=0, le=1)
+    gae_lambda: float = setting(0.9, "Advantages go from one step's TD error at 0 to the whole return at 1", ge=0, le=1)
+    entropy_coef: float = setting(0.005, "Weight of the policy's entropy in the loss", ge=0, le=10)
+    value_coef: float = setting(0.5, "Weight of the value loss, on standardised returns", gt=0, le=100)
+    max_grad_norm: float = setting(1.0, "The gradient is clipped to this norm", gt=0)
+
+
+class PPOConfig(AgentConfig):
+    ROLLOUT_KEY = "agent.ppo.rollout_steps"
+
+    ppo: PPOOptions = PPOOptions()
+
+    @property
+    def rollout_steps(self) -> int:
+        return self.ppo.rollout_steps
 
 
 class PPO(Algorithm[Minibatch]):
+    CONFIG = PPOConfig
+    ON_POLICY = True
+    BUDGET_MULTIPLIER = 2
+    FINE_TUNING_WARMUP_UPDATES = 48  # one round, by default: unlike Q, a state value needs no other actions
+
+    settings: PPOConfig
     moments: Tensor  # the running mean and mean square of the returns
 
     def build(self) -> None:
@@ -53,55 +62,71 @@ class PPO(Algorithm[Minibatch]):
     def make_optimizers(self) -> None:
         self.optimizer = self.adam(self.parameters(), self.settings.learning_rate)
 
+    def make_loader(
+        self, replay: ReplayBuffer, make_goal_reward_fn: GoalRewardFactory, prefetch: bool
+    ) -> RolloutLoader:
+        return RolloutLoader(replay, self, self.settings.ppo.epochs, self.settings.ppo.gae_lambda)
+
     @property
     def _actor(self) -> GaussianActor:
         assert isinstance(self.policy.actor, GaussianActor)
         return self.policy.actor
 
-    def _scale(self) -> tuple[Tensor, Tensor]:
+    def _return_mean_and_std(self) -> tuple[Tensor, Tensor]:
         mean, mean_square = self.moments.unbind()
-        return mean.float(), (mean_square - mean.square()).clamp_min(1e-4).sqrt().float()
+        variance = (mean_square - mean.square()).clamp_min(MIN_RETURN_VARIANCE)
+        return mean.float(), variance.sqrt().float()
 
     def value(self, features: Tensor) -> Tensor:
-        mean, deviation = self._scale()
-        return mean + deviation * self.critics(features, features[:, :0])[0, :, 0]
+        """V, (batch,), in units of scaled reward."""
+        mean, std = self._return_mean_and_std()
+        no_action = features[:, :0]
+        return mean + std * self.critics(features, no_action)[0, :, 0]
 
     def estimate(self, features: Tensor, action: Tensor) -> tuple[Tensor, None]:
         """V, which is Q's mean over the policy's actions."""
         return self.value(features), None
 
-    def appraise(self, observation: Inputs, action: Tensor) -> tuple[Tensor, Tensor]:
-        """The action's log density, and V."""
+    def evaluate_actions(self, observation: Inputs, action: Tensor) -> tuple[Tensor, Tensor]:
+        """The action's log probability, and V."""
         features = self.policy.encoder(observation)
         return self._actor.log_prob(features, action), self.value(features)
 
     @torch.no_grad()
-    def rescale(self, returns: Tensor) -> None:
-        """Keeps the critic's outputs of order 1 whatever the rewards, and its values as they were (PopArt)."""
+    def update_return_statistics(self, returns: Tensor) -> None:
+        """PopArt: keeps the critic's outputs of order 1 whatever the rewards, and its values as they were."""
         moments = torch.stack([returns.double().mean(), returns.double().square().mean()])
         self.distributed.average([moments])
-        old_mean, old_deviation = self._scale()
-        self.moments.lerp_(moments, RESCALING if self.updates else 1.0)
-        mean, deviation = self._scale()
-        self.critics.weights[-1].mul_(old_deviation / deviation)
-        self.critics.biases[-1].mul_(old_deviation).add_(old_mean - mean).div_(deviation)
+        old_mean, old_std = self._return_mean_and_std()
+        self.moments.lerp_(moments, POPART_RATE if self.updates else 1.0)
+        mean, std = self._return_mean_and_std()
+        self.critics.weights[-1].mul_(old_std / std)
+        self.critics.biases[-1].mul_(old_std).add_(old_mean - mean).div_(std)
 
     def update(self, batch: Minibatch) -> UpdateInfo:
         """L = −min(ρA, clip(ρ, 1 ± ε)A) + c_v·((V − G)/σ_G)² − c_H·H, with ρ = π(a)/π_old(a)."""
-        rules = self.settings.ppo
-        held = self.updates < self.settings.critic_warmup_updates
-        with torch.set_grad_enabled(not held):
+        options = self.settings.ppo
+        with torch.set_grad_enabled(not self.critic_is_warming_up):
             features = self.policy.encoder(batch.observation)
             log_ratio = self._actor.log_prob(features, batch.action) - batch.log_prob
-            entropy = -self._actor.sample(features, self.randn(*batch.action.shape))[1].mean()
-        ratio = log_ratio.clamp(max=20).exp()
+            _, sampled_log_prob = self._actor.sample(features, self.randn(*batch.action.shape))
+            entropy = -sampled_log_prob.mean()
+        ratio = log_ratio.clamp(max=MAX_LOG_RATIO).exp()
         value = self.value(features)
-        clipped = ratio.clamp(1 - rules.clip_range, 1 + rules.clip_range)
-        actor_loss = -torch.minimum(ratio * batch.advantage, clipped * batch.advantage).mean()
-        value_loss = ((value - batch.target) / self._scale()[1]).square().mean()
-        loss = actor_loss + rules.value_coef * value_loss - rules.entropy_coef * entropy
-        self.optimizer_step(self.optimizer, loss, rules.max_grad_norm)
+        clipped_ratio = ratio.clamp(1 - options.clip_range, 1 + options.clip_range)
+        actor_loss = -torch.minimum(ratio * batch.advantage, clipped_ratio * batch.advantage).mean()
+        _, return_std = self._return_mean_and_std()
+        value_loss = ((value - batch.target) / return_std).square().mean()
+        loss = actor_loss + options.value_coef * value_loss - options.entropy_coef * entropy
+        self.optimizer_step(self.optimizer, loss, options.max_grad_norm)
+
         errors = (value - batch.target).detach().abs()
-        scalars = {"q": value, "td_error": errors, "actor_loss": actor_loss, "entropy": entropy}
-        scalars |= {"kl": ratio - 1 - log_ratio, "clipped": (ratio != clipped).float()}
-        return UpdateInfo({name: each.detach().mean() for name, each in scalars.items()}, errors)
+        metrics = {
+            "q": value,
+            "td_error": errors,
+            "actor_loss": actor_loss,
+            "entropy": entropy,
+            "kl": ratio - 1 - log_ratio,
+            "clipped": (ratio != clipped_ratio).float(),
+        }
+        return UpdateInfo({name: values.detach().mean() for name, values in metrics.items()}, errors)

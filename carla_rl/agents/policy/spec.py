@@ -1,4 +1,4 @@
-"""All that decides the shape of a policy. A policy file stores it."""
+"""Everything that decides the shape of a policy network. A policy file stores it."""
 
 from __future__ import annotations
 
@@ -7,8 +7,8 @@ import functools
 from collections.abc import Mapping
 from typing import Any
 
+from carla_rl.agents.algorithms import algorithm_class
 from carla_rl.agents.config import AgentConfig, NetworkConfig, ObservationConfig
-from carla_rl.agents.names import DETERMINISTIC, ON_POLICY
 from carla_rl.agents.spaces import SpaceSpec
 
 
@@ -25,29 +25,28 @@ class PolicySpec:
 
     @staticmethod
     def from_notes(notes: Mapping[str, Any]) -> PolicySpec:
-        space_spec = SpaceSpec.from_dict(notes["layout"])
+        """From the metadata of a policy file."""
         return PolicySpec(
             notes["algo"],
-            space_spec,
+            SpaceSpec.from_dict(notes["layout"]),
             NetworkConfig.parse(notes["network"]),
             ObservationConfig.parse(notes["observation"]),
         )
 
     def as_notes(self) -> dict[str, Any]:
-        space_spec = dataclasses.asdict(self.space_spec)
-        network = self.network.as_stored()
-        observation = self.observation.as_stored()
-        return {"algo": self.algo, "layout": space_spec, "network": network, "observation": observation}
+        return {
+            "algo": self.algo,
+            "layout": dataclasses.asdict(self.space_spec),
+            "network": self.network.as_stored(),
+            "observation": self.observation.as_stored(),
+        }
 
     @property
     def deterministic(self) -> bool:
-        return self.algo in DETERMINISTIC
-
-    @property
-    def on_policy(self) -> bool:
-        return self.algo in ON_POLICY
+        """Whether the actor outputs an action, rather than a distribution."""
+        return algorithm_class(self.algo).DETERMINISTIC
 
     @functools.cached_property
     def inputs(self) -> SpaceSpec:
-        """What the network takes: the observations of the history, joined field by field."""
+        """What the network takes: the observations of the history, stacked field by field."""
         return self.space_spec.stacked(self.observation.history)

@@ -1,28 +1,76 @@
-"""Brings batches from replay to a learner's device."""
+"""Loads batches from the replay buffer onto a learner's device."""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from carla_rl.agents.algorithms.base import Batch, Others
-from carla_rl.agents.config import AgentConfig
+from carla_rl.agents.config import AgentConfig, PriorityConfig
 from carla_rl.agents.distributed import set_device
-from carla_rl.agents.networks.inputs import to_inputs, upload
+from carla_rl.agents.networks.inputs import Inputs, to_inputs, upload
 from carla_rl.agents.replay.buffer import ReplayBuffer, Transitions, TransitionSampler
 from carla_rl.agents.replay.prioritized import PrioritizedReplay
 from carla_rl.agents.spaces import SpaceSpec
 
+UNIFORM = PriorityConfig(enabled=False)
 
-class _Drawn(NamedTuple):
-    batch: Batch
-    cells: np.ndarray | None  # where it came from, for prioritized replay
-    ready: Any  # on a GPU, the event that follows its copying and unpacking
+BatchType = TypeVar("BatchType", covariant=True)
+
+
+class Loader(Protocol[BatchType]):
+    """A learner's source of batches. Each call of `next` is followed by one of `report`."""
+
+    @property
+    def mid_round(self) -> bool:
+        """Whether an on-policy round is under way, in which the networks may be neither saved nor published."""
+
+    def next(self, progress: float) -> BatchType: ...
+
+    def report(self, errors: Tensor) -> None:
+        """Takes the last batch's TD errors."""
+
+    def state(self) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
+        """Arrays and metadata for the learner's snapshot."""
+
+    def restore(self, arrays: Mapping[str, np.ndarray], notes: Mapping[str, Any], seed: Sequence[int]) -> None:
+        """The reverse of `state`. Without `notes`, sampling begins from `seed`."""
+
+
+class OtherAgents(NamedTuple):
+    """The other agents of each transition's world, in (agents − 1) consecutive rows."""
+
+    observation: Inputs
+    action: Tensor
+    next_observation: Inputs
+
+
+class Batch(NamedTuple):
+    """Transitions on a device, for an off-policy update."""
+
+    observation: Inputs
+    action: Tensor
+    reward: Tensor  # scaled, and summed over n steps
+    discount: Tensor  # 0 only where the episode terminated; a truncated one bootstraps
+    next_observation: Inputs
+    weight: Tensor  # the importance weight of prioritized replay
+    others: OtherAgents | None = None
+
+    def tensors(self) -> list[Tensor]:
+        return list(_tensors_in(self))
+
+
+def _tensors_in(value: object) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, tuple):
+        for item in value:
+            yield from _tensors_in(item)
 
 
 def to_batch(
@@ -32,34 +80,49 @@ def to_batch(
     device: torch.device,
     weight: np.ndarray | None = None,
 ) -> Batch:
+    def to_device(array: np.ndarray) -> Tensor:
+        return upload(array.astype(np.float32), device)
+
     discount = settings.gamma**transitions.span * ~transitions.terminated
-    weight = np.ones(len(discount)) if weight is None else weight
-    numbers = (transitions.action, settings.reward_scale * transitions.reward, discount, weight)
-    action, reward, discounts, weights = (upload(array.astype(np.float32), device) for array in numbers)
-    now, then = (
-        to_inputs(space_spec, each, device) for each in (transitions.observation, transitions.next_observation)
+    if weight is None:
+        weight = np.ones(len(discount))
+    return Batch(
+        action=to_device(transitions.action),
+        reward=to_device(settings.reward_scale * transitions.reward),
+        discount=to_device(discount),
+        weight=to_device(weight),
+        observation=to_inputs(space_spec, transitions.observation, device),
+        next_observation=to_inputs(space_spec, transitions.next_observation, device),
+        others=_other_agents(transitions.others, space_spec, device) if transitions.others else None,
     )
-    others = _others(transitions.others, space_spec, device) if transitions.others else None
-    return Batch(now, action, reward, discounts, then, weights, others)
 
 
-def _others(arrays: Mapping[str, Any], space_spec: SpaceSpec, device: torch.device) -> Others:
-    now, then = (
-        to_inputs(space_spec, {name: _rows(values) for name, values in arrays[key].items()}, device)
-        for key in ("observation", "next_observation")
-    )
-    return Others(now, upload(_rows(arrays["action"]), device), then)
+def _other_agents(arrays: Mapping[str, Any], space_spec: SpaceSpec, device: torch.device) -> OtherAgents:
+    def merge_agent_axis(array: np.ndarray) -> np.ndarray:
+        return array.reshape(-1, array.shape[2])
+
+    def inputs(key: str) -> Inputs:
+        packed = {name: merge_agent_axis(values) for name, values in arrays[key].items()}
+        return to_inputs(space_spec, packed, device)
+
+    action = upload(merge_agent_axis(arrays["action"]), device)
+    return OtherAgents(inputs("observation"), action, inputs("next_observation"))
 
 
-def _rows(array: np.ndarray) -> np.ndarray:
-    return array.reshape(-1, array.shape[2])
+class _Sample(NamedTuple):
+    batch: Batch
+    indices: np.ndarray | None  # where it came from, for prioritized replay
+    ready: Any  # on a GPU, the event that follows its copying and unpacking
 
 
 class BatchLoader:
-    """With `ahead`, a thread prepares the next batch during each update. On a GPU it copies packed frames from pinned
-    memory and unpacks them on a stream of its own. Without it, batches are exactly repeatable."""
+    """The off-policy `Loader`.
 
-    settled = True  # the networks may be saved or published after any update
+    With `prefetch`, a thread prepares the next batch during each update. On a GPU it copies packed frames from pinned
+    memory and unpacks them on a stream of its own. Without it, batches are exactly repeatable.
+    """
+
+    mid_round = False
 
     def __init__(
         self,
@@ -67,30 +130,30 @@ class BatchLoader:
         sampler: TransitionSampler,
         space_spec: SpaceSpec,
         settings: AgentConfig,
-        count: int,
+        batch_size: int,
         device: torch.device,
-        ahead: bool,
+        prefetch: bool,
+        priority: PriorityConfig = UNIFORM,
     ) -> None:
         self._replay = replay
+        self._sampler = sampler
         self._space_spec = space_spec
         self._settings = settings
-        self._count = count
+        self._batch_size = batch_size
         self._device = device
-        self._sampler = sampler
         self.rng = np.random.default_rng()
-        self.priorities = PrioritizedReplay(replay, settings.priority) if settings.priority.enabled else None
-        self._thread = ThreadPoolExecutor(1, initializer=set_device, initargs=(device,)) if ahead else None
-        self._stream = torch.cuda.Stream(device) if ahead and device.type == "cuda" else None
-        self._coming: Future[_Drawn] | None = None
-        self._cells: np.ndarray | None = None
+        self.priorities = PrioritizedReplay(replay, priority) if priority.enabled else None
+        self._thread = ThreadPoolExecutor(1, initializer=set_device, initargs=(device,)) if prefetch else None
+        self._stream = torch.cuda.Stream(device) if prefetch and device.type == "cuda" else None
+        self._prefetched: Future[_Sample] | None = None
+        self._last_indices: np.ndarray | None = None
 
     def state(self) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
-        """Arrays and notes for the learner's snapshot."""
         arrays = {} if self.priorities is None else self.priorities.state()
-        return {name: array.copy() for name, array in arrays.items()}, {"sampler": self.rng.bit_generator.state}
+        copies = {name: array.copy() for name, array in arrays.items()}
+        return copies, {"sampler": self.rng.bit_generator.state}
 
     def restore(self, arrays: Mapping[str, np.ndarray], notes: Mapping[str, Any], seed: Sequence[int]) -> None:
-        """Without `notes`, draws begin from `seed`."""
         if self.priorities is not None:
             self.priorities.restore(arrays)
         self.rng = np.random.default_rng(seed)
@@ -99,36 +162,43 @@ class BatchLoader:
 
     def next(self, progress: float) -> Batch:
         if self._thread is None:
-            drawn = self._draw(progress)
+            sample = self._sample(progress)
         else:
-            drawn = (self._coming or self._thread.submit(self._draw, progress)).result()
-            self._coming = self._thread.submit(self._draw, progress)
-        if drawn.ready is not None:
+            if self._prefetched is None:
+                self._prefetched = self._thread.submit(self._sample, progress)
+            sample = self._prefetched.result()
+            self._prefetched = self._thread.submit(self._sample, progress)
+        if sample.ready is not None:
             stream = torch.cuda.current_stream(self._device)
-            stream.wait_event(drawn.ready)
-            for tensor in drawn.batch.tensors():
+            stream.wait_event(sample.ready)
+            for tensor in sample.batch.tensors():
                 tensor.record_stream(stream)  # or the other stream could reuse its memory too early
-        self._cells = drawn.cells
-        return drawn.batch
+        self._last_indices = sample.indices
+        return sample.batch
 
-    def report(self, errors: torch.Tensor) -> None:
-        """Takes the last batch's TD errors. With `ahead`, it is the thread that waits for the device."""
+    def report(self, errors: Tensor) -> None:
+        """Updates the priorities. With `prefetch`, it is the thread that waits for the device."""
         priorities = self.priorities
-        cells = self._cells
-        if priorities is None or cells is None:
+        indices = self._last_indices
+        if priorities is None or indices is None:
             return
-        if self._thread is None:
-            priorities.update(cells, errors.cpu().numpy())
-        else:
-            self._thread.submit(lambda: priorities.update(cells, errors.cpu().numpy()))
 
-    def _draw(self, progress: float) -> _Drawn:
-        if self.priorities is None:
-            transitions = self._replay.sample(self._count, self.rng, self._sampler)
-            weight = None
-            cells = None
+        def update_priorities() -> None:
+            priorities.update(indices, errors.cpu().numpy())
+
+        if self._thread is None:
+            update_priorities()
         else:
-            transitions, weight, cells = self.priorities.sample(self._count, self.rng, self._sampler, progress)
+            self._thread.submit(update_priorities)
+
+    def _sample(self, progress: float) -> _Sample:
+        if self.priorities is None:
+            transitions = self._replay.sample(self._batch_size, self.rng, self._sampler)
+            weight = None
+            indices = None
+        else:
+            transitions, weight, indices = self.priorities.sample(self._batch_size, self.rng, self._sampler, progress)
         with torch.cuda.stream(self._stream) if self._stream else contextlib.nullcontext():
             batch = to_batch(transitions, self._space_spec, self._settings, self._device, weight)
-        return _Drawn(batch, cells, self._stream.record_event() if self._stream else None)
+        ready = self._stream.record_event() if self._stream else None
+        return _Sample(batch, indices, ready)

@@ -1,105 +1,193 @@
-"""Brings an on-policy learner the steps that its present weights have driven, as minibatches."""
+"""Loads the rollout that an on-policy learner's current weights collected, as minibatches with advantages."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from carla_rl.agents.algorithms.ppo import PPO, Minibatch, advantages
+from carla_rl.agents.config import AgentConfig
+from carla_rl.agents.distributed import DistributedContext
+from carla_rl.agents.networks.actors import PolicyNetwork
 from carla_rl.agents.networks.inputs import Inputs, to_inputs, upload
+from carla_rl.agents.policy.spec import PolicySpec
 from carla_rl.agents.replay.buffer import ReplayBuffer, Shard
 from carla_rl.agents.spaces import Packed
 
-CHUNK = 512  # observations that are valued at once
+CHUNK_SIZE = 512  # observations in one forward pass
+NORMALISER_SAMPLES = 4096  # observations of each round that update the running statistics
+
+
+class Minibatch(NamedTuple):
+    observation: Inputs
+    action: Tensor
+    log_prob: Tensor  # of the action, under the weights that chose it
+    advantage: Tensor  # standardised over the rollout
+    target: Tensor  # the λ-return
+
+
+class _Rollout(NamedTuple):
+    """The same on the host, with one row for each step."""
+
+    observation: Packed
+    action: np.ndarray
+    log_prob: np.ndarray
+    advantage: np.ndarray
+    target: np.ndarray
+
+
+class OnPolicyAlgorithm(Protocol):
+    """What the loader uses of its algorithm."""
+
+    policy: PolicyNetwork
+    policy_spec: PolicySpec
+    seed: int
+    device: torch.device
+    distributed: DistributedContext
+    updates: int
+
+    @property
+    def settings(self) -> AgentConfig: ...
+
+    def evaluate_actions(self, observation: Inputs, action: Tensor) -> tuple[Tensor, Tensor]: ...
+
+    def update_return_statistics(self, returns: Tensor) -> None: ...
+
+
+def compute_gae(
+    reward: np.ndarray, values: np.ndarray, terminated: np.ndarray, valid: np.ndarray, gamma: float, gae_lambda: float
+) -> np.ndarray:
+    """Generalised advantage estimation (arXiv:1506.02438): A = δ + γλA′, with δ = r + γ(1 − terminated)V′ − V.
+
+    Arrays are (steps, worlds), and `values` has one more row. A step that is not `valid` gets 0. One such follows each
+    ending, so a truncated episode, like one that the rollout's end cuts off, bootstraps from its last observation.
+    """
+    td_errors = reward + gamma * ~terminated * values[1:] - values[:-1]
+    advantages = td_errors.astype(np.float32) * valid
+    for step in reversed(range(len(advantages) - 1)):
+        advantages[step] += gamma * gae_lambda * advantages[step + 1] * valid[step]
+    return advantages
 
 
 class RolloutLoader:
-    """Goes round by round. It is `settled` between rounds, and only then may the networks be saved or published."""
+    """The on-policy `Loader`. A round is `epochs` passes over one rollout."""
 
-    def __init__(self, replay: ReplayBuffer, algorithm: PPO, seed: int) -> None:
+    def __init__(self, replay: ReplayBuffer, algorithm: OnPolicyAlgorithm, epochs: int, gae_lambda: float) -> None:
         self._replay = replay
         self._algorithm = algorithm
-        self._seed = seed
         self._settings = algorithm.settings
-        self._coming: Iterator[Minibatch] = iter(())
-        self._left = 0
+        self._epochs = epochs
+        self._gae_lambda = gae_lambda
+        self._minibatches_per_epoch = self._settings.rollout_steps // self._settings.batch_size
+        self._minibatches: Iterator[Minibatch] = iter(())
+        self._remaining = 0
 
     @property
-    def settled(self) -> bool:
-        return not self._left
+    def mid_round(self) -> bool:
+        return self._remaining > 0
 
     def state(self) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
         """Between rounds it has none."""
         return {}, {}
 
     def restore(self, arrays: Mapping[str, np.ndarray], notes: Mapping[str, Any], seed: Sequence[int]) -> None:
-        """Each round is shuffled by its own number."""
+        """Nothing to restore: each round's shuffle is seeded by the update count."""
 
     def next(self, progress: float) -> Minibatch:
-        if self.settled:
-            self._coming, rules = self._round(), self._settings.ppo
-            self._left = rules.epochs * (rules.rollout_steps // self._settings.batch_size)
-        return next(self._coming)
+        if not self.mid_round:
+            self._minibatches = self._round()
+            self._remaining = self._epochs * self._minibatches_per_epoch
+        return next(self._minibatches)
 
-    def report(self, errors: torch.Tensor) -> None:
-        self._left -= 1
-        if self.settled:
-            next(self._coming, None)
+    def report(self, errors: Tensor) -> None:
+        self._remaining -= 1
+        if not self.mid_round:
+            next(self._minibatches, None)  # runs the end of `_round`
 
     def _round(self) -> Iterator[Minibatch]:
         algorithm = self._algorithm
-        rules = self._settings.ppo
-        size = self._settings.batch_size
-        parts = [part for shard in self._replay.shards if (part := self._appraise(shard))]
-        seen = {name: np.concatenate([part[0][name] for part in parts]) for name in parts[0][0]}
-        action, density, advantage, target = (np.concatenate([part[1][i] for part in parts]) for i in range(4))
-        advantage = (advantage - advantage.mean()) / (advantage.std() + 1e-8)
-        algorithm.rescale(upload(target, algorithm.device))
-        rng = np.random.default_rng([self._seed, algorithm.updates])
+        device = algorithm.device
         distributed = algorithm.distributed
-        for _ in range(rules.epochs):
-            order = np.resize(
-                rng.permutation(len(target)), (rules.rollout_steps // size, distributed.size, size // distributed.size)
-            )
-            for own in order[:, distributed.rank]:
-                columns = (upload(column[own], algorithm.device) for column in (action, density, advantage, target))
-                yield Minibatch(self._inputs(seen, own), *columns)
-        # Only now, or the ratios would compare two normalisations.
-        algorithm.policy.encoder.observe(self._inputs(seen, order.ravel()[: 8 * CHUNK]), distributed)
+        rollout = self._read_rollout()
+        algorithm.update_return_statistics(upload(rollout.target, device))
 
-    def _inputs(self, seen: Packed, which: Any) -> Inputs:
-        algorithm = self._algorithm
-        return to_inputs(
-            algorithm.policy_spec.inputs, {name: each[which] for name, each in seen.items()}, algorithm.device
+        rng = np.random.default_rng([algorithm.seed, algorithm.updates])
+        shape = (self._minibatches_per_epoch, distributed.size, self._settings.batch_size // distributed.size)
+        for _ in range(self._epochs):
+            order = np.resize(rng.permutation(len(rollout.target)), shape)
+            for indices in order[:, distributed.rank]:
+                yield Minibatch(
+                    self._inputs(rollout.observation, indices),
+                    upload(rollout.action[indices], device),
+                    upload(rollout.log_prob[indices], device),
+                    upload(rollout.advantage[indices], device),
+                    upload(rollout.target[indices], device),
+                )
+        # Only after the round, or the ratios would compare two normalisations.
+        samples = self._inputs(rollout.observation, order.ravel()[:NORMALISER_SAMPLES])
+        algorithm.policy.encoder.observe(samples, distributed)
+
+    def _inputs(self, observations: Packed, indices: np.ndarray | slice) -> Inputs:
+        selected = {name: values[indices] for name, values in observations.items()}
+        return to_inputs(self._algorithm.policy_spec.inputs, selected, self._algorithm.device)
+
+    def _read_rollout(self) -> _Rollout:
+        """Joins the parts of all shards, and standardises the advantages."""
+        parts = [part for part in map(self._read_shard, self._replay.shards) if part is not None]
+        names = parts[0].observation.keys()
+        advantage = np.concatenate([part.advantage for part in parts])
+        return _Rollout(
+            observation={name: np.concatenate([part.observation[name] for part in parts]) for name in names},
+            action=np.concatenate([part.action for part in parts]),
+            log_prob=np.concatenate([part.log_prob for part in parts]),
+            advantage=(advantage - advantage.mean()) / (advantage.std() + 1e-8),
+            target=np.concatenate([part.target for part in parts]),
+        )
+
+    def _read_shard(self, shard: Shard) -> _Rollout | None:
+        """The steps of this shard that the current weights collected, if there are any."""
+        settings = self._settings
+        rows, valid = shard.made_by(self._algorithm.updates)
+        used = np.flatnonzero(valid.any(1))
+        if not len(used):
+            return None
+        rows = rows[used[0] : used[-1] + 1]
+        valid = valid[used[0] : used[-1] + 1]
+        action = shard.data["action"][rows % shard.rows]
+        reward = settings.reward_scale * shard.data["reward"][rows % shard.rows]
+        terminated = shard.data["terminated"][rows % shard.rows]
+
+        # Row i of these grids is the state before step i, and row i + 1 the state after it.
+        begins_step = np.pad(valid, ((0, 1), (0, 0)))
+        ends_step = np.pad(valid, ((1, 0), (0, 0)))
+        row, world = np.nonzero(begins_step | ends_step)
+        observations, _ = shard.observations(rows[0] - 1 + row, world, settings.observation.steps_back)
+        log_prob, state_values = self._evaluate_actions(observations, action[np.minimum(row, len(rows) - 1), world])
+        values = np.zeros(begins_step.shape, np.float32)
+        values[row, world] = state_values
+
+        advantage = compute_gae(reward, values, terminated, valid, settings.gamma, self._gae_lambda)
+        acted_on = begins_step[row, world]
+        return _Rollout(
+            observation={name: array[acted_on] for name, array in observations.items()},
+            action=action[valid],
+            log_prob=log_prob[acted_on],
+            advantage=advantage[valid],
+            target=(advantage + values[:-1])[valid],
         )
 
     @torch.no_grad()
-    def _appraise(self, shard: Shard) -> tuple[Packed, list[np.ndarray]] | None:
-        """Of the shard's part of the rollout: observations; actions, their log densities, advantages and returns."""
-        algorithm = self._algorithm
-        settings = self._settings
-        rows, made = shard.made_by(algorithm.updates)
-        if not len(busy := np.flatnonzero(made.any(1))):
-            return None
-        rows = rows[busy[0] : busy[-1] + 1]
-        made = made[busy[0] : busy[-1] + 1]
-        action, reward, terminated = (shard.data[key][rows % shard.rows] for key in ("action", "reward", "terminated"))
-        # Row i of these grids is the state before step i, and row i + 1 the state after it.
-        starts = np.pad(made, ((0, 1), (0, 0)))
-        ends = np.pad(made, ((1, 0), (0, 0)))
-        row, world = np.nonzero(starts | ends)
-        seen = shard.observations(rows[0] - 1 + row, world, settings.observation.steps_back)[0]
-        taken = action[np.minimum(row, len(rows) - 1), world]
-        values = np.zeros(starts.shape, np.float32)
-        chunks = [slice(first, first + CHUNK) for first in range(0, len(row), CHUNK)]
-        judged = [algorithm.appraise(self._inputs(seen, at), upload(taken[at], algorithm.device)) for at in chunks]
-        density, values[row, world] = (torch.cat(column).cpu().numpy() for column in zip(*judged, strict=True))
-        gains = advantages(
-            settings.reward_scale * reward, values, terminated, made, settings.gamma, settings.ppo.gae_lambda
-        )
-        acted = starts[row, world]
-        columns = [action[made], density[acted], gains[made], (gains + values[:-1])[made]]
-        return {name: each[acted] for name, each in seen.items()}, columns
+    def _evaluate_actions(self, observations: Packed, actions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Log probabilities and state values, a chunk at a time."""
+        log_probs = []
+        values = []
+        for first in range(0, len(actions), CHUNK_SIZE):
+            chunk = slice(first, first + CHUNK_SIZE)
+            action = upload(actions[chunk], self._algorithm.device)
+            log_prob, value = self._algorithm.evaluate_actions(self._inputs(observations, chunk), action)
+            log_probs.append(log_prob)
+            values.append(value)
+        return torch.cat(log_probs).cpu().numpy(), torch.cat(values).cpu().numpy()

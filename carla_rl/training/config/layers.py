@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from carla_rl.agents.config import USED_ONLY_BY, AgentConfig
-from carla_rl.agents.names import ON_POLICY
+from carla_rl.agents.algorithms import algorithm_class
+from carla_rl.agents.config import AgentConfig, settings_for
 from carla_rl.agents.policy.spec import PolicySpec
 from carla_rl.env.config.files import beside, read_task, task_file, with_own_towns, with_paths_from
 from carla_rl.env.config.task import policy_io_settings
@@ -18,9 +18,12 @@ from carla_rl.runs.folder import RunFolder
 from carla_rl.runs.policy_files import find_policy, policy_notes
 from carla_rl.runs.trust import _code_in, check_trust
 from carla_rl.settings import merge, parse_assignment, read_toml
-from carla_rl.training.config.schema import PACING, Config
+from carla_rl.training.config.schema import OFF_POLICY_KEYS, Config
 
-PLAIN_FLAGS = (
+Values = dict[str, Any]
+"""One layer of settings, as nested dictionaries."""
+
+TOP_LEVEL_FLAGS = (
     "algo",
     "seed",
     "steps",
@@ -35,148 +38,179 @@ PLAIN_FLAGS = (
     "serial",
     "init_from",
 )
-HELD_UPDATES = 500  # new critics would ruin a policy before they knew its worth
-HELD_ON_POLICY = 48  # one round, by default: a value needs no look at other actions
+"""The flags that set the key of the same name."""
 
-# Other environments look further ahead than a car in its lane, have numbers of any size, and step one by one.
-FOREIGN_DEFAULTS: dict[str, Any] = {
+# Other environments have longer horizons than lane keeping, observations of any scale, and no batched step.
+GYM_ENV_VALUES: Values = {
     "agent": {"gamma": 0.99, "tau": 0.02, "observation": {"normalise": True}},
     "collect": {"num_envs": 4},
 }
 
 
-def fresh_config(flags: Mapping[str, Any], assignments: Sequence[str]) -> Config:
-    stored, source = _read_config(Path(flags["config"]).expanduser()) if flags.get("config") else ({}, None)
+def new_config(flags: Mapping[str, Any], assignments: Sequence[str]) -> Config:
+    """The config of a new run. `assignments` are the values of --set."""
+    stored: Values = {}
+    task_source = None
+    if flags.get("config"):
+        stored, task_source = _read_config(Path(flags["config"]).expanduser())
     named = named_env(flags)
-    start = merge(stored, _given(flags, assignments)).get("init_from")
-    learnt = policy_notes(str(start)) if start else {}
+    overrides = _overrides(flags, assignments)
+    init_from = merge(stored, overrides).get("init_from")
+    initial_policy = policy_notes(str(init_from)) if init_from else {}
+
+    # The environment comes from the flags, else from the config file, else from the initial policy.
     if "task" in named:
-        source = flags.get("task") or flags["env"]
-        stored.pop("env", None)
-        changes = _as_changes(stored.get("task", {}))
-        check_trust({"task": changes}, flags.get("config"), flags["trust_code"])
-        stored["task"] = merge(named["task"], changes)
+        task_source = flags.get("task") or flags["env"]
+        task_changes = _task_changes(stored.get("task", {}))
+        check_trust({"task": task_changes}, flags.get("config"), flags["trust_code"])
+        stored = _without(stored, ["env"])
+        stored["task"] = merge(named["task"], task_changes)
     elif named:
-        stored.pop("task", None)
-        stored = merge(stored, named)
+        stored = merge(_without(stored, ["task"]), named)
     elif "name" in stored.get("task", {}) or "id" in stored.get("env", {}):
         check_trust(stored, flags["config"], flags["trust_code"])
-    elif start:
-        stored = merge(env_spec_from(learnt, str(start)).as_config(), stored)
-        check_trust(stored, start, flags["trust_code"])
-        source = name if (name := stored.get("task", {}).get("name")) in shipped_tasks() else None
+    elif init_from:
+        stored = merge(env_spec_from(initial_policy, str(init_from)).as_config(), stored)
+        check_trust(stored, init_from, flags["trust_code"])
+        task_name = stored.get("task", {}).get("name")
+        task_source = task_name if task_name in shipped_tasks() else None
     else:
-        lacking = f"{flags['config']} names no task, so " if flags.get("config") else ""
-        raise CarlaRLError(f"{lacking}say what to learn, as in --task Straight. See `carla-rl train --help`.")
-    if start:
-        stored = merge(_inherited(learnt, "task" in stored), stored)
-    method = _apply(stored, flags, assignments, partial=True).algo
-    if (method in ON_POLICY) != (stored.get("algo", method) in ON_POLICY):  # the two kinds are paced differently
-        stored["collect"] = {key: value for key, value in stored.get("collect", {}).items() if key not in PACING}
-    defaults = FOREIGN_DEFAULTS if "env" in stored else {} if source is None else _training_table(task_file(source))
-    if start:
-        defaults = merge(
-            defaults, {"agent": {"critic_warmup_updates": HELD_ON_POLICY if method in ON_POLICY else HELD_UPDATES}}
-        )
-    if stored.get("algo", method) != method:
-        stored = _fit_for(method, stored)
-    config = _apply(merge(_fit_for(method, defaults), stored), flags, assignments)
-    return _fitted_to(config, learnt) if start else config
+        reason = f"{flags['config']} names no task, so " if flags.get("config") else ""
+        raise CarlaRLError(f"{reason}say what to learn, as in --task Straight. See `carla-rl train --help`.")
+    if init_from:
+        stored = merge(_inherited_values(initial_policy, "task" in stored), stored)
 
-
-def _inherited(learnt: Mapping[str, Any], drives: bool) -> dict[str, Any]:
-    """The settings that a run takes from the policy that it starts from."""
-    agent = AgentConfig.with_current_names({"network": learnt["network"], "observation": learnt["observation"]})
-    return {
-        "algo": learnt["algo"],
-        "agent": agent,
-        **({"task": policy_io_settings(learnt.get("task", {}))} if drives else {}),
-    }
-
-
-def _fitted_to(config: Config, learnt: Mapping[str, Any]) -> Config:
-    own = PolicySpec.of(config.algo, env_spec_from(config.as_dict()).space_spec(), config.agent)
-    theirs = PolicySpec.from_notes(learnt)
-    for part, name in (
-        ("space_spec", "observation and actions"),
-        ("network", "agent.network"),
-        ("observation", "agent.observation"),
-        ("deterministic", "kind of actor"),
-    ):
-        if (wanted := getattr(own, part)) != (found := getattr(theirs, part)):
-            found, wanted = (theirs.algo, own.algo) if part == "deterministic" else (found, wanted)
-            raise CarlaRLError(
-                f"the policy {config.init_from} does not fit this run in its {name}: it has {found}, and the run "
-                f"{wanted}. Leave out the setting that differs, or --init-from."
-            )
+    algo = _parse(stored, overrides, partial=True).algo
+    if stored.get("algo", algo) != algo:
+        stored = _switch_algorithm(stored, algo)
+    defaults = _default_values(algo, "env" in stored, task_source, bool(init_from))
+    config = _parse(merge(defaults, stored), overrides)
+    if not init_from:
+        return config
+    _check_initial_policy(config, initial_policy)
     return config.model_copy(update={"init_from": str(find_policy(config.init_from).resolve())})
-
-
-def _training_table(task: Path) -> dict[str, Any]:
-    values = Config.with_current_names({"agent": read_toml(task, "task file").get("agent", {})}, str(task))
-    Config.parse(values, str(task), partial=True)
-    return values
-
-
-def _fit_for(method: str, values: Mapping[str, Any]) -> dict[str, Any]:
-    """Without those settings of the agent that this method lacks."""
-    agent = {key: each for key, each in values.get("agent", {}).items() if method in USED_ONLY_BY.get(key, [method])}
-    return {**values, "agent": agent}
 
 
 def resumed_config(folder: RunFolder, flags: Mapping[str, Any], assignments: Sequence[str]) -> Config:
     """The run's own config, with changes. A budget that is given replaces both of the old ones."""
-    stored = _read_config(folder.config)[0]
+    stored, _ = _read_config(folder.config)
     named = named_env(flags)
-    if named and (asked := env_spec_from(named).name) != (learnt := env_spec_from(stored).name):
-        raise CarlaRLError(f"{folder.path} learns {learnt}, not {asked}. Leave out --task and --env.")
-    check_trust(stored, folder.path, flags["trust_code"] or _code_in(named) == _code_in(stored))
+    if named:
+        requested_name = env_spec_from(named).name
+        stored_name = env_spec_from(stored).name
+        if requested_name != stored_name:
+            raise CarlaRLError(f"{folder.path} learns {stored_name}, not {requested_name}. Leave out --task and --env.")
+    trusted = flags["trust_code"] or _code_in(named) == _code_in(stored)
+    check_trust(stored, folder.path, trusted)
     if flags.get("steps") or flags.get("minutes"):
-        stored = {key: value for key, value in stored.items() if key not in ("steps", "minutes")}
-    return _apply(stored, flags, assignments)
+        stored = _without(stored, ["steps", "minutes"])
+    return _parse(stored, _overrides(flags, assignments))
 
 
-def _as_changes(task: Mapping[str, Any]) -> Mapping[str, Any]:
+def _default_values(algo: str, is_gym_env: bool, task_source: str | None, fine_tuning: bool) -> Values:
+    """The bottom layer: the defaults that come with the environment, and with --init-from."""
+    defaults: Values = {}
+    if is_gym_env:
+        defaults = GYM_ENV_VALUES
+    elif task_source is not None:
+        defaults = _agent_table(task_file(task_source))
+    if fine_tuning:
+        warmup = algorithm_class(algo).FINE_TUNING_WARMUP_UPDATES
+        defaults = merge(defaults, {"agent": {"critic_warmup_updates": warmup}})
+    return {**defaults, "agent": settings_for(algo, defaults.get("agent", {}))}
+
+
+def _agent_table(task_path: Path) -> Values:
+    """A task file's [agent] table, checked."""
+    table = read_toml(task_path, "task file").get("agent", {})
+    values = Config.with_current_names({"agent": table}, str(task_path))
+    Config.parse(values, str(task_path), partial=True)
+    return values
+
+
+def _switch_algorithm(stored: Values, algo: str) -> Values:
+    """Drops the stored settings that do not carry over to `algo`."""
+    switched = {**stored, "agent": settings_for(algo, stored.get("agent", {}))}
+    was_on_policy = algorithm_class(stored["algo"].lower()).ON_POLICY
+    if was_on_policy != algorithm_class(algo).ON_POLICY:
+        switched["collect"] = _without(stored.get("collect", {}), OFF_POLICY_KEYS)
+    return switched
+
+
+def _inherited_values(policy: Mapping[str, Any], has_task: bool) -> Values:
+    """The settings that a run takes from the policy that it starts from."""
+    agent = AgentConfig.with_current_names({"network": policy["network"], "observation": policy["observation"]})
+    values = {"algo": policy["algo"], "agent": agent}
+    if has_task:
+        values["task"] = policy_io_settings(policy.get("task", {}))
+    return values
+
+
+def _check_initial_policy(config: Config, policy: Mapping[str, Any]) -> None:
+    run_spec = PolicySpec.of(config.algo, env_spec_from(config.as_dict()).space_spec(), config.agent)
+    policy_spec = PolicySpec.from_notes(policy)
+
+    def mismatch(what: str, of_policy: object, of_run: object) -> CarlaRLError:
+        return CarlaRLError(
+            f"the policy {config.init_from} does not fit this run in its {what}: it has {of_policy}, and the run "
+            f"{of_run}. Leave out the setting that differs, or --init-from."
+        )
+
+    if policy_spec.space_spec != run_spec.space_spec:
+        raise mismatch("observation and actions", policy_spec.space_spec, run_spec.space_spec)
+    if policy_spec.network != run_spec.network:
+        raise mismatch("agent.network", policy_spec.network, run_spec.network)
+    if policy_spec.observation != run_spec.observation:
+        raise mismatch("agent.observation", policy_spec.observation, run_spec.observation)
+    if policy_spec.deterministic != run_spec.deterministic:
+        raise mismatch("kind of actor", policy_spec.algo, run_spec.algo)
+
+
+def _task_changes(task: Mapping[str, Any]) -> Mapping[str, Any]:
     """A [task] table with a name is a whole task, which --task replaces. One without holds changes to any task."""
     return {} if "name" in task else with_own_towns(task)
 
 
-def _read_config(path: Path) -> tuple[dict[str, Any], str | None]:
-    """Its values, and the task that it names, if it does not spell one out."""
+def _read_config(path: Path) -> tuple[Values, str | None]:
+    """A config file's values, and the task that it names, if it does not spell one out."""
     values = Config.with_current_names(read_toml(path, "config file"), str(path))
-    source = None
-    if isinstance(name := values.get("task"), str):
-        values["task"] = read_task(source := beside(path, name))
-    if isinstance(name := values.get("env"), str):
-        values["env"] = {"id": name}
-    # Rules between settings wait until the flags have had their say.
-    Config.parse(values, str(path), partial=True)
+    task_source = None
+    if isinstance(values.get("task"), str):
+        task_source = beside(path, values["task"])
+        values["task"] = read_task(task_source)
+    if isinstance(values.get("env"), str):
+        values["env"] = {"id": values["env"]}
+    Config.parse(values, str(path), partial=True)  # rules between settings are checked once the flags are applied
     if "task" in values:
         values["task"] = with_paths_from(path, values["task"])
-    return values, source
+    return values, task_source
 
 
-def _given(flags: Mapping[str, Any], assignments: Sequence[str]) -> dict[str, Any]:
-    given = {name: flags[name] for name in PLAIN_FLAGS if flags.get(name) is not None}
+def _overrides(flags: Mapping[str, Any], assignments: Sequence[str]) -> Values:
+    """The top layer: flags, then --set."""
+    values = {name: flags[name] for name in TOP_LEVEL_FLAGS if flags.get(name) is not None}
     if flags.get("obs"):
-        given["task"] = {"obs": flags["obs"]}
+        values["task"] = {"obs": flags["obs"]}
     if flags.get("town") is not None:
-        given = merge(given, {"task": {"towns": flags["town"]}})
-    given = merge(given, *(Config.with_current_names(parse_assignment(text)) for text in assignments))
-    if isinstance(given.get("task"), dict):
-        given["task"] = with_own_towns(given["task"])
-    return given
+        values = merge(values, {"task": {"towns": flags["town"]}})
+    for assignment in assignments:
+        values = merge(values, Config.with_current_names(parse_assignment(assignment)))
+    if isinstance(values.get("task"), dict):
+        values["task"] = with_own_towns(values["task"])
+    return values
 
 
-def _apply(
-    stored: dict[str, Any], flags: Mapping[str, Any], assignments: Sequence[str], partial: bool = False
-) -> Config:
-    given = _given(flags, assignments)
-    stored = dict(stored)
-    if "servers" in given or ("sim" in given and given["sim"] != stored.get("sim")):
-        # Where a stored run was placed does not bind one that is told to run elsewhere.
-        for name in ("sim", "servers", *(["actors"] if "sim" in stored else [])):
-            stored.pop(name, None)
-    if given.keys() & {"device", "gpus"}:
-        stored = {key: value for key, value in stored.items() if key not in ("device", "gpus")}
-    return Config.parse(merge(stored, given), partial=partial)
+def _parse(stored: Values, overrides: Values, partial: bool = False) -> Config:
+    """Applies the overrides. Where a stored run was placed does not bind one that is told to run elsewhere."""
+    changes_simulator = "sim" in overrides and overrides["sim"] != stored.get("sim")
+    if "servers" in overrides or changes_simulator:
+        if "sim" in stored:
+            stored = _without(stored, ["actors"])
+        stored = _without(stored, ["sim", "servers"])
+    if "device" in overrides or "gpus" in overrides:
+        stored = _without(stored, ["device", "gpus"])
+    return Config.parse(merge(stored, overrides), partial=partial)
+
+
+def _without(values: Mapping[str, Any], keys: Iterable[str]) -> Values:
+    return {key: value for key, value in values.items() if key not in keys}

@@ -1,4 +1,4 @@
-"""Turns a config into a plan that this machine can carry out, or refuses it before anything starts."""
+"""Resolves a config for this machine, or refuses it before anything starts."""
 
 from __future__ import annotations
 
@@ -6,199 +6,292 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-from carla_rl.agents.names import ON_POLICY
 from carla_rl.agents.policy.spec import PolicySpec
 from carla_rl.agents.replay.buffer import LEAST_ROWS, transition_bytes
-from carla_rl.agents.spaces import DESIRED, SpaceSpec
+from carla_rl.agents.spaces import SpaceSpec
 from carla_rl.errors import CarlaRLError
 from carla_rl.fleet.selection import check_renders, choose_servers
 from carla_rl.runs.env_spec import EnvSpec, env_spec_from
 from carla_rl.settings import merge
 from carla_rl.sim.carla.address import Server
 from carla_rl.training.config.schema import Config
-from carla_rl.training.ray.nodes import Node, survey
+from carla_rl.training.config.workers import ActorConfig, EvaluatorConfig, HeartbeatConfig, LearnerConfig, RayConfig
+from carla_rl.training.rate_limiter import Budget, OffPolicyRateLimiter, OnPolicyRateLimiter, RateLimiter
+from carla_rl.training.ray.nodes import Node, list_nodes
 from carla_rl.training.runtime import resources
+from carla_rl.training.shared_state import SharedState
 
-# Steps on a server are dear, so there are fewer of them and each is learnt from more often.
-BUILTIN = {"steps": 120_000, "warmup": 4000, "steps_per_update": 24.0, "every": 10_000, "episodes": 50}
-SERVERS = {"steps": 40_000, "warmup": 2000, "steps_per_update": 8.0, "every": 8000, "episodes": 10}
-FOREIGN = {"steps": 30_000, "warmup": 1000, "steps_per_update": 2.0, "every": 5000, "episodes": 20}
-SPARE_UPDATES = 1.0  # from benchmarks/ratio.py
-REPLAY_SIZE = 300_000
-ON_POLICY_STEPS = 2  # how many times as many steps it is given
+
+class Defaults(NamedTuple):
+    """The defaults that depend on where steps come from."""
+
+    steps: int
+    warmup: int
+    steps_per_update: float
+    eval_every: int
+    eval_episodes: int
+
+
+BUILTIN_DEFAULTS = Defaults(steps=120_000, warmup=4000, steps_per_update=24.0, eval_every=10_000, eval_episodes=50)
+# Steps on a server are expensive, so there are fewer of them and more updates for each.
+SERVER_DEFAULTS = Defaults(steps=40_000, warmup=2000, steps_per_update=8.0, eval_every=8000, eval_episodes=10)
+GYM_DEFAULTS = Defaults(steps=30_000, warmup=1000, steps_per_update=2.0, eval_every=5000, eval_episodes=20)
+SERVER_MAX_UPDATES_PER_STEP = 1.0  # from benchmarks/ratio.py
+DEFAULT_REPLAY_SIZE = 300_000
+MIN_REPLAY_SIZE = 1000
+MIN_STEPS = 100
+MAX_REPLAY_MEMORY_FRACTION = 0.8
+MAX_LEARNER_THREADS = 4  # small batches gain little from more
+MAX_DEFAULT_ACTORS = 4
 
 
 @dataclasses.dataclass(frozen=True)
-class Plan:
-    config: Config  # resolved: only `steps` and `minutes` may still be None, and for PPO the pacing in `collect`
+class ResolvedConfig:
+    """A config with its defaults filled in and its devices and servers chosen. It hands each part its own slice."""
+
+    config: Config  # only `steps` or `minutes` may still be None, and for an on-policy algorithm its OFF_POLICY_KEYS
     env_spec: EnvSpec
     space_spec: SpaceSpec
     devices: tuple[str, ...]  # one for each learner
-    servers: tuple[Server, ...]  # empty without servers
+    servers: tuple[Server, ...]  # one for each actor, then the evaluator's if it has its own; or none
 
     @functools.cached_property
     def policy_spec(self) -> PolicySpec:
         return PolicySpec.of(self.config.algo, self.space_spec, self.config.agent)
 
     @property
-    def actors(self) -> int:
+    def num_actors(self) -> int:
         return self.config.actors or 1
 
     @property
-    def worlds(self) -> int:
-        """For each actor. Each agent of a shared world counts as one."""
-        return self.space_spec.agents * (1 if self.servers else math.ceil(self.config.collect.num_envs / self.actors))
+    def envs_per_actor(self) -> int:
+        """Each agent of a shared world counts as one."""
+        worlds = 1 if self.servers else math.ceil(self.config.collect.num_envs / self.num_actors)
+        return self.space_spec.agents * worlds
 
     @property
     def replay_size(self) -> int:
-        """For PPO, one actor may gather a whole rollout, with a reset after each step and one agent in each world."""
+        if self.config.collect.replay_size:
+            return self.config.collect.replay_size
+        # On-policy: one actor may collect a whole rollout, with a reset after each step and one agent in each world.
         agent = self.config.agent
-        rows = 2 * (LEAST_ROWS + 2 * agent.observation.steps_back[-1])
-        rollouts = self.actors * (2 * self.space_spec.agents * agent.ppo.rollout_steps + rows * self.worlds)
-        return self.config.collect.replay_size or rollouts
-
-    def server_of(self, actor: int) -> Server | None:
-        return self.servers[actor] if self.servers else None
+        rollout = 2 * self.space_spec.agents * agent.rollout_steps
+        spare_rows = 2 * (LEAST_ROWS + 2 * agent.observation.steps_back[-1])
+        return self.num_actors * (rollout + spare_rows * self.envs_per_actor)
 
     @property
     def evaluator_takes_turns(self) -> bool:
         """Whether every server has an actor, so that the last actor gives up its own for each evaluation."""
-        return len(self.servers) == self.actors
+        return len(self.servers) == self.num_actors
 
-    @property
-    def evaluator_server(self) -> Server | None:
-        return self.servers[-1] if self.servers else None
+    def make_shared_state(self) -> SharedState:
+        return SharedState(self.space_spec, self.replay_size, self.num_actors, self.envs_per_actor)
 
-    @property
-    def learner_threads(self) -> int:
-        """Small batches gain little from more than four. One thread makes a serial run the same on any core count."""
+    def make_rate_limiter(self, shared: SharedState) -> RateLimiter:
+        config = self.config
+        budget = Budget(config.steps, config.minutes)
+        if config.algorithm.ON_POLICY:
+            return OnPolicyRateLimiter(shared, budget, config.agent.rollout_steps)
+        return OffPolicyRateLimiter(
+            shared,
+            budget,
+            warmup=config.collect.warmup or 0,
+            steps_per_update=config.collect.steps_per_update or 1,
+            max_updates_per_step=config.collect.max_updates_per_step or 0,
+            batch_size=config.agent.batch_size,
+            wait_for_policy=bool(config.init_from),
+        )
+
+    def actor_config(self, index: int) -> ActorConfig:
+        return ActorConfig(
+            index=index,
+            env_spec=self.env_spec,
+            server=self.servers[index] if self.servers else None,
+            num_envs=self.envs_per_actor,
+            policy_spec=self.policy_spec,
+            exploration=self.config.agent.action_noise,
+            random_warmup=not self.config.init_from,
+            seed=self.config.seed,
+        )
+
+    def learner_config(self) -> LearnerConfig:
+        return LearnerConfig(
+            algorithm=self.config.algorithm,
+            agent=self.config.agent,
+            policy_spec=self.policy_spec,
+            env_spec=self.env_spec,
+            seed=self.config.seed,
+            init_from=self.config.init_from,
+            devices=self.devices,
+            threads=self._learner_threads(),
+            repeatable=self.config.serial,
+            uses_servers=bool(self.servers),
+        )
+
+    def evaluator_config(self) -> EvaluatorConfig:
+        return EvaluatorConfig(
+            algorithm=self.config.algorithm,
+            agent=self.config.agent,
+            policy_spec=self.policy_spec,
+            env_spec=self.env_spec,
+            server=self.servers[-1] if self.servers else None,
+            seed=self.config.seed,
+            eval=self.config.eval,
+        )
+
+    def ray_config(self) -> RayConfig | None:
+        if not self.config.ray:
+            return None
+        return RayConfig(self.config.ray, self.num_actors, self.config.timeouts, self.config.faults)
+
+    def heartbeat_config(self) -> HeartbeatConfig:
+        timeouts = self.config.timeouts
+        return HeartbeatConfig(
+            timeout=self.config.faults.heartbeat_timeout,
+            tick=timeouts.tick if self.servers else 0.0,
+            connect=timeouts.start + timeouts.load,
+        )
+
+    def _learner_threads(self) -> int:
+        """One thread makes a serial run the same on any number of cores."""
         if self.config.serial or self.devices[0] != "cpu":
             return 1
-        busy = 1 + (0 if self.config.ray else self.actors)
-        return min(max((resources.cores() - busy) // len(self.devices), 1), 4)
+        local_actors = 0 if self.config.ray else self.num_actors
+        free_cores = resources.cores() - 1 - local_actors
+        return min(max(free_cores // len(self.devices), 1), MAX_LEARNER_THREADS)
 
 
-def default_replay_size(bytes_each: int) -> int:
-    return max(min(REPLAY_SIZE, resources.memory() // 4 // bytes_each), 1000)
-
-
-def make_plan(config: Config, warn: Callable[[str], None]) -> Plan:
+def resolve(config: Config, warn: Callable[[str], None]) -> ResolvedConfig:
     env_spec = env_spec_from(config.as_dict())
     space_spec = env_spec.space_spec()
-    nodes = survey(config.ray) if config.ray else []
-    servers = [] if config.env else _servers(config, nodes)
-    defaults = FOREIGN if config.env else SERVERS if servers else BUILTIN
+    nodes = list_nodes(config.ray) if config.ray else []
+    servers = [] if config.env else _available_servers(config, nodes)
     actors = config.actors or _default_actors(config, env_spec.num_towns, len(servers), nodes)
-    if servers and (needed := actors + bool(nodes)) > len(servers):
-        besides = " (on a cluster the evaluator needs its own)" * bool(nodes)
-        raise CarlaRLError(
-            f"{actors} actors need {needed} servers{besides}, and there are {len(servers)}. "
-            "Start more, or lower --actors."
-        )
-    if actors < env_spec.num_towns:
-        raise CarlaRLError(
-            f"{env_spec.num_towns} towns need as many actors, each with a server if servers are used, and there are "
-            f"{actors}. Give fewer towns, or more actors."
-        )
-    if nodes and actors > (cpus := sum(node.cpus for node in nodes)):
-        raise CarlaRLError(f"{actors} actors need a CPU each, and the cluster has {cpus:g}. Lower --actors.")
-    servers = servers[:actors] + servers[actors:][-1:]
+    _check_actors(actors, env_spec.num_towns, len(servers), nodes)
+    spare_servers = servers[actors:]
+    servers = servers[:actors] + spare_servers[-1:]
     for server in servers:
         if config.task and config.task.cameras(evaluating=server is servers[-1]):
             check_renders(server)
+    config.algorithm.check_env(config.agent, env_spec.name, space_spec, env_spec.goal_reward_fn)
 
-    _check_method(config, env_spec, space_spec)
-
-    on_policy = config.algo in ON_POLICY
-    budget_multiplier = (config.task.budget_multiplier if config.task else 1) * (ON_POLICY_STEPS if on_policy else 1)
-    steps = config.steps or (None if config.minutes else max(round(defaults["steps"] * budget_multiplier), 100))
-    resolved: dict[str, Any] = {
-        "steps": steps,
-        "actors": actors,
-        "collect": {
-            "warmup": min(defaults["warmup"], (steps or math.inf) // 4),
-            "steps_per_update": defaults["steps_per_update"],
-            "max_updates_per_step": SPARE_UPDATES if servers and not config.serial else 0.0,
-            "replay_size": default_replay_size(transition_bytes(space_spec)),
-        },
-        "eval": {"every": math.ceil(defaults["every"] * budget_multiplier), "episodes": defaults["episodes"]},
-    }
-    if on_policy:
-        del resolved["collect"]
-    chosen = {"sim": "carla" if servers else "builtin", "servers": [str(server) for server in servers]}
-    config = Config.parse(merge(resolved, config.as_dict(), {} if config.env else chosen))
+    values = merge({"actors": actors}, _default_values(config, space_spec, bool(servers)), config.as_dict())
+    if not config.env:
+        values["sim"] = "carla" if servers else "builtin"
+        values["servers"] = [str(server) for server in servers]
+    config = Config.parse(values)
     devices = resources.choose_devices(config.device.lower(), config.gpus, config.learners, warn)
-    plan = Plan(config, env_spec, space_spec, devices, tuple(servers))
-    _check_sizes(plan)
-    return plan
+    resolved = ResolvedConfig(config, env_spec, space_spec, devices, tuple(servers))
+    _check_sizes(resolved)
+    return resolved
 
 
-def _check_method(config: Config, env_spec: EnvSpec, space_spec: SpaceSpec) -> None:
-    agent = config.agent
-    if config.algo == "maddpg" and space_spec.agents == 1:
-        raise CarlaRLError(
-            f"maddpg needs several learning cars, and {env_spec.name} has one. Use --task Crossing, or ddpg."
-        )
-    for name, used in (
-        ("hindsight", agent.hindsight.enabled),
-        ("observation.goal_frame", agent.observation.goal_frame),
-    ):
-        if used and not space_spec.has_goals:
-            raise CarlaRLError(
-                f"agent.{name} needs an observation with `achieved_goal` and `desired_goal`, as in Park; "
-                f"{env_spec.name} gives {space_spec}. Leave it out."
-            )
-    if agent.observation.goal_frame and next(f.packed_size for f in space_spec.fields if f.name == DESIRED) < 4:
-        raise CarlaRLError("agent.observation.goal_frame needs goals that begin x, y, cos, sin. Leave it out.")
-    if agent.hindsight.enabled:
-        env_spec.goal_reward_fn()
+def default_replay_size(bytes_per_transition: int) -> int:
+    """At most a quarter of the memory."""
+    affordable = resources.memory() // 4 // bytes_per_transition
+    return max(min(DEFAULT_REPLAY_SIZE, affordable), MIN_REPLAY_SIZE)
 
 
-def _servers(config: Config, nodes: Sequence[Node]) -> list[Server]:
+def _default_values(config: Config, space_spec: SpaceSpec, uses_servers: bool) -> dict[str, Any]:
+    """The budget, the evaluation schedule and the off-policy rates, as a layer to go under the config."""
+    if config.env:
+        defaults = GYM_DEFAULTS
+    elif uses_servers:
+        defaults = SERVER_DEFAULTS
+    else:
+        defaults = BUILTIN_DEFAULTS
+    task_multiplier = config.task.budget_multiplier if config.task else 1
+    multiplier = task_multiplier * config.algorithm.BUDGET_MULTIPLIER
+    steps = config.steps
+    if steps is None and config.minutes is None:
+        steps = max(round(defaults.steps * multiplier), MIN_STEPS)
+    values: dict[str, Any] = {
+        "steps": steps,
+        "eval": {"every": math.ceil(defaults.eval_every * multiplier), "episodes": defaults.eval_episodes},
+    }
+    if not config.algorithm.ON_POLICY:
+        values["collect"] = {
+            "warmup": defaults.warmup if steps is None else min(defaults.warmup, steps // 4),
+            "steps_per_update": defaults.steps_per_update,
+            "max_updates_per_step": SERVER_MAX_UPDATES_PER_STEP if uses_servers and not config.serial else 0.0,
+            "replay_size": default_replay_size(transition_bytes(space_spec)),
+        }
+    return values
+
+
+def _available_servers(config: Config, nodes: Sequence[Node]) -> list[Server]:
     """The last is the evaluator's. On a cluster, every node's started servers are used, and this node's come last."""
-    if not nodes or config.servers or config.sim == "builtin" or not any(node.ports for node in nodes):
+    cluster_has_servers = any(node.ports for node in nodes)
+    if config.servers or config.sim == "builtin" or not cluster_has_servers:
         return choose_servers(config.sim, config.servers, config.timeouts)
-    if not any(node.is_here and node.ports for node in nodes):
+    if not any(node.is_local and node.ports for node in nodes):
         raise CarlaRLError("the evaluator needs a server on this machine. Run launch/start_servers.sh here too.")
-    ordered = sorted(nodes, key=lambda node: (node.is_here, node.ip))
-    return [Server("127.0.0.1" if n.is_here else n.ip, port, config.timeouts) for n in ordered for port in n.ports]
+    servers = []
+    for node in sorted(nodes, key=lambda node: (node.is_local, node.ip)):
+        host = "127.0.0.1" if node.is_local else node.ip
+        servers += [Server(host, port, config.timeouts) for port in node.ports]
+    return servers
 
 
-def _default_actors(config: Config, num_towns: int, servers: int, nodes: Sequence[Node]) -> int:
+def _default_actors(config: Config, num_towns: int, num_servers: int, nodes: Sequence[Node]) -> int:
     """From three servers on, the evaluator has one to itself. One built-in actor outruns a learner on a CPU."""
-    if servers:
-        return max(servers - 1, 1) if nodes or servers > max(2, num_towns) else servers
+    if num_servers:
+        evaluator_has_own_server = bool(nodes) or num_servers > max(2, num_towns)
+        return max(num_servers - 1, 1) if evaluator_has_own_server else num_servers
     if nodes:
         return max(num_towns, sum(node.cpus >= 1 for node in nodes))
-    return max(num_towns, 1 if config.serial else min(resources.cores() // 3, 4))
+    if config.serial:
+        return num_towns
+    return max(num_towns, min(resources.cores() // 3, MAX_DEFAULT_ACTORS))
 
 
-def _check_sizes(plan: Plan) -> None:
-    config = plan.config
-    each = transition_bytes(plan.space_spec)
-    size = plan.replay_size
+def _check_actors(actors: int, num_towns: int, num_servers: int, nodes: Sequence[Node]) -> None:
+    servers_needed = actors + 1 if nodes else actors
+    if 0 < num_servers < servers_needed:
+        reason = " (on a cluster the evaluator needs its own)" if nodes else ""
+        raise CarlaRLError(
+            f"{actors} actors need {servers_needed} servers{reason}, and there are {num_servers}. "
+            "Start more, or lower --actors."
+        )
+    if actors < num_towns:
+        raise CarlaRLError(
+            f"{num_towns} towns need as many actors, each with a server if servers are used, and there are "
+            f"{actors}. Give fewer towns, or more actors."
+        )
+    cpus = sum(node.cpus for node in nodes)
+    if nodes and actors > cpus:
+        raise CarlaRLError(f"{actors} actors need a CPU each, and the cluster has {cpus:g}. Lower --actors.")
+
+
+def _check_sizes(resolved: ResolvedConfig) -> None:
+    config = resolved.config
+    agent = config.agent
+    size = resolved.replay_size
+    num_envs = resolved.num_actors * resolved.envs_per_actor
+    min_rows = max(LEAST_ROWS, 2 * (agent.observation.steps_back[-1] + agent.td_steps))
+    if size < max(agent.batch_size, min_rows * num_envs):
+        raise CarlaRLError(
+            f"collect.replay_size ({size:,}) must hold a batch ({agent.batch_size:,}), and {min_rows:,} steps of "
+            f"each of the {num_envs:,} worlds. Raise it, or lower those."
+        )
+
+    bytes_per_transition = transition_bytes(resolved.space_spec)
+    capacity = resources.memory() // bytes_per_transition
+    if size > MAX_REPLAY_MEMORY_FRACTION * capacity:
+        if config.algorithm.ON_POLICY:
+            remedy = f"Lower {agent.ROLLOUT_KEY}"
+        else:
+            remedy = f"Set collect.replay_size to {capacity // 2:,} or less"
+        raise CarlaRLError(
+            f"a replay buffer of {size:,} transitions needs {size * bytes_per_transition / 1e9:,.1f} GB, and this "
+            f"machine has {resources.memory() / 1e9:.1f} GB of memory. {remedy}."
+        )
+
     warmup = config.collect.warmup or 0
-    fitting = resources.memory() // each
-    rows = max(LEAST_ROWS, 2 * (config.agent.observation.steps_back[-1] + config.agent.n_step))
-    if size < max(config.agent.batch_size, rows * plan.actors * plan.worlds):
-        raise CarlaRLError(
-            f"collect.replay_size ({size:,}) must hold a batch ({config.agent.batch_size:,}), and {rows:,} steps of "
-            f"each of the {plan.actors * plan.worlds:,} worlds. Raise it, or lower those."
-        )
-    if size > 0.8 * fitting:
-        remedy = (
-            "Lower agent.ppo.rollout_steps"
-            if plan.policy_spec.on_policy
-            else f"Set collect.replay_size to {fitting // 2:,} or less"
-        )
-        raise CarlaRLError(
-            f"a replay of {size:,} transitions needs {size * each / 1e9:,.1f} GB, and this machine has "
-            f"{resources.memory() / 1e9:.1f} GB of memory. {remedy}."
-        )
     if config.steps and warmup >= config.steps:
         raise CarlaRLError(
-            f"collect.warmup ({warmup:,}) would use up all {config.steps:,} steps, and nothing would be learnt. "
+            f"collect.warmup ({warmup:,}) would use up all {config.steps:,} steps, and nothing would be learned. "
             "Lower it, or raise --steps."
         )

@@ -1,31 +1,35 @@
-"""Every setting of a run. Those left as None are filled in by `plan` to suit the machine and the simulator."""
+"""Every setting of a run. Those left as None are filled in by resolve.py to suit the machine and the simulator."""
 
 from __future__ import annotations
 
-from typing import Literal
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, Literal
 
 import pydantic
+from pydantic_core import PydanticKnownError
 
-from carla_rl.agents.config import USED_ONLY_BY, AgentConfig
-from carla_rl.agents.names import ON_POLICY, Method
+from carla_rl.agents.algorithms import ALGORITHMS, DEFAULT_ALGORITHM, algorithm_class
+from carla_rl.agents.config import AgentConfig, validate_agent_config
 from carla_rl.env.config.gym_env import GymEnvConfig
 from carla_rl.env.config.task import TaskConfig
 from carla_rl.settings import Settings, setting
 from carla_rl.sim.carla.address import Timeouts
 
-PACING = ("warmup", "steps_per_update", "max_updates_per_step", "replay_size")  # of off-policy methods
+if TYPE_CHECKING:
+    from carla_rl.agents.algorithms.base import Algorithm
+
+OFF_POLICY_KEYS = ("warmup", "steps_per_update", "max_updates_per_step", "replay_size")
+"""The keys of `collect` that an on-policy algorithm has no use for."""
 
 
 class CollectConfig(Settings):
-    num_envs: int = setting(
-        32, "Worlds or environments, shared out among the actors; a server has one", ge=1, le=65_536
-    )
-    warmup: int | None = setting(None, "Steps of random driving before learning begins", ge=1)
+    num_envs: int = setting(32, "Worlds or environments, divided among the actors; a server has one", ge=1, le=65_536)
+    warmup: int | None = setting(None, "Steps of random actions before learning starts", ge=1)
     steps_per_update: float | None = setting(None, "Steps for each update; the faster side waits", ge=0.01, le=10_000)
     max_updates_per_step: float | None = setting(
-        None, "Updates for each step that an idle learner goes up to", ge=0, le=100
+        None, "The update-to-data ratio that an idle learner goes up to", ge=0, le=100
     )
-    replay_size: int | None = setting(None, "Transitions that replay holds", ge=1000)
+    replay_size: int | None = setting(None, "Transitions that the replay buffer holds", ge=1000)
 
 
 class EvalConfig(Settings):
@@ -33,7 +37,7 @@ class EvalConfig(Settings):
     episodes: int | None = setting(None, "Validation episodes in each evaluation", ge=1, le=100_000)
     videos: int = setting(1, "Videos from each evaluation", ge=0, le=1000)
     final_videos: int = setting(3, "Videos of the best policy at the end", ge=0, le=1000)
-    bias_episodes: int = setting(2, "Least episodes for measuring value bias; 0 for none", ge=0, le=100_000)
+    bias_episodes: int = setting(2, "Minimum episodes for measuring value bias; 0 for none", ge=0, le=100_000)
     stop_at_return: float | None = setting(None, "Stop once the best policy's validation return reaches this")
     stop_at_success: float | None = setting(None, "The same for its success rate; with both set, both", gt=0, le=1)
 
@@ -41,23 +45,25 @@ class EvalConfig(Settings):
 class CheckpointConfig(Settings):
     seconds: float = setting(30.0, "Time between checkpoints, s", gt=0)
     keep: int = setting(3, "Checkpoints to keep", ge=2, le=10_000)
-    replay: bool = setting(True, "Whether checkpoints hold replay")
+    replay: bool = setting(True, "Whether checkpoints hold the replay buffer")
     snapshot_every: int = setting(0, "Steps between numbered copies of the policy; 0 for none", ge=0)
 
 
 class FaultConfig(Settings):
-    heartbeat_timeout: float = setting(60.0, "A process that reports nothing for this long is replaced, s", ge=1)
-    retries: int = setting(5, "Failures of one part in a row, with no progress between, that are put up with", ge=0)
+    heartbeat_timeout: float = setting(60.0, "A worker that sends no heartbeat for this long is restarted, s", ge=1)
+    retries: int = setting(5, "How often one worker may fail in a row, with no progress in between", ge=0)
     wait: float = setting(300.0, "How long a lost server may take to come back, s", gt=0)
     recycle_steps: int = setting(0, "Restart a server of ours after this many steps; 0 for never", ge=0)
     recycle_megabytes: int = setting(0, "Restart a server of ours that uses more memory; 0 for never", ge=0)
 
 
 class Config(Settings):
+    """What config.toml holds. `agent` is an instance of the chosen algorithm's own config class."""
+
     KEY = ""
     FILE_FORMAT = 2
 
-    algo: Method = setting("dsac", "The learning algorithm")
+    algo: str = setting(DEFAULT_ALGORITHM, "The learning algorithm")
     seed: int = setting(0, "Seeds the networks, exploration and training episodes", ge=0, le=2**63 - 1)
     steps: int | None = setting(None, "Stop after this many environment steps in all", ge=100)
     minutes: float | None = setting(None, "Stop after this long in all; alone, it lifts the step budget", gt=0)
@@ -72,24 +78,46 @@ class Config(Settings):
     init_from: str = setting("", "The policy whose weights the run starts from")
     task: TaskConfig | None = None
     env: GymEnvConfig | None = None
-    agent: AgentConfig = AgentConfig()
+    agent: AgentConfig = pydantic.Field(default_factory=dict, validate_default=True)
     collect: CollectConfig = CollectConfig()
     eval: EvalConfig = EvalConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
     timeouts: Timeouts = Timeouts()
     faults: FaultConfig = FaultConfig()
 
+    @property
+    def algorithm(self) -> type[Algorithm[Any]]:
+        return algorithm_class(self.algo)
+
+    @pydantic.field_validator("algo", mode="before")
+    @classmethod
+    def _registered_algorithm(cls, value: Any) -> str:
+        """Checks the name as a Literal would be checked, but against the registry as it is now."""
+        name = str(value).lower()
+        if name not in ALGORITHMS:
+            raise PydanticKnownError("literal_error", {"expected": ", ".join(map(repr, ALGORITHMS))})
+        return name
+
+    @pydantic.field_validator("agent", mode="before")
+    @classmethod
+    def _config_of_the_algorithm(cls, values: Any, info: pydantic.ValidationInfo) -> Any:
+        if not isinstance(values, Mapping):
+            return values
+        if "algo" not in info.data:  # its name was refused
+            return validate_agent_config(DEFAULT_ALGORITHM, values, partial=True)
+        return validate_agent_config(info.data["algo"], values, partial=bool(info.context))
+
     @pydantic.model_validator(mode="after")
-    def _consistent(self, info: pydantic.ValidationInfo) -> Config:
-        if info.context:  # only a part so far
+    def _check_combinations(self, info: pydantic.ValidationInfo) -> Config:
+        if info.context:  # more layers will follow
             return self
-        for name, methods in USED_ONLY_BY.items():
-            if self.algo not in methods and getattr(self.agent, name) != AgentConfig.model_fields[name].default:
-                raise ValueError(f"agent.{name} has no effect on {self.algo}; it is for {', '.join(methods)}.")
-        if self.agent.network.separate and self.algo != "maddpg":
-            raise ValueError(f"agent.network.separate is for maddpg; {self.algo} has one policy for all. Leave it out.")
-        if self.algo in ON_POLICY:
-            self._check_rollouts()
+        if self.agent.network.separate and not self.algorithm.SEPARATE_ACTORS:
+            capable = ", ".join(name for name in ALGORITHMS if algorithm_class(name).SEPARATE_ACTORS)
+            raise ValueError(
+                f"agent.network.separate is for {capable}; {self.algo} has one policy for all. Leave it out."
+            )
+        if self.algorithm.ON_POLICY:
+            self._check_rollout()
         if self.env and (self.task or self.servers or self.sim == "carla"):
             raise ValueError("--env goes with no task, town, --obs or server. Leave those out.")
         if self.agent.batch_size % self.learners:
@@ -100,13 +128,14 @@ class Config(Settings):
             raise ValueError("servers on a cluster cannot be recycled. Leave out the faults.recycle_* settings.")
         return self
 
-    def _check_rollouts(self) -> None:
-        rollout = self.agent.ppo.rollout_steps
-        for name in PACING:
-            if getattr(self.collect, name) is not None:
-                raise ValueError(f"collect.{name} has no effect on ppo, which is paced by agent.ppo.rollout_steps.")
-        if not self.agent.batch_size <= rollout <= (self.steps or rollout):
+    def _check_rollout(self) -> None:
+        agent = self.agent
+        for key in OFF_POLICY_KEYS:
+            if getattr(self.collect, key) is not None:
+                raise ValueError(f"collect.{key} has no effect on {self.algo}, which is paced by {agent.ROLLOUT_KEY}.")
+        exceeds_budget = self.steps is not None and agent.rollout_steps > self.steps
+        if agent.rollout_steps < agent.batch_size or exceeds_budget:
             raise ValueError(
-                f"agent.ppo.rollout_steps ({rollout:,}) must be at least agent.batch_size ({self.agent.batch_size:,}), and "
-                "at most --steps. Change one of them."
+                f"{agent.ROLLOUT_KEY} ({agent.rollout_steps:,}) must be at least agent.batch_size "
+                f"({agent.batch_size:,}), and at most --steps. Change one of them."
             )

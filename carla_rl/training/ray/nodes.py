@@ -15,7 +15,8 @@ from typing import Any
 from carla_rl import __version__
 from carla_rl.errors import CarlaRLError
 
-SURVEY_SECONDS = 90
+QUERY_SECONDS = 90
+CONNECT_SECONDS = 5
 REMEDY = "Start it with `ray start --head`, and give the address that it prints."
 
 
@@ -23,7 +24,7 @@ REMEDY = "Start it with `ray start --head`, and give the address that it prints.
 class Node:
     ip: str
     cpus: float
-    is_here: bool
+    is_local: bool
     ports: list[int]  # of the servers that start_servers.sh started there
 
 
@@ -35,7 +36,13 @@ def connect(address: str) -> Any:
     return ray
 
 
-def survey(address: str) -> list[Node]:
+def on_node(ip: str) -> dict[str, float]:
+    """The `resources` option that pins a Ray task or actor to a node."""
+    return {f"node:{ip}": 0.001}
+
+
+def list_nodes(address: str) -> list[Node]:
+    """The cluster's live nodes. Raises if it cannot be used."""
     if importlib.util.find_spec("ray") is None:
         raise CarlaRLError("--ray needs Ray. Run: pip install ray")
     if address != "auto":
@@ -43,40 +50,45 @@ def survey(address: str) -> list[Node]:
         if not port.isdecimal() or not host or "/" in host:
             raise CarlaRLError(f"--ray takes the head's HOST:PORT, or auto; got '{address}'.")
         try:
-            socket.create_connection((host, int(port)), 5).close()
+            socket.create_connection((host, int(port)), CONNECT_SECONDS).close()
         except (OSError, OverflowError):
             raise CarlaRLError(f"no Ray cluster answers at {address}. {REMEDY}") from None
     command = [sys.executable, "-c", f"from {__name__} import main; main()", address]
     try:
-        child = subprocess.run(command, capture_output=True, text=True, timeout=SURVEY_SECONDS)
+        child = subprocess.run(command, capture_output=True, text=True, timeout=QUERY_SECONDS)
     except subprocess.TimeoutExpired:
-        raise CarlaRLError(f"the Ray cluster at {address} did not answer in {SURVEY_SECONDS} s. {REMEDY}") from None
+        raise CarlaRLError(f"the Ray cluster at {address} did not answer in {QUERY_SECONDS} s. {REMEDY}") from None
     if child.returncode:
-        reason = child.stderr.strip().rpartition("\n")[2].rstrip(".")
+        reason = _last_line(child.stderr).rstrip(".")
         raise CarlaRLError(
             f"cannot use the Ray cluster at {address}: {reason}. This machine must be one of its nodes, and every node "
             f"needs the same Python, Ray and carla_rl ({__version__})."
         )
-    return [Node(**node) for node in json.loads(child.stdout.strip().rpartition("\n")[2])]
+    return [Node(**node) for node in json.loads(_last_line(child.stdout))]
 
 
-def _look_around() -> tuple[str, list[int]]:
+def _last_line(output: str) -> str:
+    return output.strip().rpartition("\n")[2]
+
+
+def _version_and_ports() -> tuple[str, list[int]]:
+    """Runs on each node."""
     from carla_rl.fleet import record
 
     return __version__, [entry.port for entry in record.read()]
 
 
 def main() -> None:
+    """Prints the nodes as JSON, on the last line."""
     ray = connect(sys.argv[1])
-    here = ray.get_runtime_context().get_node_id()
+    local_id = ray.get_runtime_context().get_node_id()
     alive = [node for node in ray.nodes() if node["Alive"]]
-    look = ray.remote(num_cpus=0)(_look_around)
-    answers = ray.get(
-        [look.options(resources={f"node:{node['NodeManagerAddress']}": 0.001}).remote() for node in alive]
-    )
+    query = ray.remote(num_cpus=0)(_version_and_ports)
+    calls = [query.options(resources=on_node(node["NodeManagerAddress"])).remote() for node in alive]
     nodes = []
-    for node, (version, ports) in zip(alive, answers, strict=True):
+    for node, (version, ports) in zip(alive, ray.get(calls), strict=True):
+        ip = node["NodeManagerAddress"]
         if version != __version__:
-            sys.exit(f"the node {node['NodeManagerAddress']} has carla_rl {version}")
-        nodes.append(Node(node["NodeManagerAddress"], node["Resources"].get("CPU", 0), node["NodeID"] == here, ports))
+            sys.exit(f"the node {ip} has carla_rl {version}")
+        nodes.append(Node(ip, node["Resources"].get("CPU", 0), node["NodeID"] == local_id, ports))
     print("\n" + json.dumps([dataclasses.asdict(node) for node in nodes]))

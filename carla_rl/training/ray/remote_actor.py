@@ -24,13 +24,15 @@ from carla_rl.fleet import control
 from carla_rl.roads import catalog
 from carla_rl.runs.env_spec import TaskEnvSpec
 from carla_rl.sim.carla.address import Server
-from carla_rl.training.config.resolve import Plan
+from carla_rl.training.config.schema import FaultConfig
+from carla_rl.training.config.workers import ActorConfig
 from carla_rl.training.runtime import resources
 from carla_rl.training.runtime.messages import Failed, MetricValues, Ready
 
-MOST_ROWS = 64  # in one delivery
-DELIVERY_SECONDS = 0.25  # a slow simulator delivers what it has by then
-CLAIM_SECONDS = 60.0  # how long a predecessor may take to let go of the server
+MAX_ROWS = 64  # from one call of `collect`
+COLLECT_SECONDS = 0.25  # a slow simulator returns what it has by then
+CLAIM_SECONDS = 60.0  # how long a predecessor may take to release the server
+CLAIM_RETRY_SECONDS = 0.5
 
 
 class MapBundle(NamedTuple):
@@ -41,20 +43,29 @@ class MapBundle(NamedTuple):
     compiled: bytes
 
 
-def _reporting(method: Callable[..., Any]) -> Callable[..., Any]:
-    """Returns expected errors as a Failed, which the relay raises again as if they had happened there."""
+@dataclasses.dataclass
+class RemoteProgress:
+    """What the proxy last read from the rate limiter."""
+
+    warming_up: bool = True
+    progress: float = 0.0
+
+
+def _returns_failure(method: Callable[..., Any]) -> Callable[..., Any]:
+    """Returns an expected error as a Failed, which the proxy raises again as if it had happened there."""
 
     @functools.wraps(method)
-    def report(self: RemoteActor, *arguments: Any) -> Any:
+    def wrapper(self: RemoteActor, *arguments: Any) -> Any:
         try:
             return method(self, *arguments)
         except CarlaRLError as error:
             return Failed.of(error)
 
-    return report
+    return wrapper
 
 
-def revive() -> None:
+def restart_server_main() -> None:
+    """The entry point of the child process that restarts a server."""
     server, seconds, retries = pickle.load(sys.stdin.buffer)
     try:
         control.revive(server, seconds, retries, threading.Event())
@@ -63,21 +74,21 @@ def revive() -> None:
 
 
 class RemoteActor:
-    """A Ray actor. To the Actor inside, it is the ActorContext."""
+    """A Ray actor around an Actor."""
 
-    def __init__(self, plan: Plan, index: int, head: int) -> None:
-        self.plan = plan
-        self.policy = VersionedBuffer()
-        self.warming_up = True
-        self.progress = 0.0
-        self._index = index
-        self._sent = head
+    def __init__(self, config: ActorConfig, faults: FaultConfig, head: int) -> None:
+        """`head` is that of the proxy's shard."""
+        self._config = config
+        self._faults = faults
+        self._policy = VersionedBuffer()
+        self._progress = RemoteProgress()
+        self._first_unsent_row = head
         self._stack = contextlib.ExitStack()
-        self._shard = Shard(plan.space_spec, MOST_ROWS + 2, plan.worlds)
+        self._shard = Shard(config.policy_spec.space_spec, MAX_ROWS + 2, config.num_envs)
         self._shard.begin_at(head)  # so that its seeds follow its predecessor's
 
-    @_reporting
-    def open(self, server: Server | None, bundle: MapBundle | None, code: dict[str, bytes]) -> Ready:
+    @_returns_failure
+    def open(self, bundle: MapBundle | None, plugin_files: dict[str, bytes]) -> Ready:
         import torch
 
         from carla_rl.training.actor import Actor
@@ -85,37 +96,56 @@ class RemoteActor:
         torch.set_num_threads(1)
         resources.keep_freed_memory()
         if bundle is not None:
-            self._unpack(bundle)
-        if code:
-            self._unpack_plugins(code)
-        if server is not None:
-            self.plan = dataclasses.replace(self.plan, servers=(self._take(server),) * len(self.plan.servers))
-        self._actor = self._stack.enter_context(contextlib.closing(Actor(self, self._index, self._shard)))
+            town_path = self._write_temporary(f"{bundle.name}.xodr", bundle.text.encode())
+            write_bytes(catalog.cache_path(bundle.text), bundle.compiled)
+            self._map_task_setting("towns", lambda town: town_path)
+        if plugin_files:
+            paths = {name: self._write_temporary(Path(name).name, code) for name, code in plugin_files.items()}
+            self._map_task_setting("plugins", lambda name: paths.get(name, name))
+        if self._config.server is not None:
+            server = self._claim(self._config.server)
+            self._restart_if_lost(server)
+            self._config = dataclasses.replace(self._config, server=server)
+        actor = Actor(self._config, self._shard, self._policy, self._progress)
+        self._actor = self._stack.enter_context(contextlib.closing(actor))
         return self._actor.open()
 
-    def _unpack(self, bundle: MapBundle) -> None:
-        path = self._store(f"{bundle.name}.xodr", bundle.text.encode())
-        write_bytes(catalog.cache_path(bundle.text), bundle.compiled)
-        self._change_task("towns", lambda town: path)
+    @_returns_failure
+    def collect(self, max_rows: int, new_policy: bytes | None, progress: RemoteProgress) -> tuple[Rows, MetricValues]:
+        """Takes up to `max_rows` steps in every environment. `new_policy` is None if the one here is the newest."""
+        if new_policy is not None:
+            self._policy.publish(new_policy)
+        self._progress.warming_up = progress.warming_up
+        self._progress.progress = progress.progress
+        deadline = time.monotonic() + COLLECT_SECONDS
+        for _ in range(min(max_rows, MAX_ROWS)):
+            self._actor.step()
+            if time.monotonic() > deadline:
+                break
+        _, rows = self._shard.read(self._first_unsent_row, self._shard.head)
+        self._first_unsent_row = self._shard.head
+        metrics = dict(self._actor.metrics)
+        self._actor.metrics.clear()
+        return rows, metrics
 
-    def _unpack_plugins(self, code: dict[str, bytes]) -> None:
-        """`code` has the contents of those plugins that are files."""
-        self._change_task("plugins", lambda name: self._store(Path(name).name, code[name]) if name in code else name)
+    def close(self) -> None:
+        with contextlib.suppress(SimulatorError):
+            self._stack.close()
 
-    def _store(self, name: str, data: bytes) -> str:
+    def _write_temporary(self, name: str, data: bytes) -> str:
         path = Path(self._stack.enter_context(tempfile.TemporaryDirectory()), name)
         path.write_bytes(data)
         return str(path)
 
-    def _change_task(self, key: str, change: Callable[[str], str]) -> None:
-        assert isinstance(self.plan.env_spec, TaskEnvSpec)
-        task = self.plan.env_spec.task
-        task = task.model_copy(update={key: tuple(map(change, getattr(task, key)))})
-        self.plan = dataclasses.replace(self.plan, env_spec=TaskEnvSpec(task))
+    def _map_task_setting(self, key: str, change: Callable[[str], str]) -> None:
+        """Changes each entry of a task's list of files."""
+        assert isinstance(self._config.env_spec, TaskEnvSpec)
+        task = self._config.env_spec.task
+        entries = tuple(change(entry) for entry in getattr(task, key))
+        env_spec = TaskEnvSpec(task.model_copy(update={key: entries}))
+        self._config = dataclasses.replace(self._config, env_spec=env_spec)
 
-    def _take(self, server: Server) -> Server:
-        """Claims the server, and brings it back if it is lost: the supervisor cannot reach it."""
-        faults = self.plan.config.faults
+    def _claim(self, server: Server) -> Server:
         deadline = time.monotonic() + CLAIM_SECONDS
         while not server.claimed:
             try:
@@ -123,35 +153,17 @@ class RemoteActor:
             except CarlaRLError:
                 if time.monotonic() > deadline:
                     raise
-                time.sleep(0.5)
-        if server.version(server.timeouts.tick) is None:
-            # By way of a child: Ray ends a worker's own children with it, and may hide the GPUs from them.
-            environment = {name: value for name, value in os.environ.items() if name != "CUDA_VISIBLE_DEVICES"}
-            command = [sys.executable, "-c", f"from {__name__} import revive; revive()"]
-            order = pickle.dumps((server, faults.wait, faults.retries))
-            child = subprocess.run(command, input=order, env=environment, stderr=subprocess.PIPE)
-            if child.returncode:
-                raise SimulatorError(child.stderr.decode(errors="replace").strip())
+                time.sleep(CLAIM_RETRY_SECONDS)
         return server
 
-    @_reporting
-    def collect(self, rows: int, policy: bytes | None, warming_up: bool, progress: float) -> tuple[Rows, MetricValues]:
-        """Takes up to `rows` steps in every world. `policy` is None if the version here is still the newest."""
-        if policy is not None:
-            self.policy.publish(policy)
-        self.warming_up = warming_up
-        self.progress = progress
-        deadline = time.monotonic() + DELIVERY_SECONDS
-        for _ in range(min(rows, MOST_ROWS)):
-            self._actor.step()
-            if time.monotonic() > deadline:
-                break
-        (_, delivery) = self._shard.read(self._sent, self._shard.head)
-        self._sent = self._shard.head
-        metrics = dict(self._actor.metrics)
-        self._actor.metrics.clear()
-        return delivery, metrics
-
-    def close(self) -> None:
-        with contextlib.suppress(SimulatorError):
-            self._stack.close()
+    def _restart_if_lost(self, server: Server) -> None:
+        """The supervisor cannot reach this node's server, so it is brought back from here."""
+        if server.version(server.timeouts.tick) is not None:
+            return
+        # By way of a child: Ray ends a worker's own children with it, and may hide the GPUs from them.
+        environment = {name: value for name, value in os.environ.items() if name != "CUDA_VISIBLE_DEVICES"}
+        command = [sys.executable, "-c", f"from {__name__} import restart_server_main; restart_server_main()"]
+        arguments = pickle.dumps((server, self._faults.wait, self._faults.retries))
+        child = subprocess.run(command, input=arguments, env=environment, stderr=subprocess.PIPE)
+        if child.returncode:
+            raise SimulatorError(child.stderr.decode(errors="replace").strip())

@@ -7,21 +7,24 @@ from typing import Any
 
 
 class Interrupts:
+    """While entered, it counts those signals and keeps the number of the last."""
+
     def __init__(self) -> None:
         self.count = 0
         self.signal = 0
-        self._before: dict[int, Any] = {}
+        self._previous_handlers: dict[int, Any] = {}
 
     def __enter__(self) -> Interrupts:
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # respect nohup
-                self._before[number] = signal.signal(number, self._note)
+            under_nohup = number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN
+            if not under_nohup:
+                self._previous_handlers[number] = signal.signal(number, self._handle)
         return self
 
     def __exit__(self, *exception: object) -> None:
-        for number, handler in self._before.items():
+        for number, handler in self._previous_handlers.items():
             signal.signal(number, handler)
 
-    def _note(self, number: int, frame: object) -> None:
-        self.count = self.count + 1
+    def _handle(self, number: int, frame: object) -> None:
+        self.count += 1
         self.signal = number

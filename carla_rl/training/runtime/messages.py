@@ -21,6 +21,8 @@ DISK_ERRORS = (
     errno.ENOENT,
     errno.ESTALE,
 )
+HEADER_BYTES = 4  # a message's length comes before it
+READ_BYTES = 1 << 16
 
 MetricValues = dict[str, list[float]]
 """Measurements since the last report, by name."""
@@ -28,17 +30,19 @@ MetricValues = dict[str, list[float]]
 
 @dataclasses.dataclass(frozen=True)
 class Evaluate:
+    """Asks for an evaluation of the newest policy."""
+
     final: bool
 
 
 @dataclasses.dataclass(frozen=True)
 class Stop:
-    pass
+    """Asks a worker to clean up and exit."""
 
 
 @dataclasses.dataclass(frozen=True)
 class HeartbeatMessage:
-    patience: float  # the next message comes within this many seconds
+    timeout: float  # the next message comes within this many seconds
     metrics: MetricValues
 
 
@@ -53,16 +57,18 @@ class Ready:
 
 @dataclasses.dataclass(frozen=True)
 class Evaluated:
-    result: dict[str, Any]  # the policy's `step`, and its scores
+    """The answer to Evaluate."""
+
+    scores: dict[str, Any]  # the policy's `step`, and its scores
     best: dict[str, Any]  # the same for policies/best.safetensors
-    steps_driven: int
+    steps: int  # that the evaluation took
     final: bool
-    remarks: list[str]  # for the user
+    notices: list[str]  # for the user
 
 
 @dataclasses.dataclass(frozen=True)
 class Failed:
-    """A worker's last words, or what the supervisor saw of its end."""
+    """The error that a worker reported, or what the supervisor saw of its end."""
 
     kind: type[Exception]  # a SimulatorError, another CarlaRLError, or else a bug or a crash
     message: str
@@ -73,13 +79,13 @@ class Failed:
             return Failed(type(error), str(error))
         if isinstance(error, OSError) and error.errno in DISK_ERRORS:
             place = f" ({error.filename})" if error.filename else ""
-            remedy = "Make room on the disk, or mend the folder's permissions."
+            remedy = "Make room on the disk, or fix the folder's permissions."
             return Failed(RunError, f"cannot write the run's files{place}: {error.strerror}. {remedy}")
         return Failed(Exception, f"{type(error).__name__}: {error}")
 
     @property
-    def ends_the_run(self) -> bool:
-        """A replacement would meet the same trouble."""
+    def is_fatal(self) -> bool:
+        """Whether it ends the run, because a restarted worker would meet the same error."""
         return self.kind not in (Exception, NodeError, SimulatorError)
 
 
@@ -95,7 +101,7 @@ class Channel:
         """If the other end is gone, the message is dropped; `receive` notices that."""
         data = pickle.dumps(message)
         try:
-            self.connection.sendall(len(data).to_bytes(4, "little") + data)
+            self.connection.sendall(len(data).to_bytes(HEADER_BYTES, "little") + data)
         except OSError:
             self.closed = True
 
@@ -105,7 +111,7 @@ class Channel:
         poll.register(self.connection, select.POLLIN)
         while poll.poll(timeout * 1000):
             try:
-                data = self.connection.recv(1 << 16)
+                data = self.connection.recv(READ_BYTES)
             except OSError:
                 data = b""
             if not data:
@@ -113,8 +119,10 @@ class Channel:
                 break
             self._buffer += data
             timeout = 0
-        messages = []
-        while len(self._buffer) >= (end := 4 + int.from_bytes(self._buffer[:4], "little")):
-            messages.append(pickle.loads(self._buffer[4:end]))
+        messages: list[Any] = []
+        while True:
+            end = HEADER_BYTES + int.from_bytes(self._buffer[:HEADER_BYTES], "little")
+            if len(self._buffer) < end:
+                return messages
+            messages.append(pickle.loads(self._buffer[HEADER_BYTES:end]))
             del self._buffer[:end]
-        return messages

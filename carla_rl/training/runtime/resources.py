@@ -1,4 +1,4 @@
-"""What this machine offers: cores, memory and GPUs. Loads torch only where there may be a GPU."""
+"""What this machine offers: cores, memory and GPUs. Importing it loads no torch."""
 
 from __future__ import annotations
 
@@ -17,19 +17,26 @@ import psutil
 from carla_rl.errors import CarlaRLError, unknown
 from carla_rl.fleet.gpus import installed_gpus
 
+# From malloc.h and prctl.h.
+M_TRIM_THRESHOLD = -1
+M_MMAP_THRESHOLD = -3
+PR_SET_PDEATHSIG = 1
+
 CUDA_REMEDY = (
     "Install a CUDA build of torch that suits the driver (compare `nvidia-smi` with https://pytorch.org/get-started), "
     "and check CUDA_VISIBLE_DEVICES."
 )
 
 
-def _control_group(*names: str) -> list[int]:
+def _cgroup_limit(*names: str) -> list[int]:
     """The numbers in the first of these limits that is set on this process's container or cluster job."""
     root = Path("/sys/fs/cgroup")
     own = root
     with contextlib.suppress(OSError):
-        own = root / Path("/proc/self/cgroup").read_text().split("\n")[-2].rpartition(":/")[2]
-    for folder in (own, *own.parents[: len(own.parts) - len(root.parts)]):
+        last_entry = Path("/proc/self/cgroup").read_text().split("\n")[-2]
+        own = root / last_entry.rpartition(":/")[2]
+    depth = len(own.parts) - len(root.parts)
+    for folder in (own, *own.parents[:depth]):
         for name in names:
             with contextlib.suppress(OSError, ValueError):  # "max" means no limit
                 return [int(word) for word in (folder / name).read_text().split()]
@@ -37,14 +44,18 @@ def _control_group(*names: str) -> list[int]:
 
 
 def cores() -> int:
+    """CPU cores that this run may use."""
     count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    quota = _control_group("cpu.max")
-    return min(count, math.ceil(quota[0] / quota[1])) if quota else count
+    limit = _cgroup_limit("cpu.max")
+    if not limit:
+        return count
+    quota, period = limit
+    return min(count, math.ceil(quota / period))
 
 
 def memory() -> int:
     """Bytes that this run may use."""
-    return min([psutil.virtual_memory().total, *_control_group("memory.max", "memory/memory.limit_in_bytes")])
+    return min([psutil.virtual_memory().total, *_cgroup_limit("memory.max", "memory/memory.limit_in_bytes")])
 
 
 def keep_freed_memory() -> None:
@@ -52,10 +63,8 @@ def keep_freed_memory() -> None:
     if sys.platform == "linux":
         with contextlib.suppress(OSError, AttributeError):
             mallopt = ctypes.CDLL(None).mallopt
-            trim_threshold = -1
-            mmap_threshold = -3
-            mallopt(mmap_threshold, 32 << 20)
-            mallopt(trim_threshold, 512 << 20)
+            mallopt(M_MMAP_THRESHOLD, 32 << 20)
+            mallopt(M_TRIM_THRESHOLD, 512 << 20)
 
 
 def end_with_parent() -> None:
@@ -66,10 +75,9 @@ def end_with_parent() -> None:
     """
     if sys.platform == "linux":
         libc = ctypes.CDLL(None)
-        set_parent_death_signal = 1
         signal.signal(signal.SIGALRM, signal.SIG_DFL)
         libc.signal(signal.SIGUSR1, libc.alarm)
-        libc.prctl(set_parent_death_signal, ctypes.c_ulong(signal.SIGUSR1))
+        libc.prctl(PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGUSR1))
 
 
 def usable_gpus() -> int:
@@ -88,22 +96,29 @@ def choose_devices(device: str, gpus: Sequence[int], learners: int, warn: Callab
     if device == "cpu":
         return ("cpu",) * learners
     installed = installed_gpus()
-    insisted = device != "auto" or bool(gpus)
-    count = usable_gpus() if installed or insisted else 0
-    wanted = [int(device[5:])] if ":" in device else sorted(set(gpus)) or list(range(count))
+    gpu_required = device != "auto" or bool(gpus)
+    count = usable_gpus() if installed or gpu_required else 0
     if not count:
-        found = f"torch cannot use this machine's {len(installed)} GPU(s). {CUDA_REMEDY}"
-        if insisted:
-            raise CarlaRLError(
-                f"a GPU was asked for, but {found if installed else 'none was found. Use --device cpu.'}"
-            )
+        problem = "none was found. Use --device cpu."
         if installed:
-            warn(f"WARNING: training on the CPU, because {found}")
+            problem = f"torch cannot use this machine's {len(installed)} GPU(s). {CUDA_REMEDY}"
+        if gpu_required:
+            raise CarlaRLError(f"a GPU was asked for, but {problem}")
+        if installed:
+            warn(f"WARNING: training on the CPU, because {problem}")
         return ("cpu",) * learners
-    if missing := [gpu for gpu in wanted if not 0 <= gpu < count]:
-        raise CarlaRLError(f"there is no GPU {missing[0]}: torch sees {count}, numbered from 0. Choose one of those.")
-    if learners > len(wanted):
-        raise CarlaRLError(f"{learners} learners need a GPU each, and have {len(wanted)}. Lower --learners.")
+
+    if ":" in device:
+        candidates = [int(device.removeprefix("cuda:"))]
+    elif gpus:
+        candidates = sorted(set(gpus))
+    else:
+        candidates = list(range(count))
+    for gpu in candidates:
+        if not 0 <= gpu < count:
+            raise CarlaRLError(f"there is no GPU {gpu}: torch sees {count}, numbered from 0. Choose one of those.")
+    if learners > len(candidates):
+        raise CarlaRLError(f"{learners} learners need a GPU each, and have {len(candidates)}. Lower --learners.")
 
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     names = [name.strip() for name in visible.split(",")] if visible else [str(i) for i in range(count)]
@@ -112,4 +127,4 @@ def choose_devices(device: str, gpus: Sequence[int], learners: int, warn: Callab
         name = names[ordinal]
         return next((gpu.load for gpu in installed if str(gpu.index) == name or gpu.uuid.startswith(name)), 0.0)
 
-    return tuple(f"cuda:{gpu}" for gpu in sorted(wanted, key=load)[:learners])
+    return tuple(f"cuda:{gpu}" for gpu in sorted(candidates, key=load)[:learners])

@@ -2,119 +2,167 @@
 
 from __future__ import annotations
 
+import functools
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
 
 from carla_rl.errors import DivergedError, RunError
-from carla_rl.training.logger import RunLogger
+from carla_rl.runs.folder import RunPaths
+from carla_rl.sim.carla.address import Server
+from carla_rl.training.config.resolve import ResolvedConfig
+from carla_rl.training.coordinator import Coordinator
 from carla_rl.training.runtime.interrupts import Interrupts
+from carla_rl.training.runtime.job import Job
 from carla_rl.training.runtime.messages import Evaluate, Failed
-from carla_rl.training.runtime.restarts import WorkerSlot
-from carla_rl.training.runtime.worker import Job, Role
+from carla_rl.training.runtime.restarts import RestartingWorker
 
 POLL_SECONDS = 0.05
+STOP_POLL_SECONDS = 0.01
 GRACE_SECONDS = 8.0  # for a process to stop by itself; clusters allow about 30 s after SIGTERM
 SUSPENDED_SECONDS = 5.0  # a gap this long in our own loop means that we were not running either
 
 
 class Supervisor:
-    def __init__(self, logger: RunLogger, interrupts: Interrupts) -> None:
-        self._logger = logger
+    def __init__(
+        self, resolved: ResolvedConfig, coordinator: Coordinator, paths: RunPaths, interrupts: Interrupts
+    ) -> None:
+        self._jobs = _make_jobs(resolved, coordinator, paths)
+        self._faults = resolved.config.faults
+        self._uses_ray = bool(resolved.config.ray)
+        self._coordinator = coordinator
+        self._logger = coordinator.logger
         self._interrupts = interrupts
-        self._shared = logger.shared
-        self._slots: list[WorkerSlot] = []
-        self._saver = ThreadPoolExecutor(1)
-        self._saving: Future[bool] | None = None
-        self._tended = time.monotonic()
-        self._last_step = (0, time.monotonic())
+        self._workers: list[RestartingWorker] = []
+        self._checkpoint_thread = ThreadPoolExecutor(1)
+        self._pending_checkpoint: Future[bool] | None = None
+        self._polled_at = time.monotonic()
+        self._last_step_count = 0
+        self._last_step_at = time.monotonic()
 
     def run(self) -> None:
         """Trains to the end or until interrupted. On return or on an error, no child is left."""
-        shared = self._shared
-        plan = self._shared.plan
-        logger = self._logger
         try:
-            learner = self._add_slot("learner")
-            actors = [self._add_slot("actor", index) for index in range(plan.actors)]
-            evaluator = actors[-1] if plan.evaluator_takes_turns else self._add_slot("evaluator")
+            for job, server in self._jobs:
+                self._workers.append(RestartingWorker(job, server, self._faults, self._logger))
+            evaluator = next(worker for worker in self._workers if worker.job.evaluator is not None)
+            self._train(evaluator)
 
-            def trained() -> bool:
-                if logger.finished and shared.policy.version:
-                    return True
-                if plan.config.ray:
-                    self._check_cluster()
-                if evaluator.request is None and logger.evaluation_is_due:
-                    logger.mark_evaluation()
-                    evaluator.ask(Evaluate(final=False))
-                return False
-
-            self._poll_until(trained)
-            for message in self._dismiss([slot for slot in (learner, *actors) if slot is not evaluator]):
+            last_messages = self._stop([worker for worker in self._workers if worker is not evaluator])
+            for message in last_messages:
                 if isinstance(message, Failed) and message.kind is DivergedError:
                     raise DivergedError(message.message)
-            self._poll_until(lambda: evaluator.request is None)
+
+            self._poll_until(lambda: evaluator.pending_request is None)
             if not self._interrupts.count:
-                evaluator.ask(Evaluate(final=True))
-                self._poll_until(lambda: evaluator.request is None)
+                evaluator.request_evaluation(Evaluate(final=True))
+                self._poll_until(lambda: evaluator.pending_request is None)
         finally:
-            self._dismiss(list(self._slots))
-            self._saver.shutdown()
+            self._stop(list(self._workers))
+            self._checkpoint_thread.shutdown()
+
+    def _train(self, evaluator: RestartingWorker) -> None:
+        coordinator = self._coordinator
+        while not self._interrupts.count:
+            if coordinator.finished and coordinator.shared.policy.version:
+                return
+            if self._uses_ray:
+                self._check_cluster()
+            if evaluator.pending_request is None and coordinator.evaluation_is_due:
+                coordinator.mark_evaluation()
+                evaluator.request_evaluation(Evaluate(final=False))
+            self._poll()
 
     def _check_cluster(self) -> None:
-        """An actor that has no node waits for one, which is no failure while others drive."""
-        shared = self._shared
-        wait = self._shared.plan.config.faults.wait
-        if shared.replay.steps != self._last_step[0] or not shared.actors_may_step:
-            self._last_step = shared.replay.steps, time.monotonic()
-        elif time.monotonic() > self._last_step[1] + wait:
+        """An actor that has no node waits for one, which is no failure while others collect."""
+        steps = self._coordinator.shared.replay.steps
+        wait = self._faults.wait
+        if steps != self._last_step_count or not self._coordinator.rate_limiter.actors_may_step:
+            self._last_step_count = steps
+            self._last_step_at = time.monotonic()
+        elif time.monotonic() > self._last_step_at + wait:
             raise RunError(
                 f"no actor on the cluster has driven for {wait:g} s. See `ray status`, or raise faults.wait."
             )
 
-    def _add_slot(self, role: Role, index: int = 0) -> WorkerSlot:
-        plan = self._shared.plan
-        server = {"actor": plan.server_of(index), "evaluator": plan.evaluator_server, "learner": None}[role]
-        self._slots.append(WorkerSlot(Job(role, index, self._shared, self._logger.paths), server, self._logger))
-        return self._slots[-1]
-
     def _poll_until(self, done: Callable[[], bool]) -> None:
-        logger = self._logger
         while not self._interrupts.count and not done():
-            time.sleep(POLL_SECONDS)
-            suspended = time.monotonic() > self._tended + SUSPENDED_SECONDS
-            self._tended = time.monotonic()
-            for slot in self._slots:
-                if suspended and slot.group:
-                    slot.group.excuse_silence()
-                if not self._interrupts.count:  # a cluster signals every process at once, which is no fault
-                    for message in slot.poll():
-                        logger.note(message)
-                logger.part(slot.part).update(slot.describe())
-            logger.processes = [
-                {"role": slot.job.role, "index": index, "pid": member.pid, "server": slot.server and str(slot.server)}
-                for slot in self._slots
-                for index, member in (slot.group.members.items() if slot.group else ())
-            ]
-            logger.report()
-            if self._saving is not None and self._saving.done():
-                self._saving.result()
-                self._saving = None
-            if self._saving is None and logger.checkpointer.is_due:
-                self._saving = self._saver.submit(logger.save)
+            self._poll()
 
-    def _dismiss(self, slots: list[WorkerSlot]) -> list[object]:
-        """Lets them tidy up, for a while or until a second Ctrl-C, then kills them. Returns their last messages."""
-        messages: list[object] = []
-        for slot in slots:
-            slot.leave()
+    def _poll(self) -> None:
+        """One turn of the loop: reads and restarts the workers, logs, and checkpoints."""
+        time.sleep(POLL_SECONDS)
+        was_suspended = time.monotonic() > self._polled_at + SUSPENDED_SECONDS
+        self._polled_at = time.monotonic()
+        for worker in self._workers:
+            if was_suspended and worker.group:
+                worker.group.reset_timeouts()
+            if not self._interrupts.count:  # a cluster signals every process at once, which is no fault
+                for message in worker.poll():
+                    self._coordinator.handle(message)
+            self._logger.worker_entry(worker.name).update(worker.status())
+        self._logger.processes = self._describe_processes()
+        self._coordinator.record_progress()
+        self._checkpoint_if_due()
+
+    def _describe_processes(self) -> list[dict[str, Any]]:
+        """For run.json."""
+        processes = []
+        for worker in self._workers:
+            if worker.group is None:
+                continue
+            server = str(worker.server) if worker.server else None
+            for index, member in worker.group.members.items():
+                processes.append({"role": worker.job.role, "index": index, "pid": member.pid, "server": server})
+        return processes
+
+    def _checkpoint_if_due(self) -> None:
+        if self._pending_checkpoint is not None and self._pending_checkpoint.done():
+            self._pending_checkpoint.result()  # raises if it could not be written
+            self._pending_checkpoint = None
+        if self._pending_checkpoint is None and self._coordinator.checkpointer.is_due:
+            self._pending_checkpoint = self._checkpoint_thread.submit(self._coordinator.save_checkpoint)
+
+    def _stop(self, workers: list[RestartingWorker]) -> list[object]:
+        """Lets them clean up, for a while or until a second Ctrl-C, then kills them. Returns their last messages."""
+        for worker in workers:
+            worker.request_stop()
         deadline = time.monotonic() + GRACE_SECONDS
-        while any(slot.busy for slot in slots) and time.monotonic() < deadline and self._interrupts.count < 2:
-            time.sleep(POLL_SECONDS / 5)
-        for slot in slots:
-            self._slots.remove(slot)
-            self._logger.part(slot.part)["state"] = "stopped"
-            if slot.group is not None:
-                messages += slot.group.receive()
-                slot.group.kill()
+        while any(worker.busy for worker in workers) and time.monotonic() < deadline and self._interrupts.count < 2:
+            time.sleep(STOP_POLL_SECONDS)
+        messages: list[object] = []
+        for worker in workers:
+            self._workers.remove(worker)
+            self._logger.worker_entry(worker.name)["state"] = "stopped"
+            if worker.group is not None:
+                messages += worker.group.receive()
+                worker.group.kill()
         return messages
+
+
+def _make_jobs(resolved: ResolvedConfig, coordinator: Coordinator, paths: RunPaths) -> list[tuple[Job, Server | None]]:
+    """Each worker's job and server. Exactly one job has the evaluator's config: its own, or the last actor's."""
+    make_job = functools.partial(
+        Job,
+        shared=coordinator.shared,
+        rate_limiter=coordinator.rate_limiter,
+        paths=paths,
+        heartbeat=resolved.heartbeat_config(),
+    )
+    evaluator = resolved.evaluator_config()
+    jobs: list[tuple[Job, Server | None]] = [(make_job("learner", learner=resolved.learner_config()), None)]
+    for index in range(resolved.num_actors):
+        actor = resolved.actor_config(index)
+        also_evaluates = resolved.evaluator_takes_turns and index == resolved.num_actors - 1
+        job = make_job(
+            "actor",
+            index=index,
+            actor=actor,
+            ray=resolved.ray_config(),
+            evaluator=evaluator if also_evaluates else None,
+        )
+        jobs.append((job, actor.server))
+    if not resolved.evaluator_takes_turns:
+        jobs.append((make_job("evaluator", evaluator=evaluator), evaluator.server))
+    return jobs

@@ -1,45 +1,44 @@
-"""The main loop of a child process: an actor, the learner or the evaluator."""
+"""The main loop of a worker process: an actor, a learner or the evaluator.
+
+Each role imports its own code when it starts, so the proxy of a Ray actor never loads torch.
+"""
 
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import os
 import signal
 import socket
 import sys
 import time
 import traceback
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING
 
 from carla_rl.errors import SimulatorError
-from carla_rl.runs.folder import RunPaths
 from carla_rl.training.runtime import resources
+from carla_rl.training.runtime.job import STARTUP_SECONDS, Job
 from carla_rl.training.runtime.messages import Channel, Evaluate, Failed, HeartbeatMessage, MetricValues, Ready, Stop
 
 if TYPE_CHECKING:
     from carla_rl.sim.carla.address import Server
     from carla_rl.training.actor import Actor
+    from carla_rl.training.evaluator import Evaluator
     from carla_rl.training.ray.proxy import ActorProxy
-    from carla_rl.training.shared_state import SharedState
 
-BEAT_SECONDS = 0.25
+HEARTBEAT_SECONDS = 0.25
 SNAPSHOT_SECONDS = 1.0  # the most work that a learner's death undoes
-PROBE_SECONDS = 2.0  # how often an idle worker checks on its server
-STARTING_SECONDS = 120.0  # for imports and compiling, on top of the usual patience
-COMPILING_SECONDS = 600.0  # for torch.compile, at each of the first updates
-IDLE, STOP = -1.0, -2.0  # the first learner's orders to the others; any other is the progress for an update
+PROBE_SECONDS = 2.0  # how often an idle worker checks its server
+COMPILE_SECONDS = 600.0  # for torch.compile, at each of the first updates
+NICENESS = 5  # of a worker that should give way where cores are few
 
-Role = Literal["actor", "learner", "evaluator"]
+# How long an idle worker waits for a message before it looks for work again.
+ACTOR_IDLE_SECONDS = 0.02
+LEARNER_IDLE_SECONDS = 0.005
+EVALUATOR_IDLE_SECONDS = 0.2
 
-
-@dataclasses.dataclass(frozen=True)
-class Job:
-    role: Role
-    index: int
-    shared: SharedState
-    paths: RunPaths
-    rendezvous_file: str = ""  # where several learners find one another
+# The first learner's commands to the others. Any other number is the progress for an update.
+IDLE = -1.0
+STOP = -2.0
 
 
 class _Stopped(BaseException):
@@ -51,31 +50,139 @@ class Worker:
         self._channel = channel
         self._job = job
         self._inbox = inbox
-        self._shared = job.shared
-        self._plan = job.shared.plan
-        self._pending: MetricValues = {}
-        self._last_beat = self._last_probe = self._more_patience = 0.0
+        self._metrics: MetricValues = {}  # sent and cleared with each heartbeat
+        self._last_heartbeat = 0.0
+        self._last_probe = 0.0
+        self._extra_timeout = 0.0
         signal.signal(signal.SIGTERM, lambda *_: self._inbox.append(Stop()))
 
     def run(self) -> None:
-        if self._job.role != "actor" or not self._plan.config.ray:
+        job = self._job
+        if job.ray is None:
             import torch
 
-            torch.set_num_threads(self._plan.learner_threads if self._job.role == "learner" else 1)
+            torch.set_num_threads(job.learner.threads if job.learner else 1)
+        loops = {"actor": self._run_actor, "learner": self._run_learner, "evaluator": self._run_evaluator}
         with contextlib.suppress(_Stopped):
-            {"actor": self._act, "learner": self._learn, "evaluator": self._evaluate}[self._job.role]()
+            loops[job.role]()
+
+    def _run_actor(self) -> None:
+        actor, server = self._make_actor()
+        self._metrics = actor.metrics
+        with contextlib.closing(actor):
+            self._heartbeat(connecting=True)
+            self._channel.send(actor.open())
+            while True:
+                request = self._take_request()
+                if request is not None:  # the evaluator's turn on this server
+                    actor.close()
+                    with contextlib.closing(self._make_evaluator()) as evaluator:
+                        self._channel.send(evaluator.evaluate(request.final))
+                    self._heartbeat(connecting=True)
+                    actor.open()
+                elif self._job.rate_limiter.actors_may_step:
+                    actor.step()
+                    self._heartbeat()
+                else:
+                    self._idle(server, ACTOR_IDLE_SECONDS)
+
+    def _run_learner(self) -> None:
+        import torch
+
+        from carla_rl.agents.distributed import DistributedContext
+        from carla_rl.training.learner import Learner
+
+        config = self._job.learner
+        assert config is not None
+        shared = self._job.shared
+        rank = self._job.index
+        device = torch.device(config.devices[rank])
+        if config.uses_servers and device.type == "cpu":
+            os.nice(NICENESS)  # no server should wait for its actor
+        if config.agent.compile:
+            self._extra_timeout = COMPILE_SECONDS
+        distributed = DistributedContext.join(rank, len(config.devices), self._job.rendezvous_file, device)
+        learner = Learner(config, shared, distributed)
+        self._metrics = learner.metrics
+        self._channel.send(Ready())
+
+        updates_at_start = learner.algorithm.updates
+        updates_at_snapshot = updates_at_start
+        snapshot_time = time.monotonic()
+        while True:
+            # All follow the first learner. They stop together, or the others would find a peer gone.
+            command = distributed.broadcast(self._learner_command())
+            if command == STOP:
+                break
+            if command != IDLE:
+                learner.update(progress=command)
+                if learner.algorithm.updates - updates_at_start > config.agent.compiling_updates:
+                    self._extra_timeout = 0.0
+            snapshot_is_old = time.monotonic() > snapshot_time + SNAPSHOT_SECONDS
+            if rank == 0 and snapshot_is_old and shared.updates > updates_at_snapshot:
+                learner.snapshot()
+                snapshot_time = time.monotonic()
+                updates_at_snapshot = shared.updates
+        if rank == 0:
+            learner.publish()
+            learner.snapshot()
+
+    def _learner_command(self) -> float:
+        """What this learner would do next: STOP, IDLE, or an update at this progress."""
+        rate_limiter = self._job.rate_limiter
+        is_idle = self._job.index == 0 and not rate_limiter.update_is_due
+        try:
+            self._heartbeat(wait=LEARNER_IDLE_SECONDS if is_idle else 0.0)
+        except _Stopped:
+            return STOP
+        return rate_limiter.progress if rate_limiter.update_is_due else IDLE
+
+    def _run_evaluator(self) -> None:
+        assert self._job.evaluator is not None
+        with contextlib.closing(self._make_evaluator()) as evaluator:
+            os.nice(NICENESS)  # learning comes first
+            self._channel.send(evaluator.open())
+            while True:
+                request = self._take_request()
+                if request is None:
+                    self._idle(self._job.evaluator.server, EVALUATOR_IDLE_SECONDS)
+                else:
+                    self._channel.send(evaluator.evaluate(request.final))
+
+    def _make_actor(self) -> tuple[Actor | ActorProxy, Server | None]:
+        """The actor, and its server if that is this process's to watch."""
+        job = self._job
+        assert job.actor is not None
+        if job.ray is not None:
+            from carla_rl.training.ray.proxy import ActorProxy
+
+            return ActorProxy(job.actor, job.ray, job.shared, job.rate_limiter, self._heartbeat), None
+        from carla_rl.training.actor import Actor
+
+        shard = job.shared.replay.shards[job.index]
+        return Actor(job.actor, shard, job.shared.policy, job.rate_limiter), job.actor.server
+
+    def _make_evaluator(self) -> Evaluator:
+        from carla_rl.training.evaluator import Evaluator
+
+        job = self._job
+        assert job.evaluator is not None
+        return Evaluator(job.evaluator, job.shared, job.paths, self._heartbeat)
 
     def _heartbeat(self, connecting: bool = False, wait: float = 0.0) -> None:
-        """Shows the supervisor that this process lives, hears from it, and stops if told to or if it is gone."""
-        if connecting or time.monotonic() > self._last_beat + BEAT_SECONDS:
-            config = self._plan.config
-            patience = config.faults.heartbeat_timeout + (config.timeouts.tick if self._plan.servers else 0)
-            patience += self._more_patience
+        """Tells the supervisor that this process is alive, and reads its messages for up to `wait` seconds.
+
+        Raises _Stopped if told to stop, or if the supervisor is gone. `connecting` announces a long silence.
+        """
+        if connecting or time.monotonic() > self._last_heartbeat + HEARTBEAT_SECONDS:
+            config = self._job.heartbeat
+            timeout = config.timeout + config.tick + self._extra_timeout
             if connecting:
-                patience += STARTING_SECONDS + config.timeouts.start + config.timeouts.load
-            self._channel.send(HeartbeatMessage(patience, dict(self._pending)))
-            self._pending.clear()
-            self._last_beat = 0.0 if connecting else time.monotonic()
+                timeout += STARTUP_SECONDS + config.connect
+            self._channel.send(HeartbeatMessage(timeout, dict(self._metrics)))
+            self._metrics.clear()
+            # After a long timeout, the next call restores the usual one at once.
+            self._last_heartbeat = 0.0 if connecting else time.monotonic()
         self._inbox += self._channel.receive(wait)
         if self._channel.closed or Stop() in self._inbox:
             raise _Stopped
@@ -87,100 +194,16 @@ class Worker:
                 raise SimulatorError(f"the server {server} no longer answers.")
             self._last_probe = time.monotonic()
 
-    def _request(self) -> Evaluate | None:
-        return self._inbox.pop(0) if self._inbox and isinstance(self._inbox[0], Evaluate) else None  # type: ignore[return-value]
-
-    def _actor(self) -> tuple[Actor | ActorProxy, Server | None]:
-        """The actor, and its server if that is this process's to watch."""
-        shared = self._shared
-        index = self._job.index
-        if self._plan.config.ray:
-            from carla_rl.training.ray.proxy import ActorProxy
-
-            return ActorProxy(shared, index, self._heartbeat), None
-        from carla_rl.training.actor import Actor
-
-        return Actor(shared, index, shared.replay.shards[index]), self._plan.server_of(index)
-
-    def _act(self) -> None:
-        actor, server = self._actor()
-        self._pending = actor.metrics
-        with contextlib.closing(actor):
-            self._heartbeat(connecting=True)
-            self._channel.send(actor.open())
-            while True:
-                if request := self._request():  # the evaluator's turn on this server
-                    from carla_rl.training.evaluator import Evaluator
-
-                    actor.close()
-                    with contextlib.closing(Evaluator(self._shared, self._job.paths, self._heartbeat)) as evaluator:
-                        self._channel.send(evaluator.evaluate(request.final))
-                    self._heartbeat(connecting=True)
-                    actor.open()
-                elif self._shared.actors_may_step:
-                    actor.step()
-                    self._heartbeat()
-                else:
-                    self._idle(server, 0.02)
-
-    def _learn(self) -> None:
-        import torch
-
-        from carla_rl.agents.distributed import DistributedContext
-        from carla_rl.training.learner import Learner
-
-        shared = self._shared
-        config = self._plan.config
-        rank = self._job.index
-        if self._plan.servers and self._plan.devices[rank] == "cpu":
-            os.nice(5)  # where cores are few, no server should wait for its actor
-        self._more_patience = COMPILING_SECONDS if config.agent.compile else 0.0
-        distributed = DistributedContext.join(
-            rank, config.learners, self._job.rendezvous_file, torch.device(self._plan.devices[rank])
-        )
-        learner = Learner(shared, distributed)
-        self._pending = learner.metrics
-        self._channel.send(Ready())
-        saved_at = time.monotonic()
-        saved_updates = learner.algorithm.updates
-        done = 0
-        while True:
-            try:
-                self._heartbeat(wait=0.005 if rank == 0 and not shared.update_is_due else 0.0)
-                wish = shared.progress if shared.update_is_due else IDLE
-            except _Stopped:
-                wish = STOP
-            if (
-                order := distributed.broadcast(wish)
-            ) == STOP:  # they stop together, or the others would find a peer gone
-                break
-            if order != IDLE:
-                learner.update(order)
-                if (done := done + 1) > 2 * config.agent.policy_delay:
-                    self._more_patience = 0.0
-            if rank == 0 and shared.updates > saved_updates and time.monotonic() > saved_at + SNAPSHOT_SECONDS:
-                learner.snapshot()
-                saved_at = time.monotonic()
-                saved_updates = shared.updates
-        if rank == 0:
-            learner.publish()
-            learner.snapshot()
-
-    def _evaluate(self) -> None:
-        from carla_rl.training.evaluator import Evaluator
-
-        os.nice(5)  # where cores are few, learning comes first
-        with contextlib.closing(Evaluator(self._shared, self._job.paths, self._heartbeat)) as evaluator:
-            self._channel.send(evaluator.open())
-            while True:
-                if request := self._request():
-                    self._channel.send(evaluator.evaluate(request.final))
-                else:
-                    self._idle(self._plan.evaluator_server, 0.2)
+    def _take_request(self) -> Evaluate | None:
+        message = self._inbox[0] if self._inbox else None
+        if not isinstance(message, Evaluate):
+            return None
+        del self._inbox[0]
+        return message
 
 
 def main() -> None:
-    """The arguments are the role and its index (for `ps`), and the channel's descriptor."""
+    """The arguments are the role and its index (for `ps`), and the channel's file descriptor."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     resources.end_with_parent()
     resources.keep_freed_memory()
@@ -190,7 +213,8 @@ def main() -> None:
         inbox: list[object] = []
         while not inbox and not channel.closed:
             inbox = channel.receive(1.0)
-        if inbox and isinstance(job := inbox.pop(0), Job):
+        job = inbox.pop(0) if inbox else None
+        if isinstance(job, Job):
             Worker(channel, job, inbox).run()
     except Exception as error:
         failure = Failed.of(error)
@@ -205,6 +229,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    from carla_rl.training.runtime.worker import main as imported_main  # so that Job is the class that pickle knows
-
-    imported_main()
+    main()
