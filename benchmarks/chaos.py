@@ -2,7 +2,7 @@
 
 Three servers are restarted by the trainer. The fourth is this script's, which restarts it at once or slowly. The exit
 status is 1 unless all faults were injected, of every kind, the run finished by itself, and the policy meets the
-Straight figures.
+targets for Straight.
 """
 
 from __future__ import annotations
@@ -19,20 +19,22 @@ import time
 from pathlib import Path
 
 import psutil
-from common import HEADER, isolate, lite_servers, meets_straight, module, row, scores
+from common import HEADER, isolate, lite_servers, meets_straight, module, row, scores, set_flags
 
 from carla_rl.fleet import record
 from carla_rl.sim.carla.address import Server
 
 STEPS = 50_000
 # Short time-outs make the run quicker, not easier. Faults also hit parts that are starting, hence the retries.
-SETTINGS = ["timeouts.tick=4", "faults.heartbeat_timeout=10", "faults.retries=20"]
+SETTINGS = {"timeouts.tick": 4, "faults.heartbeat_timeout": 10, "faults.retries": 20}
 SIGNALS = {"killed": signal.SIGKILL, "aborted": signal.SIGABRT, "frozen": signal.SIGSTOP}
 FAULTS = [(part, how) for part in ("actor", "learner", "evaluator") for how in SIGNALS]
 FAULTS += [("server", how) for how in ("killed", "frozen", "restarted on its port", "slow to start")]
 
 
-class OwnServer:
+class ExternalServer:
+    """A server that this script restarts, and the trainer only waits for."""
+
     def __init__(self, port: int) -> None:
         self.address = Server("127.0.0.1", port)
         self._process = None
@@ -49,11 +51,12 @@ class OwnServer:
             self._process.wait()
 
 
-def inject(part: str, how: str, trainer: psutil.Process, own: OwnServer, rng: random.Random) -> bool:
+def inject(part: str, how: str, trainer: psutil.Process, external: ExternalServer, rng: random.Random) -> bool:
     """Returns False if no such part is there to break just now."""
     if how not in SIGNALS:
-        if alive := own.address.version() is not None:
-            own.restart(delay=8 if how == "slow to start" else 0)
+        alive = external.address.version() is not None
+        if alive:
+            external.restart(delay=8 if how == "slow to start" else 0)
         return alive
     with contextlib.suppress(psutil.Error, IndexError):
         if part == "server":
@@ -62,21 +65,28 @@ def inject(part: str, how: str, trainer: psutil.Process, own: OwnServer, rng: ra
             victims = [child for child in trainer.children() if part in child.cmdline()]
         victim = rng.choice([each for each in victims if each.status() != psutil.STATUS_STOPPED])
         if how == "frozen" and time.time() - victim.create_time() < 15:
-            return False  # a process that freezes while it starts is waited for for minutes
+            return False  # a process that freezes while it starts has minutes before it times out
         victim.send_signal(SIGNALS[how])
         return True
     return False
+
+
+def faults_due(run: Path, total: int) -> float:
+    """They are spread over the first 80% of the run."""
+    record_file = run / "run.json"
+    steps = json.loads(record_file.read_text())["steps"] if record_file.exists() else 0
+    return total * min(steps / (0.8 * STEPS), 1)
 
 
 def main(flags: argparse.Namespace) -> bool:
     rng = random.Random(flags.seed)
     run = flags.out / "run"
     injected = collections.Counter[tuple[str, str]]()
-    with lite_servers(3, flags.port + 3), contextlib.closing(OwnServer(flags.port)) as own:
+    with lite_servers(3, flags.port + 3), contextlib.closing(ExternalServer(flags.port)) as external:
         servers = ",".join(f"127.0.0.1:{flags.port + 3 * i}" for i in range(4))
         arguments = ["--task", "Straight", "--servers", servers, "--steps", STEPS, "--out", run]
-        arguments += [part for setting in SETTINGS for part in ("--set", setting)]
-        began = time.monotonic()
+        arguments += set_flags(SETTINGS)
+        started_at = time.monotonic()
         with (
             (flags.out / "output.txt").open("w") as output,
             psutil.Popen(module("train", *arguments), stdout=output) as trainer,
@@ -84,16 +94,17 @@ def main(flags: argparse.Namespace) -> bool:
             try:
                 while trainer.poll() is None:
                     time.sleep(rng.uniform(0.1, 0.6))
-                    steps = json.loads((run / "run.json").read_text())["steps"] if (run / "run.json").exists() else 0
-                    if injected.total() < flags.faults * min(steps / (0.8 * STEPS), 1):  # spread over most of the run
-                        for fault in sorted(FAULTS, key=lambda fault: injected[fault] + 3 * rng.random()):
-                            if inject(*fault, trainer, own, rng):
-                                injected[fault] += 1
-                                break
+                    if injected.total() >= faults_due(run, flags.faults):
+                        continue
+                    rarest_first = sorted(FAULTS, key=lambda fault: injected[fault] + 3 * rng.random())
+                    for part, how in rarest_first:
+                        if inject(part, how, trainer, external, rng):
+                            injected[part, how] += 1
+                            break
             finally:
                 if trainer.poll() is None:
                     trainer.terminate()
-        seconds = time.monotonic() - began
+        seconds = time.monotonic() - started_at
 
     summary = json.loads((run / "run.json").read_text())
     kinds = ", ".join(f"{count} {part} {how}" for (part, how), count in sorted(injected.items()))

@@ -1,4 +1,4 @@
-"""What the benchmarks share: running the commands as a user would, and judging the Straight figures."""
+"""What the benchmarks share: running the commands as a user would, and printing tables of results."""
 
 from __future__ import annotations
 
@@ -8,19 +8,40 @@ import os
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-HEADER = "| Driver | Tested on | Training | Success | Speed error | Lateral error | Return / expert's | Verdict |\n"
-HEADER += "|---" * 8 + "|"
+
+def table_row(cells: Iterable[object]) -> str:
+    return f"| {' | '.join(map(str, cells))} |"
+
+
+def table_header(*columns: str) -> str:
+    """The first two lines of a Markdown table."""
+    return table_row(columns) + "\n" + "|---" * len(columns) + "|"
+
+
+HEADER = table_header(
+    "Driver", "Tested on", "Training", "Success", "Speed error", "Lateral error", "Return / expert's", "Verdict"
+)
+
+
+def set_flags(settings: Mapping[str, object]) -> list[str]:
+    """`--set KEY=VALUE` for each entry."""
+    flags = []
+    for key, value in settings.items():
+        flags += ["--set", f"{key}={value}"]
+    return flags
 
 
 def module(name: str, *arguments: object) -> list[str]:
+    """The command line of one of our commands."""
     return [sys.executable, "-m", f"carla_rl.{name}", *map(str, arguments)]
 
 
 def command(name: str, *arguments: object) -> str:
+    """Runs one of our commands, and returns what it printed."""
     return subprocess.run(module(name, *arguments), stdout=subprocess.PIPE, text=True, check=True).stdout
 
 
@@ -40,6 +61,7 @@ def lite_servers(count: int, port: int, *arguments: object) -> Iterator[None]:
 
 
 def scores(driver: object, *arguments: object) -> dict[str, Any]:
+    """Of a policy or a scripted driver, on 100 test episodes."""
     printed = subprocess.run(
         module("evaluate", driver, "--episodes", 100, "--json", *arguments), capture_output=True, text=True
     )
@@ -49,10 +71,11 @@ def scores(driver: object, *arguments: object) -> dict[str, Any]:
 
 
 def meets_straight(result: dict[str, Any]) -> bool:
+    """Whether these scores count as solving the task Straight."""
     return result["success_rate"] >= 0.95 and result["speed_error"] <= 0.5 and result["lateral_error"] <= 0.2
 
 
-def errors(result: dict[str, Any]) -> list[str]:
+def error_cells(result: dict[str, Any]) -> list[str]:
     return ["-" if result[key] is None else f"{result[key]:.2f}" for key in ("speed_error", "lateral_error")]
 
 
@@ -63,15 +86,16 @@ def row(label: str, result: dict[str, Any], expert: dict[str, Any], seconds: flo
         f"{result['town']}, {result['simulator']}",
         "-" if seconds is None else f"{seconds:.0f} s",
         f"{result['success_rate']:.0%}",
-        *errors(result),
+        *error_cells(result),
         f"{result['return_mean'] / expert['return_mean']:.2f}",
         "pass" if passed else "FAIL",
     ]
-    print(f"| {' | '.join(cells)} |", flush=True)
+    print(table_row(cells), flush=True)
     return passed
 
 
 def train(out: Path, *arguments: object) -> float:
-    began = time.monotonic()
+    """Trains to the end, and returns the seconds that it took."""
+    started_at = time.monotonic()
     command("train", *arguments, "--out", out)
-    return time.monotonic() - began
+    return time.monotonic() - started_at

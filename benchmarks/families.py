@@ -17,13 +17,13 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from common import command, errors, lite_servers, meets_straight, scores
+from common import command, error_cells, lite_servers, meets_straight, scores, set_flags, table_header, table_row
 
 NAVIGATE = "--task Navigate --minutes 10 --set eval.every=100000 --set eval.episodes=30"
 CROSSING = "--task Crossing --set eval.every=200000 --set eval.episodes=200"
 
 
-def mostly(result: dict[str, Any]) -> bool:
+def mostly_succeeds(result: dict[str, Any]) -> bool:
     return result["success_rate"] >= 0.85
 
 
@@ -31,7 +31,7 @@ class Row(NamedTuple):
     label: str
     flags: str  # of `train`; or, after a scripted driver's name, of `evaluate`
     target: Callable[[dict[str, Any]], bool] | None = None
-    served: bool = False
+    on_servers: bool = False
 
 
 ROWS = {
@@ -39,10 +39,12 @@ ROWS = {
         f"ppo-{seed}": Row(f"Straight, `ppo`, seed {seed}", f"--task Straight --algo ppo --seed {seed}", meets_straight)
         for seed in range(3)
     },
-    "ppo-served": Row("Straight, `ppo`, on 3 lite servers", "--task Straight --algo ppo", meets_straight, served=True),
+    "ppo-served": Row(
+        "Straight, `ppo`, on 3 lite servers", "--task Straight --algo ppo", meets_straight, on_servers=True
+    ),
     "navigate-ppo": Row("Navigate, `ppo`", f"{NAVIGATE} --algo ppo"),
     "navigate-dsac": Row("Navigate, `dsac`", NAVIGATE),
-    "maddpg": Row("Crossing, `maddpg`, one actor", f"{CROSSING} --algo maddpg", mostly),
+    "maddpg": Row("Crossing, `maddpg`, one actor", f"{CROSSING} --algo maddpg", mostly_succeeds),
     "maddpg-separate": Row(
         "Crossing, `maddpg`, separate actors", f"{CROSSING} --algo maddpg --set agent.network.separate=true"
     ),
@@ -52,16 +54,19 @@ ROWS = {
         "heedless --task Crossing",
         lambda result: result["success_rate"] < 0.5,
     ),
-    "park": Row("Park, `dsac` with hindsight", "--task Park", mostly),
+    "park": Row("Park, `dsac` with hindsight", "--task Park", mostly_succeeds),
     "park-plain": Row("Park, `dsac` without", "--task Park --set agent.hindsight.enabled=false"),
 }
 
 
 def train(run: Path, row: Row) -> str:
     """Returns the cells for its steps and time."""
-    place = [] if row.served else ["--serial", "--sim", "builtin", "--device", "cpu"]
-    fresh = [*row.flags.split(), *place, "--set", "eval.videos=0", "--set", "eval.final_videos=1", "--out", run]
-    command("train", *(["--resume", run] if run.exists() else fresh))
+    if run.exists():
+        command("train", "--resume", run)
+    else:
+        placement = [] if row.on_servers else ["--serial", "--sim", "builtin", "--device", "cpu"]
+        videos = set_flags({"eval.videos": 0, "eval.final_videos": 1})
+        command("train", *row.flags.split(), *placement, *videos, "--out", run)
     record = json.loads((run / "run.json").read_text())
     return f"{record['steps']:,} | {record['seconds'] / 60:.1f}"
 
@@ -69,20 +74,24 @@ def train(run: Path, row: Row) -> str:
 def measure(name: str, folder: Path, port: int) -> bool:
     row = ROWS[name]
     run = folder / name
-    with lite_servers(3, port) if row.served else contextlib.nullcontext():
-        cost, driver = (train(run, row), [run]) if row.flags.startswith("--") else ("- | -", row.flags.split())
-        result = scores(*driver, "--leaderboard", "off")
+    with lite_servers(3, port) if row.on_servers else contextlib.nullcontext():
+        if row.flags.startswith("--"):
+            cost = train(run, row)
+            result = scores(run, "--leaderboard", "off")
+        else:
+            cost = "- | -"
+            result = scores(*row.flags.split(), "--leaderboard", "off")
     passed = row.target is None or row.target(result)
-    leaderboard = "-" if row.target is None else "pass" if passed else "FAIL"
+    verdict = "pass" if passed else "FAIL"
     cells = [
         row.label,
         cost,
         f"{result['success_rate']:.0%}",
         f"{result['return_mean']:.1f}",
-        *errors(result),
-        leaderboard,
+        *error_cells(result),
+        verdict if row.target else "-",
     ]
-    print(f"| {' | '.join(cells)} |", flush=True)
+    print(table_row(cells), flush=True)
     return passed
 
 
@@ -92,12 +101,13 @@ if __name__ == "__main__":
     parser.add_argument("--jobs", type=int, default=len(os.sched_getaffinity(0)), help="runs at once")
     parser.add_argument("--port", type=int, default=2000)
     parser.add_argument("--out", type=Path, help="a folder to keep the runs in")
-    given = parser.parse_args()
-    print("| Run | Steps | Minutes | Success | Return | Speed error | Lateral error | Verdict |\n" + "|---" * 8 + "|")
-    with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(given.jobs) as pool:
+    flags = parser.parse_args()
+    print(table_header("Run", "Steps", "Minutes", "Success", "Return", "Speed error", "Lateral error", "Verdict"))
+    with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(flags.jobs) as pool:
         os.environ["CARLA_RL_HOME"] = scratch
-        out = given.out or Path(scratch)
-        alone = [name for name in given.only if ROWS[name].served]  # they need every core
-        results = list(pool.map(lambda name: measure(name, out, given.port), [n for n in given.only if n not in alone]))
-        results += [measure(name, out, given.port) for name in alone]
+        out = flags.out or Path(scratch)
+        alone = [name for name in flags.only if ROWS[name].on_servers]  # they need every core
+        parallel = [name for name in flags.only if name not in alone]
+        results = list(pool.map(lambda name: measure(name, out, flags.port), parallel))
+        results += [measure(name, out, flags.port) for name in alone]
     sys.exit(not all(results))

@@ -24,43 +24,44 @@ from carla_rl.evaluation.metrics import summarise
 from carla_rl.runs.seeds import SeedSet
 
 
-def control(driver: Callable[[Any], np.ndarray]) -> dict[str, Any]:
+def control_scores(driver: Callable[[Any], np.ndarray]) -> dict[str, Any]:
+    """Of a driver that should fail, on the test episodes of Straight."""
     return summarise(EvalEnvs(load_task("Straight"), None, 100).drive(lambda env: driver, SeedSet.TEST.first(0)))
 
 
 def straight(flags: argparse.Namespace) -> Iterator[bool]:
-    def judge(label: str, run: Path, seconds: float | None, *where: object) -> bool:
+    def check(label: str, run: Path, seconds: float | None, *where: object) -> bool:
         result = scores(run, *where)
         return row(label, result, scores("expert", *where), seconds, meets_straight(result))
 
     for seed in flags.seeds:
         run = flags.out / f"seed-{seed}"
-        yield judge(f"Straight, seed {seed}", run, train(run, "--task", "Straight", "--seed", seed))
+        yield check(f"Straight, seed {seed}", run, train(run, "--task", "Straight", "--seed", seed))
     first = flags.out / f"seed-{flags.seeds[0]}"
     run = flags.out / "town01"
-    yield judge(
+    yield check(
         "Straight, in Town01", run, train(run, "--task", "Straight", "--town", flags.town01), "--town", flags.town01
     )
 
     os.environ["CARLA_RL_MAPS"] = str(flags.town01.parent)  # so that the servers list Town01, as Unreal does
     with lite_servers(3, flags.port):
         run = flags.out / "servers"
-        yield judge("Straight, on 3 lite servers", run, train(run, "--task", "Straight"))
+        yield check("Straight, on 3 lite servers", run, train(run, "--task", "Straight"))
         for town in ((), ("--town", "Grid")):
-            yield judge(f"Straight, seed {flags.seeds[0]}", first, None, *town)
+            yield check(f"Straight, seed {flags.seeds[0]}", first, None, *town)
 
     policy = carla_rl.load_policy(first)
     expert = scores("expert")
     controls = {
         "Random actions": scores("random"),
-        "Throttle 0.5, no steering": control(lambda seen: np.tile([0.5, 0.0], (len(seen["bev"]), 1))),
-        f"Seed {flags.seeds[0]} with a blank view": control(lambda seen: policy({**seen, "bev": 0 * seen["bev"]})),
+        "Throttle 0.5, no steering": control_scores(lambda obs: np.tile([0.5, 0.0], (len(obs["bev"]), 1))),
+        f"Seed {flags.seeds[0]} with a blank view": control_scores(lambda obs: policy({**obs, "bev": 0 * obs["bev"]})),
     }
     for label, result in controls.items():
         yield row(label, result, expert, None, result["success_rate"] < 0.3)
 
 
-def other(task: str, flags: argparse.Namespace) -> Iterator[bool]:
+def other_task(task: str, flags: argparse.Namespace) -> Iterator[bool]:
     seconds = train(flags.out / task, "--task", task, "--seed", flags.seeds[0])
     result = scores(flags.out / task)
     yield row(
@@ -82,7 +83,7 @@ if __name__ == "__main__":
     flags = parser.parse_args()
     isolate(flags.out)
     print(HEADER)
-    verdicts = [
-        each for task in flags.tasks for each in (straight(flags) if task == "Straight" else other(task, flags))
-    ]
+    verdicts = []
+    for task in flags.tasks:
+        verdicts += straight(flags) if task == "Straight" else other_task(task, flags)
     sys.exit(not all(verdicts))

@@ -1,4 +1,4 @@
-"""Compares the eight methods on Straight from `vector`, and DSAC with DDPG on Pendulum, each over three seeds.
+"""Compares eight algorithms on Straight from `vector`, and DSAC with DDPG on Pendulum, each over three seeds.
 
 Runs are serial, so they repeat exactly, and several run at once. Returns and success are those of each run's best
 policy on 100 test episodes. Q and its bias are from the run's last evaluation. The exit status is 1 unless every run
@@ -14,50 +14,73 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from common import command, isolate, scores
+from common import command, isolate, scores, set_flags, table_header, table_row
 
-from carla_rl.agents.names import OFF_POLICY
 from carla_rl.runs.metrics import read_rows
 
-ONE_CAR = [algo for algo in OFF_POLICY if algo != "maddpg"]
+
+class Problem(NamedTuple):
+    flags: list[str]
+    algorithms: list[str]
+    score: str  # the score that every seed must reach
+    target: float
+
+
+OFF_POLICY = ["dsac", "dsac-v1", "sac", "double-q-sac", "single-q-sac", "td3", "td4", "ddpg"]
 PROBLEMS = {
-    "Straight": (["--task", "Straight", "--obs", "vector"], ONE_CAR, "success_rate", 0.95),
-    "Pendulum": (["--env", "Pendulum-v1", "--steps", "30000"], ["dsac", "ddpg"], "return_mean", -200),
+    "Straight": Problem(["--task", "Straight", "--obs", "vector"], OFF_POLICY, "success_rate", 0.95),
+    "Pendulum": Problem(["--env", "Pendulum-v1", "--steps", "30000"], ["dsac", "ddpg"], "return_mean", -200),
 }
-COLUMNS = {"Return": "return_mean", "Predicted Q": "q_predicted", "Realised": "q_realised", "Bias": "q_bias"}
-COLUMNS |= {"Predicted σ": "q_sigma", "Scatter": "q_scatter"}
-SETTINGS = ["--set", "eval.videos=0", "--set", "eval.final_videos=0", "--set", "eval.bias_episodes=10"]
+COLUMNS = {
+    "Return": "return_mean",
+    "Predicted Q": "q_predicted",
+    "Realised": "q_realised",
+    "Bias": "q_bias",
+    "Predicted σ": "q_sigma",
+    "Scatter": "q_scatter",
+}
+SETTINGS = set_flags({"eval.videos": 0, "eval.final_videos": 0, "eval.bias_episodes": 10})
+SEEDS = range(3)
 
 
-def run(out: Path, env_spec: str, algo: str, seed: int) -> dict[str, Any]:
-    folder = out / f"{env_spec}-{algo}-{seed}"
-    command("train", *PROBLEMS[env_spec][0], "--algo", algo, "--seed", seed, "--serial", *SETTINGS, "--out", folder)
-    return {**read_rows(folder / "evals.jsonl")[-1], **scores(folder)}
+def run(out: Path, name: str, algo: str, seed: int) -> dict[str, Any]:
+    folder = out / f"{name}-{algo}-{seed}"
+    command("train", *PROBLEMS[name].flags, "--algo", algo, "--seed", seed, "--serial", *SETTINGS, "--out", folder)
+    last_evaluation = read_rows(folder / "evals.jsonl")[-1]
+    return {**last_evaluation, **scores(folder)}
 
 
-def spread(results: list[dict[str, Any]], key: str) -> str:
+def mean_and_std(results: list[dict[str, Any]], key: str) -> str:
     values = [result[key] for result in results if key in result]
     return f"{statistics.mean(values):.2f} ± {statistics.stdev(values):.2f}" if values else "-"
+
+
+def report(name: str, algo: str, results: list[dict[str, Any]]) -> bool:
+    """Prints one row, and returns whether every seed reached the target."""
+    problem = PROBLEMS[name]
+    worst = min(result[problem.score] for result in results)
+    worst_cell = f"{worst:.0%} success" if problem.score == "success_rate" else f"return {worst:.0f}"
+    cells = [name, f"`{algo}`", worst_cell]
+    cells += [mean_and_std(results, key) for key in COLUMNS.values()]
+    print(table_row(cells), flush=True)
+    return worst >= problem.target
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--problems", nargs="+", choices=list(PROBLEMS), default=list(PROBLEMS))
-    parser.add_argument("--out", type=Path, default=Path("runs", time.strftime("methods-%Y%m%d-%H%M%S")))
+    parser.add_argument("--out", type=Path, default=Path("runs", time.strftime("algorithms-%Y%m%d-%H%M%S")))
     flags = parser.parse_args()
-    passed = True
     isolate(flags.out)
-    print(f"| Problem | Method | Worst seed | {' | '.join(COLUMNS)} |\n{'|---' * (3 + len(COLUMNS))}|")
+    print(table_header("Problem", "Algorithm", "Worst seed", *COLUMNS))
+    passed = True
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        rows = [(env_spec, algo) for env_spec in flags.problems for algo in PROBLEMS[env_spec][1]]
-        pending = {row: [pool.submit(run, flags.out, *row, seed) for seed in range(3)] for row in rows}
-        for (env_spec, algo), futures in pending.items():
-            results = [future.result() for future in futures]
-            (*_, key, least) = PROBLEMS[env_spec]
-            worst = min(result[key] for result in results)
-            passed &= worst >= least
-            cells = [env_spec, f"`{algo}`", f"{worst:.0%} success" if key == "success_rate" else f"return {worst:.0f}"]
-            print(f"| {' | '.join(cells + [spread(results, each) for each in COLUMNS.values()])} |", flush=True)
+        pending = {}
+        for name in flags.problems:
+            for algo in PROBLEMS[name].algorithms:
+                pending[name, algo] = [pool.submit(run, flags.out, name, algo, seed) for seed in SEEDS]
+        for (name, algo), futures in pending.items():
+            passed &= report(name, algo, [future.result() for future in futures])
     sys.exit(not passed)

@@ -11,18 +11,24 @@ import tempfile
 import time
 from pathlib import Path
 
-from common import isolate, meets_straight
-from rows import spread, training
+from common import isolate, meets_straight, set_flags, table_header, table_row
+from rows import median_and_range, training
 
 from carla_rl.runs.metrics import read_rows
-from carla_rl.training.config.resolve import SERVERS
+from carla_rl.training.config.resolve import SERVER_DEFAULTS
 
 
 def steps_needed(out: Path, ratio: float, seed: int) -> float:
-    changes = {"collect.steps_per_update": ratio, "collect.warmup": SERVERS["warmup"], "collect.num_envs": 4}
-    changes |= {"eval.every": 1000, "eval.episodes": 10, "eval.videos": 0, "eval.bias_episodes": 0}
-    flags = [part for key, value in changes.items() for part in ("--set", f"{key}={value}")]
-    with training(out, "--serial", "--seed", seed, "--steps", SERVERS["steps"], *flags) as run:
+    changes = {
+        "collect.steps_per_update": ratio,
+        "collect.warmup": SERVER_DEFAULTS.warmup,
+        "collect.num_envs": 4,
+        "eval.every": 1000,
+        "eval.episodes": 10,
+        "eval.videos": 0,
+        "eval.bias_episodes": 0,
+    }
+    with training(out, "--serial", "--seed", seed, "--steps", SERVER_DEFAULTS.steps, *set_flags(changes)) as run:
         while run.poll() is None and not any(map(meets_straight, read_rows(out / "evals.jsonl"))):
             time.sleep(0.5)
     return next((row["step"] for row in read_rows(out / "evals.jsonl") if meets_straight(row)), float("inf"))
@@ -31,12 +37,14 @@ def steps_needed(out: Path, ratio: float, seed: int) -> float:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--ratios", type=float, nargs="+", default=[8, 2, 1])
-    print("| Steps for each update | Steps to solve, 3 seeds |\n|---|---|")
+    flags = parser.parse_args()
+    print(table_header("Steps for each update", "Steps to solve, 3 seeds"))
     with tempfile.TemporaryDirectory() as scratch, concurrent.futures.ThreadPoolExecutor(2) as pool:
-        isolate(folder := Path(scratch, "ratio"))
-        jobs = {
-            r: [pool.submit(steps_needed, folder / f"{r}-{s}", r, s) for s in range(3)]
-            for r in parser.parse_args().ratios
-        }
-        for ratio, own in jobs.items():
-            print(f"| {ratio:g} | {spread([job.result() for job in own])} |", flush=True)
+        folder = Path(scratch, "ratio")
+        isolate(folder)
+        pending = {}
+        for ratio in flags.ratios:
+            pending[ratio] = [pool.submit(steps_needed, folder / f"{ratio}-{seed}", ratio, seed) for seed in range(3)]
+        for ratio, futures in pending.items():
+            steps = [future.result() for future in futures]
+            print(table_row([f"{ratio:g}", median_and_range(steps)]), flush=True)

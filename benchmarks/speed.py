@@ -1,6 +1,6 @@
-"""Measures carla_rl beside its peers, by turns in one run. It needs the `benchmark` extra, and an idle machine.
+"""Measures carla_rl against baselines, by turns in one run. It needs the `benchmark` extra, and an idle machine.
 
-Figures are medians, with the least and the greatest in brackets. The exit status is 1 if a target is missed.
+Figures are medians, with the minimum and the maximum in brackets. The exit status is 1 if a target is missed.
 """
 
 from __future__ import annotations
@@ -10,7 +10,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from common import isolate
+from common import isolate, table_header
 from rows import learning, scaling, serving, stepping
 
 GROUPS = {
@@ -26,9 +26,10 @@ if __name__ == "__main__":
     parser.add_argument("--only", nargs="+", choices=GROUPS, default=list(GROUPS))
     flags = parser.parse_args()
     met = True
-    print("| Measure | Ours | Beside | Ratio | Target | Met |\n" + "|---" * 6 + "|")
+    print(table_header("Measure", "Ours", "Baseline", "Ratio", "Target", "Met"))
     with tempfile.TemporaryDirectory() as scratch:
-        isolate(folder := Path(scratch, "speed"))
+        folder = Path(scratch, "speed")
+        isolate(folder)
         for name in flags.only:
             for row in GROUPS[name](folder):
                 print(row, flush=True)

@@ -13,18 +13,19 @@ import sys
 import tempfile
 from pathlib import Path
 
-from common import command, isolate, lite_servers, scores
+from common import command, isolate, lite_servers, scores, table_header, table_row
 
 TOWNS = ("Grid", "Ring", "Roundabout", "Town01", "Town03", "Town10HD")
-SERVED = {"Lane": "Ring", "Follow": "Ring", "Roundabout": "Roundabout"}  # on the lite server; else Grid
-LONELY = ("Straight", "Curve", "Long", "Lane")
-ROWS = (*LONELY, "Follow", "Junction", "Roundabout", "Navigate", "Town regular", "Town dense")
+SERVER_TOWNS = {"Lane": "Ring", "Follow": "Ring", "Roundabout": "Roundabout"}  # on the lite server; else Grid
+WITHOUT_TRAFFIC = ("Straight", "Curve", "Long", "Lane")
+ROWS = (*WITHOUT_TRAFFIC, "Follow", "Junction", "Roundabout", "Navigate", "Town regular", "Town dense")
 
 
 def success(driver: str, label: str, *where: str) -> int:
     task, _, density = label.partition(" ")
     flags = ["--task", task, "--set", "task.obs=vector", "--leaderboard", "off"]
-    flags += ["--set", f"task.traffic.density={density}"] * bool(density)
+    if density:
+        flags += ["--set", f"task.traffic.density={density}"]
     return round(100 * scores(driver, *flags, *where)["success_rate"])
 
 
@@ -34,19 +35,20 @@ if __name__ == "__main__":
     parser.add_argument("--port", type=int, default=2000)
     flags = parser.parse_args()
     worst = 100
-    print(f"| Task | {' | '.join(TOWNS)} | Lite server |\n" + "|---" * (len(TOWNS) + 2) + "|")
+    print(table_header("Task", *TOWNS, "Lite server"))
     with contextlib.ExitStack() as stack:
         isolate(Path(stack.enter_context(tempfile.TemporaryDirectory()), "town"))
         routes = {town: json.loads(command("maps", "show", town, "--json"))["routes"] for town in TOWNS}
         stack.enter_context(lite_servers(1, flags.port))
         for label in flags.tasks:
             cells = []
-            drivers = ["expert"] if label in LONELY else ["expert", "heedless"]
+            drivers = ["expert"] if label in WITHOUT_TRAFFIC else ["expert", "heedless"]
             for town in TOWNS:
                 fits = routes[town][label.split()[0]]
                 cells.append([success(each, label, "--town", town, "--sim", "builtin") for each in drivers if fits])
-            served = ("--sim", "carla", "--town", SERVED.get(label, "Grid"))
-            cells.append([] if label == "Town dense" else [success("expert", label, *served)])  # too slow
+            on_server = ("--sim", "carla", "--town", SERVER_TOWNS.get(label, "Grid"))
+            cells.append([] if label == "Town dense" else [success("expert", label, *on_server)])  # too slow
             worst = min(worst, *(cell[0] for cell in cells if cell))
-            print(f"| {label} | {' | '.join(' / '.join(map(str, cell)) or '-' for cell in cells)} |", flush=True)
+            texts = [" / ".join(map(str, cell)) if cell else "-" for cell in cells]
+            print(table_row([label, *texts]), flush=True)
     sys.exit(worst < 95)

@@ -8,9 +8,9 @@ import tempfile
 from pathlib import Path
 
 import common
-from common import HEADER, isolate, lite_servers, row, scores
+from common import HEADER, isolate, lite_servers, row, scores, set_flags
 
-VARIED = {"gains": 0.35, "drag": 0.35, "lag": 0.5, "shift_gap": 0.4}
+RANDOMISATION = {"gains": 0.35, "drag": 0.35, "lag": 0.5, "shift_gap": 0.4}
 CARS = {
     "weaker": "throttle = 0.75\nbrake = 0.75\ndrag = 1.25\nsteering = 0.75\nsteering_lag = 0.1875\nshift_gap = 0.25",
     "stronger": "throttle = 1.25\nbrake = 1.25\ndrag = 0.75\nsteering = 1.25\nsteering_lag = 0.1125\ngearing = 1.25",
@@ -32,18 +32,19 @@ def camera(folder: Path, port: int) -> bool:
 
 def other_car(folder: Path, port: int) -> bool:
     """Only the randomised policy has to pass."""
-    spread = [part for key, value in VARIED.items() for part in ("--set", f"task.randomise.{key}={value}")]
-    seconds = train(varied := folder / "randomised", "--task", "Curve", "--serial", *spread)
+    changes = set_flags({f"task.randomise.{key}": value for key, value in RANDOMISATION.items()})
+    randomised = folder / "randomised"
+    seconds = train(randomised, "--task", "Curve", "--serial", *changes)
     passed = True
     where = ("--task", "Curve", "--town", "Grid")
     for car, text in CARS.items():
         (folder / "car.toml").write_text(text)
         with lite_servers(1, port, "--vehicle", folder / "car.toml"):
             expert = scores("expert", *where, "--set", "task.obs=vector")
-            plain = scores("Curve", *where)
-            for name, peer in (("expert", expert), ("shipped", plain)):
-                row(f"Curve, {name}, on a {car} car", peer, expert, None, peer["success_rate"] >= 0.9)
-            result = scores(varied, *where)
+            shipped = scores("Curve", *where)
+            for name, baseline in (("expert", expert), ("shipped", shipped)):
+                row(f"Curve, {name}, on a {car} car", baseline, expert, None, baseline["success_rate"] >= 0.9)
+            result = scores(randomised, *where)
             passed &= row(f"Curve, randomised, on a {car} car", result, expert, seconds, result["success_rate"] >= 0.9)
     return passed
 
@@ -54,9 +55,10 @@ if __name__ == "__main__":
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
     parser.add_argument("--port", type=int, default=2000)
     parser.add_argument("--out", type=Path, help="a new folder to keep the runs in")
-    given = parser.parse_args()
+    flags = parser.parse_args()
     print(HEADER)
     with tempfile.TemporaryDirectory() as scratch:
-        isolate(home := given.out or Path(scratch, "transfer"))
-        results = [parts[name](home, given.port) for name in given.only]
+        home = flags.out or Path(scratch, "transfer")
+        isolate(home)
+        results = [parts[name](home, flags.port) for name in flags.only]
     sys.exit(not all(results))

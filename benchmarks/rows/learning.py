@@ -12,81 +12,85 @@ from pathlib import Path
 from common import meets_straight
 
 from carla_rl.runs.metrics import read_rows
-from rows import Row, training
+from rows import Row, rate_between, training, wait_for_metrics
 
 SEEDS = range(5)
-PATIENCE = 240.0  # seconds; a peer that has not solved it by then counts as if it had
+TIMEOUT_SECONDS = 240.0  # a baseline that has not solved it by then counts as if it had
 
 
-def ours(out: Path, seed: int) -> float:
-    began = time.monotonic()
+def our_seconds(out: Path, seed: int) -> float:
+    started_at = time.monotonic()
     with training(out, "--seed", seed) as run:
         while not any(map(meets_straight, read_rows(out / "evals.jsonl"))):
             if run.poll() is not None:
                 return float("inf")
             time.sleep(0.1)
-        return time.monotonic() - began
+        return time.monotonic() - started_at
 
 
-def theirs(kind: str, seed: int) -> float:
-    began = time.monotonic()
+def sb3_seconds(kind: str, seed: int) -> float:
+    started_at = time.monotonic()
     command = [sys.executable, "-m", "rows.sb3", kind, str(seed)]
     with contextlib.suppress(subprocess.TimeoutExpired):
-        subprocess.run(command, cwd=Path(__file__).parent.parent, timeout=PATIENCE, stdout=sys.stderr)
-    return time.monotonic() - began
+        subprocess.run(command, cwd=Path(__file__).parent.parent, timeout=TIMEOUT_SECONDS, stdout=sys.stderr)
+    return time.monotonic() - started_at
 
 
 def solving(folder: Path) -> Iterator[Row]:
-    times = [(ours(folder / f"solve-{seed}", seed), theirs("tuned", seed)) for seed in SEEDS]
-    own, tuned = zip(*times, strict=True)
-    yield Row("Seconds to solve Straight from `bev`, 5 seeds; SB3's SAC, tuned", own, tuned, 4, inverse=True)
-    yield Row(
-        f"The same; SB3's defaults, one seed, stopped at {PATIENCE:.0f} s", own, [theirs("defaults", 0)], None, True
-    )
+    ours = []
+    tuned = []
+    for seed in SEEDS:
+        ours.append(our_seconds(folder / f"solve-{seed}", seed))
+        tuned.append(sb3_seconds("tuned", seed))
+    yield Row("Seconds to solve Straight from `bev`, 5 seeds; SB3's SAC, tuned", ours, tuned, min_ratio=4, inverse=True)
+    defaults = [sb3_seconds("defaults", 0)]
+    yield Row(f"The same; SB3's defaults, one seed, stopped at {TIMEOUT_SECONDS:.0f} s", ours, defaults, inverse=True)
 
 
-def alone(seconds: float) -> float:
+def update_rate_alone(seconds: float) -> float:
     """Updates a second on one batch, with the threads that a run's learner gets."""
     import numpy as np
     import torch
 
     from carla_rl.agents.replay.loader import to_batch
     from carla_rl.env.config.files import read_task
-    from carla_rl.training import actor, learner, shared_state
-    from carla_rl.training.config import resolve as plan
+    from carla_rl.training.actor import Actor
+    from carla_rl.training.config.resolve import resolve
     from carla_rl.training.config.schema import Config
+    from carla_rl.training.learner import Learner
     from carla_rl.training.runtime import resources
 
     resources.keep_freed_memory()
-    run = shared_state.SharedState(
-        made := plan.make_plan(Config.parse({"task": read_task("Straight"), "device": "cpu"}), print)
-    )
-    torch.set_num_threads(made.learner_threads)
-    algorithm = learner.Learner(run).algorithm
-    driver = actor.Actor(run, 0, run.replay.shards[0])
-    driver.open()
-    while run.warming_up:
-        driver.step()
-    drawn = run.replay.sample(made.config.agent.batch_size, np.random.default_rng(0))
-    batch = to_batch(drawn, made.space_spec, made.config.agent, algorithm.device)
+    resolved = resolve(Config.parse({"task": read_task("Straight"), "device": "cpu"}), print)
+    shared = resolved.make_shared_state()
+    rate_limiter = resolved.make_rate_limiter(shared)
+    learner_config = resolved.learner_config()
+    torch.set_num_threads(learner_config.threads)
+    algorithm = Learner(learner_config, shared).algorithm
+    actor = Actor(resolved.actor_config(0), shared.replay.shards[0], shared.policy, rate_limiter)
+    actor.open()
+    while rate_limiter.warming_up:
+        actor.step()
+    transitions = shared.replay.sample(algorithm.settings.batch_size, np.random.default_rng(0))
+    batch = to_batch(transitions, resolved.space_spec, algorithm.settings, algorithm.device)
     for _ in range(10):
         algorithm.learn(batch, 0.5)
-    began = time.monotonic()
+    started_at = time.monotonic()
     first = algorithm.updates
-    while time.monotonic() < began + seconds:
+    while time.monotonic() < started_at + seconds:
         algorithm.learn(batch, 0.5)
-    return (algorithm.updates - first) / (time.monotonic() - began)
+    return (algorithm.updates - first) / (time.monotonic() - started_at)
 
 
 def updating(folder: Path) -> Iterator[Row]:
-    inside = []
-    outside = []
-    for turn in range(3):
-        outside.append(alone(4))
-        with training(out := folder / f"update-{turn}", "--device", "cpu") as run:
-            while len(points := [row for row in read_rows(out / "metrics.jsonl") if row["updates"] > 50]) < 10:
-                assert run.poll() is None
-                time.sleep(1)
-        inside.append((points[-1]["updates"] - points[0]["updates"]) / (points[-1]["seconds"] - points[0]["seconds"]))
-        outside.append(alone(4))
-    yield Row("Updates a second in a run, with evaluations and videos; alone on one batch", inside, outside, 0.85)
+    in_a_run = []
+    on_one_batch = []
+    for repeat in range(3):
+        on_one_batch.append(update_rate_alone(4))
+        out = folder / f"update-{repeat}"
+        with training(out, "--device", "cpu") as run:
+            points = wait_for_metrics(run, out, count=10, after_updates=50)
+        in_a_run.append(rate_between(points[0], points[-1], "updates"))
+        on_one_batch.append(update_rate_alone(4))
+    name = "Updates a second in a run, with evaluations and videos; alone on one batch"
+    yield Row(name, in_a_run, on_one_batch, min_ratio=0.85)

@@ -1,4 +1,4 @@
-"""Stable-Baselines3's SAC on our vector environment. It exits with status 0 once it meets the Straight figures."""
+"""Stable-Baselines3's SAC on our vector environment. It exits with status 0 once it solves Straight."""
 
 from __future__ import annotations
 
@@ -15,22 +15,22 @@ from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from stable_baselines3.common.vec_env import VecEnv
 from torch import Tensor, cat, nn
 
-from carla_rl.agents.config import AgentConfig
+from carla_rl.agents.algorithms.dsac import DSACConfig
 from carla_rl.env.config.files import load_task
 from carla_rl.evaluation.envs import EvalEnvs
 from carla_rl.evaluation.metrics import summarise
 from carla_rl.runs.seeds import SeedSet
-from carla_rl.training.config.resolve import BUILTIN
+from carla_rl.training.config.resolve import BUILTIN_DEFAULTS
 from carla_rl.training.runtime.resources import keep_freed_memory
 
-LIVE = {"view": {"channels": "road,markings,route"}}  # it is spared the seven channels that Straight leaves blank
+USED_CHANNELS = {"view": {"channels": "road,markings,route"}}  # Straight leaves the other seven blank
 
 
 class Adapter(VecEnv):
     """Stable-Baselines3 has a vector interface of its own, which resets within the step."""
 
     def __init__(self, worlds: int, seed: int) -> None:
-        self._envs = gym.make_vec("CarlaRL/Straight-v0", worlds, **LIVE)
+        self._envs = gym.make_vec("CarlaRL/Straight-v0", worlds, **USED_CHANNELS)
         self._seed = SeedSet.TRAINING.first(seed)
         super().__init__(worlds, self._envs.single_observation_space, self._envs.single_action_space)
 
@@ -41,12 +41,14 @@ class Adapter(VecEnv):
         self._actions = actions
 
     def step_wait(self) -> Any:
-        seen, rewards, terminated, truncated, _ = self._envs.step(self._actions)
+        obs, rewards, terminated, truncated, _ = self._envs.step(self._actions)
         ended = terminated | truncated
         infos = [{"TimeLimit.truncated": each} for each in truncated]
         for world in np.flatnonzero(ended):
-            infos[world]["terminal_observation"] = {key: value[world] for key, value in seen.items()}
-        return self._envs.reset(options={"reset_mask": ended})[0] if ended.any() else seen, rewards, ended, infos
+            infos[world]["terminal_observation"] = {key: value[world] for key, value in obs.items()}
+        if ended.any():
+            obs, _ = self._envs.reset(options={"reset_mask": ended})
+        return obs, rewards, ended, infos
 
     def get_attr(self, *_: Any) -> list[Any]:
         return [None] * self.num_envs
@@ -65,8 +67,8 @@ class SmallEncoder(BaseFeaturesExtractor):
         convolutions = [part for layer in layers for part in (layer, nn.ReLU())]
         self.image = nn.Sequential(*convolutions, nn.Flatten(), nn.Linear(512, 64), nn.LayerNorm(64), nn.Tanh())
 
-    def forward(self, seen: dict[str, Tensor]) -> Tensor:
-        return cat([self.image(seen["bev"]), seen["state"]], 1)
+    def forward(self, obs: dict[str, Tensor]) -> Tensor:
+        return cat([self.image(obs["bev"]), obs["state"]], 1)
 
 
 class UntilSolved(BaseCallback):
@@ -74,16 +76,17 @@ class UntilSolved(BaseCallback):
 
     def __init__(self, every: int) -> None:
         super().__init__()
-        self._track = EvalEnvs(load_task("Straight", LIVE), None, BUILTIN["episodes"])
+        self._eval_envs = EvalEnvs(load_task("Straight", USED_CHANNELS), None, BUILTIN_DEFAULTS.eval_episodes)
         self._every = every
         self.solved = False
 
     def _on_step(self) -> bool:
         if self.num_timesteps % self._every < self.training_env.num_envs:
-            episodes = self._track.drive(
-                lambda _: lambda seen: self.model.predict(seen, deterministic=True)[0], SeedSet.VALIDATION.first(0)
+            episodes = self._eval_envs.drive(
+                lambda _: lambda obs: self.model.predict(obs, deterministic=True)[0], SeedSet.VALIDATION.first(0)
             )
-            self.solved = meets_straight(result := summarise(episodes))
+            result = summarise(episodes)
+            self.solved = meets_straight(result)
             print(
                 self.num_timesteps,
                 *(result[key] for key in ("success_rate", "speed_error", "lateral_error")),
@@ -93,19 +96,22 @@ class UntilSolved(BaseCallback):
 
 
 def tuned(seed: int) -> SAC:
-    ours = AgentConfig()
-    worlds = 2 * round(BUILTIN["steps_per_update"])
+    ours = DSACConfig()
+    worlds = 2 * round(BUILTIN_DEFAULTS.steps_per_update)
+
+    def learning_rate(progress_remaining: float) -> float:
+        """Our cosine schedule."""
+        final = ours.final_lr_fraction
+        return ours.learning_rate * (final + (1 - final) * (1 - math.cos(math.pi * progress_remaining)) / 2)
+
     return SAC(
         "MultiInputPolicy",
         Adapter(worlds, seed),
-        lambda left: (
-            ours.learning_rate
-            * (ours.final_lr_fraction + (1 - ours.final_lr_fraction) * (1 - math.cos(math.pi * left)) / 2)
-        ),
-        buffer_size=BUILTIN["steps"],
-        learning_starts=BUILTIN["warmup"],
+        learning_rate,
+        buffer_size=BUILTIN_DEFAULTS.steps,
+        learning_starts=BUILTIN_DEFAULTS.warmup,
         batch_size=ours.batch_size,
-        tau=ours.tau / ours.delay,
+        tau=ours.tau / ours.policy_delay,
         gamma=ours.gamma,
         gradient_steps=2,
         ent_coef=f"auto_{ours.temperature}",
@@ -118,8 +124,11 @@ if __name__ == "__main__":
     keep_freed_memory()
     kind = sys.argv[1]
     seed = int(sys.argv[2])
-    model = (
-        tuned(seed) if kind == "tuned" else SAC("MultiInputPolicy", Adapter(1, seed), buffer_size=100_000, seed=seed)
-    )
-    model.learn(BUILTIN["steps"], callback := UntilSolved(BUILTIN["every"] if kind == "tuned" else 500))
+    if kind == "tuned":
+        model = tuned(seed)
+        callback = UntilSolved(BUILTIN_DEFAULTS.eval_every)
+    else:
+        model = SAC("MultiInputPolicy", Adapter(1, seed), buffer_size=100_000, seed=seed)
+        callback = UntilSolved(500)
+    model.learn(BUILTIN_DEFAULTS.steps, callback)
     sys.exit(not callback.solved)

@@ -35,14 +35,15 @@ def replay(factor: int, folder: Path) -> float:
     from carla_rl.env.config.files import load_task
     from carla_rl.runs.env_spec import TaskEnvSpec
 
-    store = ReplayBuffer(TaskEnvSpec(load_task("Straight", {"obs": "vector"})).space_spec(), 300_000 * factor, 1, 1000)
+    buffer = ReplayBuffer(TaskEnvSpec(load_task("Straight", {"obs": "vector"})).space_spec(), 300_000 * factor, 1, 1000)
     for _ in range(300 * factor):
-        store.shards[0].append({"observation": 1.0}, linked=True)
+        buffer.shards[0].append({"observation": 1.0}, linked=True)
     rng = np.random.default_rng(0)
-    began = time.perf_counter()
-    for _ in range(2000):
-        store.sample(128, rng)
-    return (time.perf_counter() - began) * 500
+    started_at = time.perf_counter()
+    batches = 2000
+    for _ in range(batches):
+        buffer.sample(128, rng)
+    return 1e6 * (time.perf_counter() - started_at) / batches
 
 
 def worlds(factor: int, folder: Path) -> float:
@@ -59,13 +60,14 @@ def town(factor: int, folder: Path) -> float:
     roads = (
         ROAD.format(i + 1, i // 10 * 600, i % 10 * 300, LANE.format(1), LANE.format(-1)) for i in range(5 * factor)
     )
-    (path := folder / "town.xodr").write_text(f'<OpenDRIVE><header name="{folder.name}"/>{"".join(roads)}</OpenDRIVE>')
-    began = time.perf_counter()
+    path = folder / "town.xodr"
+    path.write_text(f'<OpenDRIVE><header name="{folder.name}"/>{"".join(roads)}</OpenDRIVE>')
+    started_at = time.perf_counter()
     env = gym.make_vec("CarlaRL/Follow-v0", 32, town=path)
     env.reset(seed=0)
     for _ in range(100):
         env.step(np.zeros((32, 2)))
-    return 1000 * (time.perf_counter() - began)
+    return 1000 * (time.perf_counter() - started_at)
 
 
 def run_length(factor: int, folder: Path) -> float:
@@ -80,17 +82,20 @@ def run_length(factor: int, folder: Path) -> float:
     changes = ["--set", "collect.replay_size=10000", "--set", "eval.videos=0", "--set", "eval.final_videos=0"]
     with contextlib.redirect_stdout(io.StringIO()):
         train.main([*arguments, *changes, "--out", str(folder / "run")])
-    before, last = read_rows(folder / "run" / "evals.jsonl")[-3::2]
+    evaluations = read_rows(folder / "run" / "evals.jsonl")
+    before = evaluations[-3]
+    last = evaluations[-1]
     return 1e6 * (last["seconds"] - before["seconds"]) / (last["step"] - before["step"])
 
 
 def _measure(case: Callable[[int, Path], float], factor: int) -> tuple[float, float]:
+    """The case's time, and the peak memory of this process in MB."""
     with tempfile.TemporaryDirectory() as folder:
         return case(factor, Path(folder)), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
 
 
 def rows(folder: Path) -> Iterator[Row]:
-    for case, name, unit, most, repeats in (
+    for case, name, unit, max_ratio, repeats in (
         (replay, "replay", "µs to draw a batch", 10, 3),
         (worlds, "worlds", "µs a batched step", 10, 3),
         (traffic, "traffic", "µs a batched step", 10, 3),
@@ -102,6 +107,6 @@ def rows(folder: Path) -> Iterator[Row]:
             with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
                 results[factor].append(pool.submit(_measure, case, factor).result())
         for column, label in enumerate((unit, "peak MB of the process")):
-            yield Row(
-                f"Ten times the {name}: {label}", *([each[column] for each in own] for own in results.values()), -most
-            )
+            large = [result[column] for result in results[10]]
+            usual = [result[column] for result in results[1]]
+            yield Row(f"Ten times the {name}: {label}", large, usual, max_ratio=max_ratio)

@@ -42,7 +42,7 @@ def rate(env: Any, seconds: float = SECONDS) -> float:
     actions = np.random.default_rng(0).uniform((-0.1, -0.2), (0.9, 0.2), (64, *env.action_space.shape)).astype("f4")
     batched = actions.ndim == 3
     steps = 0
-    began = time.process_time()
+    started_at = time.process_time()
     for count in itertools.count():
         _, _, terminated, truncated, _ = env.step(actions[count % 64])
         if batched:
@@ -51,24 +51,30 @@ def rate(env: Any, seconds: float = SECONDS) -> float:
             steps += 1
             if terminated or truncated:
                 env.reset()
-        if count % 8 == 7 and (passed := time.process_time() - began) > seconds:
-            return steps / passed
+        if count % 8 == 7:  # reading the clock at every step would slow the loop
+            elapsed = time.process_time() - started_at
+            if elapsed > seconds:
+                return steps / elapsed
     raise AssertionError
 
 
 def rows(folder: Path) -> Iterator[Row]:
     nearby = {"traffic": {"vehicles": 20}, "view": {"range": 32, "behind": 6}}
-    envs = [
-        gym.make_vec("CarlaRL/Straight-v0", WORLDS),
-        gym.make("CarlaRL/Straight-v0"),
-        highway(0),
-        gym.make_vec("CarlaRL/Junction-v0", WORLDS, **nearby),
-        highway(20),
-    ]
-    for env in envs:
+    envs = {
+        "batched": gym.make_vec("CarlaRL/Straight-v0", WORLDS),
+        "single": gym.make("CarlaRL/Straight-v0"),
+        "highway": highway(0),
+        "traffic": gym.make_vec("CarlaRL/Junction-v0", WORLDS, **nearby),
+        "highway traffic": highway(20),
+    }
+    for env in envs.values():
         env.reset(seed=0)
         rate(env, 0.2)
-    batch, single, alone, crowded, theirs = zip(*([rate(env) for env in envs] for _ in range(ROUNDS)), strict=True)
-    yield Row(f"Steps per CPU second, {WORLDS} worlds, alone; highway-env", batch, alone, 100)
-    yield Row("The same with 20 cars within 100 m", crowded, theirs, 100)
-    yield Row("A single `gym.make` environment, alone", single, alone, 15)
+    rates: dict[str, list[float]] = {name: [] for name in envs}
+    for _ in range(ROUNDS):
+        for name, env in envs.items():
+            rates[name].append(rate(env))
+    name = f"Steps per CPU second, {WORLDS} worlds, alone; highway-env"
+    yield Row(name, rates["batched"], rates["highway"], min_ratio=100)
+    yield Row("The same with 20 cars within 100 m", rates["traffic"], rates["highway traffic"], min_ratio=100)
+    yield Row("A single `gym.make` environment, alone", rates["single"], rates["highway"], min_ratio=15)
