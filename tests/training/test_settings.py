@@ -198,7 +198,7 @@ def test_bad_input_is_refused_before_anything_starts(arguments, message, tmp_pat
         ("target_speed: 5", r"not valid TOML.*line 1.*\n +target_speed: 5"),
         ("format = 3\nmax_steps = 5", "format version 3"),
         ('town = "Ring"', "Did you mean 'towns'"),
-        ('[[listed]]\ntown = "Ring"\nstart = [1, 2, 3]', "'listed.goal' is missing"),
+        ('[[listed]]\ntown = "Ring"\nstart = [1, 2, 3]', "'listed_routes.goal' is missing"),
     ],
 )
 def test_a_bad_task_file_is_named_with_its_fault(text, message, tmp_path):
