@@ -147,28 +147,37 @@ ON_THEIR_OWN_BASE = {
 }
 CHANGES |= {key: value for changes in ON_THEIR_OWN_BASE.values() for key, value in changes.items()}
 TESTED_ELSEWHERE = {
-    *(
-        "task.budget_multiplier",
-        "task.plugins",
-        "task.extra_observations",
-        "task.reward.extra",
-        "task.reward.infraction",
-    ),
-    *("task.endings.collision", "task.endings.red_light", "task.traffic.driver"),
-    *(f"task.camera.{key}" for key in ("width", "height", "fov", "x", "z", "pitch")),
-    *("task.chase", "task.weather.presets", "task.weather.jitter", "task.vehicle.gearing", "task.vehicle.shift_gap"),
     "agent.compile",
+    "task.budget_multiplier",
+    "task.camera.fov",
+    "task.camera.height",
+    "task.camera.pitch",
+    "task.camera.width",
+    "task.camera.x",
+    "task.camera.z",
+    "task.carla_town",
+    "task.chase",
+    "task.endings.collision",
+    "task.endings.red_light",
+    "task.extra_observations",
     "task.lot.centre",
     "task.name",
+    "task.plugins",
+    "task.reward.extra",
+    "task.reward.infraction",
     "task.routes.min_turn",
-    "task.carla_town",
     "task.spawn.blueprint",
     "task.spawn.max_tries",
+    "task.traffic.driver",
+    "task.vehicle.gearing",
+    "task.vehicle.shift_gap",
+    "task.weather.jitter",
+    "task.weather.presets",
 }
 
 
 def fingerprint(change):
-    """Of some driving for a task setting, or else of some learning."""
+    """A digest of a short rollout for a task setting, or else the actor's weights after a short training run."""
     task = {} if "name" in change.get("task", {}) else load_task("Curve", {"max_steps": 25}).as_dict()
     small = {"steps": 200, "actors": 1, "device": "cpu", "collect": {"num_envs": 4}, "agent": {"batch_size": 8}}
     small["agent"].update(
@@ -184,12 +193,9 @@ def fingerprint(change):
         lowest = (0.3 if config.task.lot else -1, -0.3)  # in a lot, a wavering pedal gets nowhere
         for _ in range(30):
             observation, reward, *_, info = envs.step(rng.uniform(lowest, (1, 0.3), (20, 2)))
-            seen = (
-                observation.get("bev", observation.get("desired_goal"))
-                if isinstance(observation, dict)
-                else observation
-            )
-            digest.update(b"".join(array.tobytes() for array in (seen, reward, info.get("is_success", reward))))
+            if isinstance(observation, dict):
+                observation = observation.get("bev", observation.get("desired_goal"))
+            digest.update(b"".join(array.tobytes() for array in (observation, reward, info.get("is_success", reward))))
         return digest.digest()
     run = InProcessRun(config.as_dict())
     learner = run.make_learner()

@@ -1,3 +1,5 @@
+"""Training on any Gymnasium environment, with --env."""
+
 import json
 import os
 

@@ -1,3 +1,5 @@
+"""Checkpoints, and resuming from them after every kind of stop."""
+
 import functools
 import json
 import resource
@@ -14,7 +16,7 @@ from carla_rl import CarlaRLError, train
 from carla_rl.agents import serialization
 from carla_rl.runs.metrics import read_rows
 
-OFTEN = settings(checkpoint__seconds=0.3)
+FREQUENT_CHECKPOINTS = settings(checkpoint__seconds=0.3)
 
 
 def checkpoints(out):
@@ -45,27 +47,38 @@ def damage(path):
 @pytest.mark.parametrize("kind", ["ppo on Crossing", "maddpg on Crossing", "dsac on Park"])
 def test_every_kind_of_learning_resumes_exactly_and_is_reviewed(kind, trainer, tmp_path):
     algo, _, task = kind.split()
-    arguments = ["--task", task, "--algo", algo, "--serial", "--device", "cpu", "--steps", 12_000, *OFTEN]
+    arguments = [
+        "--task",
+        task,
+        "--algo",
+        algo,
+        "--serial",
+        "--device",
+        "cpu",
+        "--steps",
+        12_000,
+        *FREQUENT_CHECKPOINTS,
+    ]
     arguments += settings(collect__num_envs=4, eval__episodes=3, eval__every=5000, eval__videos=0, eval__final_videos=1)
-    unbroken = trainer(*arguments, out=tmp_path / "unbroken")
+    uninterrupted = trainer(*arguments, out=tmp_path / "uninterrupted")
     run = trainer(*arguments)
     run.until(lambda: checkpoints(run.out) and steps(checkpoints(run.out)[-1]) > 4000)
     run.kill()
     assert steps(checkpoints(run.out)[-1]) < 12_000
     assert "WARNING" not in trainer("--resume", run.out).ends_with(0)
-    unbroken.ends_with(0)
-    assert learner(checkpoints(run.out)[-1]) == learner(checkpoints(unbroken.out)[-1])
+    uninterrupted.ends_with(0)
+    assert learner(checkpoints(run.out)[-1]) == learner(checkpoints(uninterrupted.out)[-1])
     assert "expert/0/step-" in (run.out / "report.html").read_text()
     assert len(list(run.out.glob("videos/best-*.mp4"))) == 1
 
 
 @pytest.mark.slow
-def test_a_serial_run_stopped_in_three_ways_equals_an_unbroken_one(trainer, tmp_path):
+def test_a_serial_run_stopped_in_three_ways_equals_an_uninterrupted_one(trainer, tmp_path):
     # Two actors, a view, a replay that wraps round, and every setting that keeps a state of its own.
-    arguments = [*TINY, "--obs", "bev", "--serial", "--actors", 2, "--steps", 9000, *OFTEN]
+    arguments = [*TINY, "--obs", "bev", "--serial", "--actors", 2, "--steps", 9000, *FREQUENT_CHECKPOINTS]
     arguments += settings(collect__replay_size=1500, eval__every=1000, agent__priority__enabled="true", agent__n_step=2)
     arguments += ["--algo", "td3", *settings(agent__exploration__kind="ou", agent__observation__history=2)]
-    unbroken = trainer(*arguments, out=tmp_path / "unbroken")
+    uninterrupted = trainer(*arguments, out=tmp_path / "uninterrupted")
     run = trainer(*arguments)
     for stop, status in ((signal.SIGINT, 130), (signal.SIGKILL, -9), (signal.SIGTERM, 143)):
         earlier = set(checkpoints(run.out))
@@ -75,18 +88,20 @@ def test_a_serial_run_stopped_in_three_ways_equals_an_unbroken_one(trainer, tmp_
         assert 0 < steps(checkpoints(run.out)[-1]) < 9000
         run = trainer("--resume", run.out)
     run.ends_with(0)
-    unbroken.ends_with(0)
+    uninterrupted.ends_with(0)
     for name in ("last", "best"):
-        assert len({(each.out / "policies" / f"{name}.safetensors").read_bytes() for each in (run, unbroken)}) == 1
-    assert learner(checkpoints(run.out)[-1]) == learner(checkpoints(unbroken.out)[-1])
-    ours, theirs = ([{**row, "seconds": 0} for row in read_rows(each.out / "evals.jsonl")] for each in (run, unbroken))
+        assert len({(each.out / "policies" / f"{name}.safetensors").read_bytes() for each in (run, uninterrupted)}) == 1
+    assert learner(checkpoints(run.out)[-1]) == learner(checkpoints(uninterrupted.out)[-1])
+    ours, theirs = (
+        [{**row, "seconds": 0} for row in read_rows(each.out / "evals.jsonl")] for each in (run, uninterrupted)
+    )
     assert ours == theirs
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("stop", "status"), [(signal.SIGTERM, 143), (signal.SIGKILL, -9)])
 def test_a_supervised_run_resumes_and_its_children_never_outlive_it(stop, status, trainer):
-    run = trainer(*TINY, "--steps", "1e7", *OFTEN, *settings(eval__every=1000))
+    run = trainer(*TINY, "--steps", "1e7", *FREQUENT_CHECKPOINTS, *settings(eval__every=1000))
     run.until(lambda: run.record.get("best") and checkpoints(run.out) and steps(checkpoints(run.out)[-1]) > 2000)
     children = run.children()
     best = run.record["best"]
@@ -101,15 +116,11 @@ def test_a_supervised_run_resumes_and_its_children_never_outlive_it(stop, status
     resumed = trainer("--resume", run.out, "--steps", done + 800, "--actors", 2)
     assert f"Resuming at step {done:,} and update {updates:,}" in resumed.ends_with(0)
     record = resumed.record
-    assert (record["status"], record["updates"], set(record["restarts"].values())) == (
-        "finished",
-        (done + 500) // 8,
-        {0},
-    )
-    assert (record["best"]["success_rate"], record["best"]["return_mean"]) >= (
-        best["success_rate"],
-        best["return_mean"],
-    )
+    assert record["status"] == "finished"
+    assert record["updates"] == (done + 500) // 8
+    assert set(record["restarts"].values()) == {0}
+    new_best = record["best"]
+    assert (new_best["success_rate"], new_best["return_mean"]) >= (best["success_rate"], best["return_mean"])
     rows = read_rows(run.out / "metrics.jsonl")
     assert [row["step"] for row in rows] == sorted(row["step"] for row in rows)
     assert rows[-1]["replay_size"] > 0.9 * record["steps"]
@@ -244,7 +255,7 @@ def test_a_nan_loss_stops_cleanly_and_the_last_good_checkpoint_resumes(mode, run
 
 @pytest.mark.slow
 def test_a_full_disk_stops_cleanly_and_the_last_good_checkpoint_resumes(trainer):
-    run = trainer(*TINY, "--steps", "1e7", *OFTEN)
+    run = trainer(*TINY, "--steps", "1e7", *FREQUENT_CHECKPOINTS)
     run.until(lambda: checkpoints(run.out) and steps(checkpoints(run.out)[-1]) > 500)
     children = run.children()
     psutil.Process(run.process.pid).rlimit(psutil.RLIMIT_FSIZE, (20_000, 20_000))  # larger files fail part-way

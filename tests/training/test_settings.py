@@ -1,3 +1,5 @@
+"""How the settings of a run are layered, read and checked."""
+
 import os
 
 import pytest
@@ -43,18 +45,16 @@ def test_numbers_and_names_are_read_as_people_write_them(resolved):
         *settings(agent__learning_rate="3e-4", collect__replay_size="100_000", eval__every="2.5e4", agent__gamma=".9"),
         *settings(task__view__channels="road,route", checkpoint__replay="False"),
     )
-    assert (config["task"]["name"], config["task"]["towns"], config["actors"] >= 2) == ("Curve", ["ring", "GRID"], True)
-    assert (config["steps"], config["seed"], config["collect"]["replay_size"], config["eval"]["every"]) == (
-        10**6,
-        1000,
-        10**5,
-        25_000,
-    )
-    assert (config["agent"]["learning_rate"], config["agent"]["gamma"], config["checkpoint"]["replay"]) == (
-        3e-4,
-        0.9,
-        False,
-    )
+    assert config["task"]["name"] == "Curve"
+    assert config["task"]["towns"] == ["ring", "GRID"]
+    assert config["actors"] >= 2
+    assert config["steps"] == 10**6
+    assert config["seed"] == 1000
+    assert config["collect"]["replay_size"] == 10**5
+    assert config["eval"]["every"] == 25_000
+    assert config["agent"]["learning_rate"] == 3e-4
+    assert config["agent"]["gamma"] == 0.9
+    assert config["checkpoint"]["replay"] is False
     assert config["task"]["view"]["channels"] == ["road", "route"]
 
 
@@ -71,12 +71,10 @@ def test_files_are_layered_under_flags_however_they_were_saved(encoding, resolve
     )
     config = resolved("--config", folder / "config.toml", "--seed", 5, *settings(task__target_speed=9))
     task = config["task"]
-    assert (task["name"], task["towns"], task["target_speed"], task["max_steps"]) == (
-        "Côte",
-        [str(folder / "la ville.xodr")],
-        9,
-        200,
-    )
+    assert task["name"] == "Côte"
+    assert task["towns"] == [str(folder / "la ville.xodr")]
+    assert task["target_speed"] == 9
+    assert task["max_steps"] == 200
     assert (config["seed"], config["steps"], config["agent"]["tau"]) == (5, 100_000, 0.5)
 
 
@@ -107,6 +105,15 @@ def test_a_change_of_algorithm_drops_only_what_the_new_one_lacks(resolved, tmp_p
     assert resolved("--init-from", "Straight", "--algo", "ppo")["agent"]["critic_warmup_updates"] == 48
     (tmp_path / "lot.toml").write_text("[task.lot]\nbays = 6\n")
     assert resolved("--task", "Park", "--config", tmp_path / "lot.toml")["task"]["lot"]["bays"] == 6
+
+
+def test_a_key_of_another_algorithm_is_dropped_at_its_default_and_otherwise_refused(resolved):
+    ppo = ("--task", "Straight", "--algo", "ppo")
+    assert "tau" not in resolved(*ppo, *settings(agent__tau=0.04, agent__priority__alpha=0.6))["agent"]
+    with pytest.raises(CarlaRLError, match=r"agent\.td_bound has no effect on ppo; it is for dsac-v1, td4\."):
+        resolved(*ppo, *settings(agent__td_bound=5))
+    with pytest.raises(CarlaRLError, match=r"agent\.priority\.alpha must be at least 0 and at most 1"):
+        resolved(*ppo, *settings(agent__priority__alpha=5))
 
 
 def test_a_stored_choice_of_gpus_gives_way_to_a_device(resolved, tmp_path):

@@ -1,3 +1,5 @@
+"""The train command from start to finish."""
+
 import json
 import os
 import pty
@@ -35,9 +37,7 @@ def test_a_short_run_learns_to_drive_from_the_view(tmp_path):
 
     policy = carla_rl.load_policy(out)
     env = gym.make("CarlaRL/Straight-v0", mode="eval")
-    blind = [
-        support.drive(env, lambda seen: policy({**seen, "bev": 0 * seen["bev"]}), seed)[2][-1] for seed in range(30)
-    ]
+    blind = [support.drive(env, lambda obs: policy({**obs, "bev": 0 * obs["bev"]}), seed)[2][-1] for seed in range(30)]
     assert np.mean([info["is_success"] for info in blind]) < 0.3
 
 
@@ -59,7 +59,7 @@ def test_processes_share_towns_hold_the_ratio_and_fill_the_run_folder(trainer):
     assert len(evaluations) >= 2
     assert evaluations[-1]["step"] == record["steps"]
     assert evaluations[-1].keys() == {"step", "seconds", *BIAS} | support.scores("expert", "--episodes", 1).keys()
-    assert [figures["episodes"] for figures in evaluations[-1]["by_town"].values()] == [3, 2]
+    assert [scores["episodes"] for scores in evaluations[-1]["by_town"].values()] == [3, 2]
     best = max(evaluations, key=lambda row: (row["success_rate"], row["return_mean"]))
     assert carla_rl.load_policy(out).steps == best["step"] == record["best"]["step"]
     assert carla_rl.load_policy(out / "policies" / "last.safetensors").steps == record["steps"]
@@ -110,15 +110,15 @@ def test_ctrl_c_saves_and_leaves_no_process_or_shared_memory(trainer):
 
 @pytest.mark.slow
 def test_a_terminal_gets_a_live_display_and_minutes_end_the_run(tmp_path):
-    ours, theirs = pty.openpty()
+    parent_end, child_end = pty.openpty()
     arguments = [sys.executable, "-m", "carla_rl.train", *TINY, "--serial", "--minutes", "0.15"]
-    with subprocess.Popen(arguments, stdout=theirs, cwd=tmp_path, env={**os.environ, "TERM": "xterm"}) as process:
-        os.close(theirs)
+    with subprocess.Popen(arguments, stdout=child_end, cwd=tmp_path, env={**os.environ, "TERM": "xterm"}) as process:
+        os.close(child_end)
         with pytest.raises(OSError, match="Input/output"):  # noqa: PT012 (how a terminal says that it has closed)
             shown = b""
             while True:
-                shown += os.read(ours, 4096)
-    os.close(ours)
+                shown += os.read(parent_end, 4096)
+    os.close(parent_end)
     assert process.returncode == 0
     assert re.search(rb"\r\x1b\[2K.*steps/s", shown)
     (out,) = (tmp_path / "runs").glob("Straight-*")
