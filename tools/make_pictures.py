@@ -10,7 +10,7 @@ from pathlib import Path
 from PIL import Image
 from playwright.sync_api import sync_playwright
 
-from carla_rl.evaluation.frames import frames
+from carla_rl.evaluation.video.frames import frames
 from carla_rl.review.reading import RunReader
 from carla_rl.review.report import write_report
 

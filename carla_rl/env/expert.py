@@ -8,7 +8,7 @@ import numpy as np
 
 from carla_rl.env.core import steer_scale
 from carla_rl.env.state import EnvState
-from carla_rl.env.tasks import goals
+from carla_rl.env.tasks.parking import goals
 from carla_rl.errors import CarlaRLError
 from carla_rl.sim import vehicle
 

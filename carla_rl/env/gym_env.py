@@ -12,11 +12,11 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
 from carla_rl.env import termination
+from carla_rl.env.batch import make_core
 from carla_rl.env.config.task import TaskConfig
 from carla_rl.env.core import INFO, EnvCore
-from carla_rl.env.factory import make_core
 from carla_rl.env.obs import action_space, observation_space
-from carla_rl.env.tasks import goals
+from carla_rl.env.tasks.parking import goals
 from carla_rl.errors import CarlaRLError, unknown
 from carla_rl.rendering.window import MOST_WORLDS, Window
 from carla_rl.sim.carla.address import Server
@@ -48,7 +48,7 @@ class _Renderer:
             self._window.show(self._draw(core, min(len(core.state.frenet), MOST_WORLDS)), title)
 
     def _draw(self, core: EnvCore, worlds: int) -> tuple[np.ndarray, ...]:
-        from carla_rl.env.drawing import draw_scene  # OpenCV is loaded only by those who render
+        from carla_rl.rendering.scene import draw_scene  # OpenCV is loaded only by those who render
 
         return tuple(draw_scene(core.simulator.town, core.state, world) for world in range(worlds))
 

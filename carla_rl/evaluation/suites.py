@@ -65,7 +65,7 @@ class TaskEvalSuite:
         )
 
         def film(count: int, stem: Path, caption: str) -> list[Path]:
-            from carla_rl.evaluation import videos
+            from carla_rl.evaluation.video import driving as videos
 
             return videos.record(episodes, count, stem, caption, self.heartbeat)
 
@@ -103,7 +103,7 @@ class GymEvalSuite:
         outcomes = gym_rollouts.play(env, driver := make_driver(env), first_seed, self._episodes, self._heartbeat)
 
         def film(count: int, stem: Path, caption: str) -> list[Path]:
-            from carla_rl.evaluation.gym_videos import record
+            from carla_rl.evaluation.video.gym import record
 
             return record(self._settings, driver, outcomes, count, stem, caption, self._heartbeat)
 

@@ -6,9 +6,9 @@ import abc
 from collections.abc import Callable
 from typing import Any
 
+from carla_rl.env.batch import make_simulator
 from carla_rl.env.config.task import TaskConfig
 from carla_rl.env.core import EnvCore
-from carla_rl.env.factory import make_simulator
 from carla_rl.env.gym_env import DrivingEnv
 from carla_rl.legacy.params import Params
 from carla_rl.sim.scene import Simulator
@@ -60,7 +60,7 @@ class FourValues(abc.ABC):
 
     def render(self, mode: str = "human") -> Any:
         """A picture from above for "rgb_array"; otherwise nothing, as in the ancestors."""
-        from carla_rl.env.drawing import draw_scene
+        from carla_rl.rendering.scene import draw_scene
 
         core = self._env.core
         return draw_scene(core.simulator.town, core.state, 0) if mode == "rgb_array" else None

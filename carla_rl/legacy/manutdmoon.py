@@ -17,7 +17,7 @@ from carla_rl.env.config.task import TaskConfig
 from carla_rl.env.state import EnvState
 from carla_rl.errors import CarlaRLError, unknown
 from carla_rl.legacy.base import AncestorEnv, FourValues
-from carla_rl.legacy.moon_rules import GOAL_RADIUS, MoonDriving, Rules
+from carla_rl.legacy.manutdmoon_rules import GOAL_RADIUS, MoonDriving, Rules
 from carla_rl.legacy.params import NO_WINDOW, Params, name_idle
 from carla_rl.roads.graph import SPACING
 from carla_rl.roads.town import Town

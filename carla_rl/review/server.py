@@ -20,7 +20,7 @@ from starlette.responses import FileResponse, HTMLResponse, PlainTextResponse, R
 from starlette.routing import Route
 
 from carla_rl.errors import CarlaRLError
-from carla_rl.evaluation.frames import frames
+from carla_rl.evaluation.video.frames import frames
 from carla_rl.rendering.video import encode
 from carla_rl.review import report, views
 from carla_rl.review.reading import RunReader

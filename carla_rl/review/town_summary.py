@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from carla_rl.env.batch import kind_of
 from carla_rl.env.config.files import load_task
-from carla_rl.env.drawing import ROUTE
-from carla_rl.env.factory import kind_of
 from carla_rl.env.registration import shipped_tasks
 from carla_rl.errors import CarlaRLError
+from carla_rl.rendering.scene import ROUTE
 from carla_rl.rendering.town import Camera, draw_town, fill, stroke
 from carla_rl.rendering.widgets import MUTED, text
 from carla_rl.roads.shapes import boxes

@@ -17,7 +17,7 @@ from carla_rl.env.config.gym_env import GymEnvConfig
 from carla_rl.env.config.task import TaskConfig, policy_io_settings
 from carla_rl.env.gym_env import make_vector_env
 from carla_rl.env.obs import action_space, image_bits, observation_space
-from carla_rl.env.tasks import goals
+from carla_rl.env.tasks.parking import goals
 from carla_rl.runs.seeds import SeedSet
 from carla_rl.sim.carla.address import Server
 

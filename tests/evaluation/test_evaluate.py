@@ -11,7 +11,7 @@ import torch
 import carla_rl
 from carla_rl import CarlaRLError, evaluate
 from carla_rl.agents import serialization
-from carla_rl.evaluation.frames import HOLD, SCENE
+from carla_rl.evaluation.video.frames import HOLD, SCENE
 from carla_rl.runs.seeds import SeedSet
 
 

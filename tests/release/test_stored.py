@@ -11,7 +11,7 @@ from carla_rl import evaluate, train
 from carla_rl.env import termination
 from carla_rl.env.config.files import load_task
 from carla_rl.evaluation import metrics
-from carla_rl.evaluation.frames import frames
+from carla_rl.evaluation.video.frames import frames
 from carla_rl.review.report import write_report
 from carla_rl.runs.episode_archive import EpisodeArchive
 from carla_rl.runs.folder import RunPaths

@@ -12,7 +12,7 @@ import av
 import pytest
 import support
 
-from carla_rl.evaluation.frames import HOLD
+from carla_rl.evaluation.video.frames import HOLD
 from carla_rl.review.reading import RunReader
 
 

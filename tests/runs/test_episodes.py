@@ -12,7 +12,7 @@ from carla_rl.env.config.files import load_task
 from carla_rl.env.expert import Heedless
 from carla_rl.evaluation import metrics
 from carla_rl.evaluation.envs import EvalEnvs
-from carla_rl.evaluation.frames import frames
+from carla_rl.evaluation.video.frames import frames
 from carla_rl.review import views
 from carla_rl.runs import tables
 from carla_rl.runs.episode_archive import EpisodeArchive, store

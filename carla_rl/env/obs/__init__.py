@@ -12,9 +12,9 @@ from gymnasium import spaces
 
 from carla_rl.env import plugins
 from carla_rl.env.config.task import MAX_AGENTS, TaskConfig
-from carla_rl.env.obs.bev import ROUTE_BITS, BevRenderer
+from carla_rl.env.obs.bev_renderer import ROUTE_BITS, BevRenderer
 from carla_rl.env.state import SIGHT, EnvState
-from carla_rl.env.tasks import goals
+from carla_rl.env.tasks.parking import goals
 from carla_rl.jit import inner, kernel
 from carla_rl.roads.town import LEVEL_GAP, Town
 from carla_rl.sim.scene import Kind, Light, Scene

@@ -10,7 +10,7 @@ from carla_rl.env import termination
 from carla_rl.env.config.task import LotConfig, TaskConfig
 from carla_rl.env.core import EnvCore
 from carla_rl.env.route_set import FRENET_STATE, RouteSet
-from carla_rl.env.tasks import goals
+from carla_rl.env.tasks.parking import goals
 from carla_rl.errors import CarlaRLError
 from carla_rl.roads.graph import ROUTE_POINT, SPACING
 from carla_rl.roads.routes import Route

@@ -8,8 +8,8 @@ from typing import Any
 from carla_rl.env.config.files import load_task
 from carla_rl.env.config.task import TaskConfig
 from carla_rl.env.core import EnvCore
-from carla_rl.env.tasks.intersection import Gathering
-from carla_rl.env.tasks.parking import Parking
+from carla_rl.env.tasks.intersection.task import Gathering
+from carla_rl.env.tasks.parking.task import Parking
 from carla_rl.errors import CarlaRLError, unknown
 from carla_rl.roads import catalog
 from carla_rl.roads.town import Town

@@ -9,7 +9,7 @@ import numpy as np
 
 from carla_rl.env.config.task import LotConfig
 from carla_rl.env.state import EnvState
-from carla_rl.env.tasks import goals
+from carla_rl.env.tasks.parking import goals
 from carla_rl.rendering.town import WHITE_PAINT, YELLOW_PAINT, Camera, Colour, dot, draw_town, fill, stroke
 from carla_rl.roads.graph import SPACING
 from carla_rl.roads.shapes import boxes, stop_line_outlines

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from carla_rl.evaluation.frames import frames
+from carla_rl.evaluation.video.frames import frames
 from carla_rl.rendering.video import encode
 from carla_rl.runs.episode import Episode
 

@@ -8,9 +8,9 @@ from collections.abc import Iterator
 import cv2
 import numpy as np
 
-from carla_rl.env.drawing import ROAD_USERS, ROUTE, TRAIL, draw_scene
 from carla_rl.env.obs import camera_images, observer_for
 from carla_rl.env.state import EnvState
+from carla_rl.rendering.scene import ROAD_USERS, ROUTE, TRAIL, draw_scene
 from carla_rl.rendering.town import Camera, dot, draw_town, stroke
 from carla_rl.rendering.widgets import BAD, GOOD, MUTED, PANEL, RULE, TEXT, WELL, Chart, block, gauge, text
 from carla_rl.roads.graph import SPACING

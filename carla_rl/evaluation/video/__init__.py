@@ -1,0 +1,1 @@
+"""Videos of evaluated episodes, which play in a browser at real speed."""
