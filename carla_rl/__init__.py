@@ -1,6 +1,6 @@
 """Reinforcement learning for driving in CARLA.
 
-Importing this package registers the `CarlaRL/<TaskConfig>-v0` and `carla-v0` environments with Gymnasium. The public
+Importing this package registers the `CarlaRL/<Task>-v0` and `carla-v0` environments with Gymnasium. The public
 interface is those environments, the names in `__all__` and the commands. Of `legacy`, that is `make`.
 Every other submodule is internal and may change.
 """

@@ -12,19 +12,16 @@ import argparse
 import contextlib
 import json
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from carla_rl import cli
 from carla_rl.errors import CarlaRLError
-from carla_rl.evaluation.summary import describe_in_full
 
 if TYPE_CHECKING:
-    from carla_rl.evaluation.suites import DriverFactory
-    from carla_rl.runs.env_spec import EnvSpec
+    from carla_rl.env.config.task import TaskConfig
 
-SCRIPTED = {"expert": "Scripted expert", "heedless": "Heedless of traffic", "random": "Random actions"}
 LATEST_LEADERBOARD = "2.1"
 LEADERBOARDS = ("1.0", "2.0", LATEST_LEADERBOARD, "off")
 
@@ -36,7 +33,7 @@ def _parser() -> cli.Parser:
     add(
         "driver",
         metavar="RUN|POLICY|expert|heedless|random",
-        help="a run (its best policy), a policy file, a shipped policy such as Straight, or a script",
+        help="a run (its best policy), a policy file, a shipped policy such as Straight, or a scripted driver",
     )
     one_of("--task", metavar="NAME|FILE", help="default: the policy's own, or Straight")
     one_of("--env", metavar="GYM_ID", help="another Gymnasium environment, instead of a task")
@@ -44,7 +41,13 @@ def _parser() -> cli.Parser:
     cli.add_simulator_flags(parser)
     add("--episodes", metavar="N", type=cli.whole_number(1, 1_000_000), default=100, help="default: 100")
     add("--seed", metavar="S", type=cli.whole_number(0, 2**53), default=0, help="picks the test episodes (default: 0)")
-    add("--videos", metavar="N", type=cli.whole_number(0), default=0, help="film this many episodes, failures first")
+    add(
+        "--videos",
+        metavar="N",
+        type=cli.whole_number(0),
+        default=0,
+        help="record videos of this many episodes, failures first",
+    )
     add("--out", metavar="DIR", type=Path, help="for scores, episodes and videos (default: the run's folder)")
     add("--csv", metavar="FILE", type=Path, help="write a row for each episode")
     add("--leaderboard", choices=LEADERBOARDS, help="rules of the driving score (default: 2.1 if the task must arrive)")
@@ -54,100 +57,74 @@ def _parser() -> cli.Parser:
     return parser
 
 
-def _scripted(name: str, seed: int) -> tuple[DriverFactory, str]:
-    from carla_rl.env.expert import Expert, Heedless
+def _setting_changes(flags: argparse.Namespace) -> dict[str, Any]:
+    """Those of --town and --set, by group."""
+    from carla_rl.env.config.files import with_own_towns
+    from carla_rl.former_names import with_current_names
+    from carla_rl.settings import merge, parse_assignment
 
-    def at_random(env: Any) -> Any:
-        env.action_space.seed(seed)
-        return lambda observation: env.action_space.sample()
+    layers = [with_current_names(parse_assignment(text)) for text in flags.set]
+    if flags.town is not None:
+        layers.insert(0, {"task": {"towns": flags.town}})
+    changes = merge(*layers)
+    for group, values in changes.items():
+        if group not in ("task", "env", "timeouts") or not isinstance(values, dict):
+            raise CarlaRLError(f"--set takes only task.*, env.* and timeouts.* settings here; got '{group}'.")
+    if "task" in changes:
+        changes["task"] = with_own_towns(changes["task"])
+    return changes
 
-    drivers: dict[str, DriverFactory] = {"expert": Expert, "heedless": Heedless, "random": at_random}
-    return drivers[name], SCRIPTED[name]
 
-
-def _driver(flags: argparse.Namespace, changes: Mapping[str, Any]) -> tuple[EnvSpec, DriverFactory, str]:
-    """What to drive, a function that makes the driver for an environment, and a caption."""
-    from carla_rl.env.config.files import read_task
-    from carla_rl.env.config.task import policy_io_settings
-    from carla_rl.runs.env_spec import env_spec_from, named_env
-    from carla_rl.runs.trust import check_trust
-    from carla_rl.settings import merge
-
-    def changed(values: Mapping[str, Any]) -> EnvSpec:
-        if stray := changes.keys() - values.keys():
-            raise CarlaRLError(f"{min(stray)}.* settings, and flags that stand for them, do not apply here.")
-        return env_spec_from(merge(values, changes))
-
-    named = named_env(vars(flags))
-    if flags.driver.lower() in SCRIPTED:
-        return changed(named or {"task": read_task("Straight")}), *_scripted(flags.driver.lower(), flags.seed)
-
-    import torch
-
-    from carla_rl.runs.policies import load_policy
-
-    torch.set_num_threads(1)  # more would spin on the cores that the servers need
-    policy = load_policy(flags.driver)
-    learnt = env_spec_from(policy._notes, flags.driver).as_config()
-    senses = policy_io_settings(learnt.get("task", {}))
-    if not named:
-        check_trust(learnt, flags.driver, flags.trust_code)
-    elif "task" in named and senses.get("extra_observations") and "extra_observations" not in named["task"]:
-        check_trust(learnt, flags.driver, flags.trust_code)
-        named["task"]["plugins"] = [*learnt["task"]["plugins"], *named["task"].get("plugins", ())]
-    same_env = flags.env and flags.env == learnt.get("env", {}).get("id")
-    env_spec = changed(
-        learnt if same_env or not named else merge(named, {"task": senses}) if "task" in named else named
-    )
-    shown = policy_io_settings(env_spec.as_config().get("task", {}))
-    if env_spec.space_spec() != policy._policy_spec.space_spec or shown != senses:
-        raise CarlaRLError(
-            f"the policy does not fit the task's observation or actions. It takes {policy._policy_spec.space_spec}"
-            f"{f', with {senses}' * bool(senses)}; {env_spec.name} gives {env_spec.space_spec()}. Use the settings it learnt."
-        )
-    return env_spec, lambda env: policy, f"Policy, {policy.steps:,} steps"
+def _leaderboard_version(asked: str | None, task: TaskConfig | None) -> str | None:
+    if asked:
+        return None if asked == "off" else asked
+    if task and task.endings.must_arrive and task.kind.has_driving_score:
+        return LATEST_LEADERBOARD
+    return None
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     flags = _parser().parse_args(arguments)
-    from carla_rl.env.config.files import with_own_towns
+    from carla_rl.evaluation.drivers import choose_driver
     from carla_rl.evaluation.outputs import Outputs
     from carla_rl.evaluation.suites import make_suite
+    from carla_rl.evaluation.summary import describe_in_full
+    from carla_rl.fleet.config import SimulatorChoice
     from carla_rl.fleet.selection import check_servers, choose_servers, first_free
+    from carla_rl.runs.env_spec import TaskEnvSpec, named_env
+    from carla_rl.runs.folder import RunPaths
     from carla_rl.runs.seeds import SeedSet
-    from carla_rl.settings import merge, parse_assignment
-    from carla_rl.training.config.schema import Config
-
-    assignments = [Config.with_current_names(parse_assignment(text)) for text in flags.set]
-    changes = merge({} if flags.town is None else {"task": {"towns": flags.town}}, *assignments)
-    for key, value in changes.items():
-        if key not in ("task", "env", "timeouts") or not isinstance(value, dict):
-            raise CarlaRLError(f"--set takes only task.*, env.* and timeouts.* settings here; got '{key}'.")
-    placement = {"timeouts": changes.pop("timeouts", {}), "sim": flags.sim or "auto", "servers": flags.servers or ()}
-    env_spec, make_driver, caption = _driver(flags, {key: with_own_towns(value) for key, value in changes.items()})
-    config = Config.parse({**placement, **env_spec.as_config()})
-    run = Path(flags.driver).expanduser()
-    home = flags.out or (run if (run / "run.json").is_file() else None)
-    outputs = Outputs(home, flags.out or (home or Path()) / "videos", flags)
-    scored = config.task and config.task.endings.must_arrive and config.task.has_driving_score
-    version = flags.leaderboard or (LATEST_LEADERBOARD if scored else "off")
 
     def say(message: str) -> None:
         print(message, file=sys.stderr if flags.json else sys.stdout)
 
+    changes = _setting_changes(flags)
+    timeouts = changes.pop("timeouts", {})
+    driver = choose_driver(flags.driver, named_env(vars(flags)), changes, flags.seed, flags.trust_code)
+    env_spec = driver.env_spec
+    task = env_spec.task if isinstance(env_spec, TaskEnvSpec) else None
+    choice = SimulatorChoice.parse({"sim": flags.sim or "auto", "servers": flags.servers or (), "timeouts": timeouts})
+    if task is None and (choice.servers or choice.sim == "carla"):
+        raise CarlaRLError("--env goes with no task, town, --obs or server. Leave those out.")
+
+    run = RunPaths(Path(flags.driver).expanduser())
+    outputs = Outputs(flags.out, run.path if run.record.is_file() else None, flags.csv, flags.videos)
+    outputs.check_writable()
+
+    first_seed = env_spec.seed(SeedSet.TEST, flags.seed)
     with contextlib.ExitStack() as stack:
+        servers = choose_servers(choice.sim, choice.servers, choice.timeouts) if task else []
         server = None
-        if config.task and (servers := choose_servers(config.sim, config.servers, config.timeouts)):
+        if servers:
             server = first_free(servers, stack)
             check_servers([server], say)
-        suite = make_suite(env_spec, server, flags.episodes, lambda **_: None)
+        suite = make_suite(env_spec, server, flags.episodes, heartbeat=lambda **_: None)
         stack.callback(suite.close)
-        first_seed = env_spec.seed(SeedSet.TEST, flags.seed)
-        evaluation = suite.evaluate(make_driver, first_seed, None if version == "off" else version)
+        result = suite.evaluate(driver.make_driver, first_seed, _leaderboard_version(flags.leaderboard, task))
 
-    print(json.dumps(evaluation.scores) if flags.json else describe_in_full(evaluation.scores))
-    who = flags.driver.lower() if flags.driver.lower() in SCRIPTED else "test"
-    outputs.write(evaluation, who, {"caption": caption, "first_seed": str(first_seed), **env_spec.notes()}, say)
+    print(json.dumps(result.scores) if flags.json else describe_in_full(result.scores))
+    about = {"caption": driver.caption, "first_seed": str(first_seed), **env_spec.notes()}
+    outputs.write(result, driver.label, flags.seed, about, say)
     return 0
 
 

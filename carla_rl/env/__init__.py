@@ -1,1 +1,4 @@
-"""Internal. Tasks, and the environment that poses them on any simulator."""
+"""The driving environment: tasks, observations, rewards and endings, computed from any simulator's scene.
+
+`core` has the two halves of a step, `batch` puts a simulator between them, and `gym_env` is the Gymnasium interface.
+"""

@@ -1,83 +1,118 @@
-"""Poses a task on the simulator that was asked for."""
+"""A batch of environments on a simulator of their own. The Gymnasium classes are thin shells around it."""
 
 from __future__ import annotations
 
 import os
-from typing import Any
+from collections.abc import Sequence
 
-from carla_rl.env.config.files import load_task
+import numpy as np
+
 from carla_rl.env.config.task import TaskConfig
 from carla_rl.env.core import EnvCore
-from carla_rl.env.tasks.intersection.task import Gathering
-from carla_rl.env.tasks.parking.task import Parking
-from carla_rl.errors import CarlaRLError, unknown
+from carla_rl.env.randomization import EpisodeRandomizer
+from carla_rl.env.tasks.base import TaskKind
+from carla_rl.errors import CarlaRLError
 from carla_rl.roads import catalog
 from carla_rl.roads.town import Town
 from carla_rl.sim.builtin import BuiltinSimulator
 from carla_rl.sim.carla.address import Server
 from carla_rl.sim.multi_ego import MultiEgoSimulator
-from carla_rl.sim.scene import ActorCounts, Simulator
+from carla_rl.sim.scene import Simulator
 from carla_rl.sim.settings import WeatherConfig
 
-MODES = ("train", "eval")
+TownChoice = Town | str | os.PathLike[str] | None
+"""A town, its name or its file. None is the task's first, or its `carla_town` on a server that lists that."""
 
 
-def kind_of(task: TaskConfig) -> type[EnvCore]:
-    return Gathering if task.intersection else Parking if task.lot else EnvCore
+class EnvBatch(EnvCore):
+    """Owns the tick between the two halves of a step."""
 
+    def __init__(self, kind: TaskKind, simulator: Simulator, evaluating: bool) -> None:
+        super().__init__(kind, simulator.town, simulator.scene)
+        self.simulator = simulator
+        self._evaluating = evaluating
+        self._randomizer = EpisodeRandomizer(kind.task, evaluating)
 
-def make_core(
-    worlds: int,
-    task: TaskConfig | str | os.PathLike[str] = "Straight",
-    town: Town | str | os.PathLike[str] | None = None,
-    server: Server | str | None = None,
-    mode: str = "train",
-    **changes: Any,
-) -> EnvCore:
-    """Poses a task on the built-in simulator or on a server. `changes` are task settings, such as `obs="vector"`."""
-    if mode not in MODES:
-        raise CarlaRLError(unknown("mode", mode, MODES))
-    task = load_task(task, changes)
-    if worlds % task.num_agents:
+    def reset(self, worlds: np.ndarray, generators: Sequence[np.random.Generator]) -> None:
+        """Starts new episodes in these worlds, each drawn from its own generator (one for every world)."""
+        randomizer = self._randomizer
+        if randomizer.has_weather:
+            for world in worlds:
+                self.simulator.set_weather(randomizer.draw_weather(generators[world]))
+        self._spawn(worlds, generators)
+        if randomizer.has_own_car:
+            self.simulator.set_cars(worlds, randomizer.draw_cars([generators[world] for world in worlds]))
+        self.begin_episodes(worlds)
+
+    def _spawn(self, worlds: np.ndarray, generators: Sequence[np.random.Generator]) -> None:
+        tries = self.task.spawn.max_tries
+        for _ in range(tries):
+            starts = self.draw_starts(worlds, generators, self._evaluating)
+            lights = self.traffic.lights() if self.traffic else None
+            placed = self.simulator.place(worlds, starts, lights)
+            worlds = worlds[~placed]
+            if not len(worlds):
+                return
         raise CarlaRLError(
-            f"{task.name} has several learning cars. Use carla_rl.parallel_env, or gym.make_vec with a multiple of "
-            f"{task.num_agents} as num_envs."
+            f"the ego could not be spawned in {self.town.name}: all {tries} starts tried were taken or refused. "
+            "Clear other vehicles from the route, or raise spawn.max_tries."
         )
-    simulator = make_simulator(worlds // task.num_agents, task, town, server, evaluating=mode == "eval")
+
+    def step(self, actions: np.ndarray) -> None:
+        """Advances every world by one decision. If the simulator fails, `state` has not changed."""
+        command = self.compute_controls(actions)
+        for world, slot, start in command.respawns:
+            self.simulator.replace(world, slot, start)
+        self.simulator.step(command.controls, command.lights)
+        self.process_scene(command)
+
+
+def make_batch(kind: TaskKind, rows: int, town: TownChoice, server: Server | str | None, evaluating: bool) -> EnvBatch:
+    """On the built-in simulator, or on a server. Each agent of a world takes one of the `rows`."""
+    if rows % kind.num_agents:
+        raise CarlaRLError(
+            f"{kind.task.name} has several learning cars. Use carla_rl.parallel_env, or gym.make_vec with a multiple "
+            f"of {kind.num_agents} as num_envs."
+        )
+    simulator = make_simulator(rows // kind.num_agents, kind.task, town, server, evaluating)
     try:
-        return kind_of(task)(
-            task, MultiEgoSimulator(simulator, task.num_agents) if task.intersection else simulator, mode == "eval"
-        )
+        if kind.num_agents > 1:
+            simulator = MultiEgoSimulator(simulator, kind.num_agents)
+        return EnvBatch(kind, simulator, evaluating)
     except BaseException:
         simulator.close()
         raise
 
 
 def make_simulator(
-    worlds: int,
-    task: TaskConfig,
-    town: Town | str | os.PathLike[str] | None,
-    server: Server | str | None,
-    evaluating: bool,
+    worlds: int, task: TaskConfig, town: TownChoice, server: Server | str | None, evaluating: bool
 ) -> Simulator:
-    name = task.towns[0] if town is None else town.name if isinstance(town, Town) else os.fspath(town)
-    actor_counts = (
-        ActorCounts(task.num_agents, learners=task.num_agents) if task.intersection else task.traffic.actor_counts
-    )
+    actor_counts = task.kind.actor_counts()
     if server is None:
-        if task.obs == "camera" and task.weather != WeatherConfig():
+        if task.observation_type.uses_camera and task.weather != WeatherConfig():
             raise CarlaRLError(
                 "the built-in simulator has no weather. Use a server, or leave out the weather settings."
             )
-        roads = town if isinstance(town, Town) else catalog.load(name)
-        return BuiltinSimulator(roads, worlds, task.spawn.blueprint, actor_counts, ticks=task.ticks)
+        if not isinstance(town, Town):
+            town = catalog.load(_town_name(task, town))
+        return BuiltinSimulator(town, worlds, task.spawn.blueprint, actor_counts, ticks=task.ticks)
+
     if worlds > 1:
         raise CarlaRLError(f"a server holds one world, not {worlds}. Make one environment for each server.")
     from carla_rl.fleet.selection import check_renders
     from carla_rl.sim.carla.simulator import CarlaSimulator
 
-    server = server if isinstance(server, Server) else Server.parse(str(server))
-    if cameras := task.cameras(evaluating):
+    if not isinstance(server, Server):
+        server = Server.parse(str(server))
+    cameras = task.cameras(evaluating)
+    if cameras:
         check_renders(server)
     preferred = task.carla_town if town is None else ""
+    name = _town_name(task, town)
     return CarlaSimulator(server, name, preferred, task.spawn.blueprint, actor_counts, task.ticks, cameras)
+
+
+def _town_name(task: TaskConfig, town: TownChoice) -> str:
+    if town is None:
+        return task.towns[0]
+    return town.name if isinstance(town, Town) else os.fspath(town)

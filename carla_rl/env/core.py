@@ -1,220 +1,222 @@
-"""A task posed on a batch of worlds. The Gymnasium environments are thin shells around this."""
+"""The two halves of a step, with no tick inside either.
+
+`compute_controls` turns actions into controls. Whoever owns the world applies those, ticks, and refreshes the scene.
+`process_scene` then turns the new scene into observations, rewards and endings.
+"""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from carla_rl.env import rewards, termination
-from carla_rl.env.config.task import TaskConfig
-from carla_rl.env.obs import observer_for
-from carla_rl.env.randomization import EpisodeRandomizer
-from carla_rl.env.route_set import RouteSet, route_set_for
+from carla_rl.env import rewards
+from carla_rl.env.actions import to_controls
 from carla_rl.env.state import PAST_STEPS, EnvState, Infraction
-from carla_rl.errors import CarlaRLError
+from carla_rl.env.tasks.base import TaskKind
 from carla_rl.jit import inner
 from carla_rl.roads.town import Town
-from carla_rl.sim.scene import STEP, Simulator
+from carla_rl.sim.scene import STEP, Kind, Scene
 from carla_rl.sim.traffic.model import TrafficModel
 from carla_rl.sim.traffic.network import network_of
 
-HALF_STEER_SPEED = 6.0
-INFO = ("x", "y", "yaw", "speed", "target_speed", "lateral_error", "heading_error", "progress")
+INFO_KEYS = ("x", "y", "yaw", "speed", "target_speed", "lateral_error", "heading_error", "progress")
 SAME_COLLISION = round(5.0 / STEP)  # steps within which touching the same kind of thing again is no new collision
-_SIGNALS = np.array([0, Infraction.RED_LIGHT, Infraction.STOP_SIGN])  # by a CAR's `ran`
+_SIGNAL_INFRACTIONS = np.array([0, Infraction.RED_LIGHT, Infraction.STOP_SIGN])  # by a CAR's `ran`
 
 
-def steer_scale(speed: np.ndarray, raw: bool = False) -> np.ndarray:
-    """CARLA's steer for a full steering action.
+class StepCommand(NamedTuple):
+    """What the owner of the world is to do for one step. The first three are as a `Simulator` takes them."""
 
-    It falls with the square of the speed, so that a full action asks for a little more than the tyres' grip. Unscaled,
-    nine tenths of the action's range would mean the same skid at 15 m/s.
-    """
-    return 1 / (1 + (0.0 if raw else 1.0) * (speed / HALF_STEER_SPEED) ** 2)
-
-
-_steer_scale: Any = inner(steer_scale)
+    respawns: Sequence[tuple[int, int, np.void]]  # for `replace`, before the ticks
+    controls: np.ndarray
+    lights: np.ndarray | None
+    action: np.ndarray  # (worlds, 2), clipped
+    pedal_and_steer: np.ndarray  # (worlds, 2), with CARLA's steer
 
 
 class EnvCore:
-    def __init__(self, task: TaskConfig, simulator: Simulator, evaluating: bool) -> None:
+    """A task's episodes in a batch of worlds. It reads `scene`, which its owner updates in place."""
+
+    def __init__(self, kind: TaskKind, town: Town, scene: Scene) -> None:
+        task = kind.task
+        worlds = len(scene.bodies)
         self.task = task
-        self.simulator = simulator
-        self.evaluating = evaluating
-        town = simulator.town
-        scene = simulator.scene
-        self.route_set = self.route_set_in(task, town)
-        self.observer = observer_for(task, town)
-        self._pay = rewards.reward_for(task)
+        self.kind = kind
+        self.town = town
+        self.route_set = kind.make_routes(town)
         self.state = EnvState.empty(self.route_set, scene)
-        self._conditions = EpisodeRandomizer(task, evaluating)
-        self.terms: rewards.Terms = {}
+        self.terms: rewards.Terms = {}  # of the last step's reward
+        self.observation = task.observation_type(task)
+        self._observer = self.observation.observer(town)
+        self._reward_fn = kind.reward_fn()
+
         self.traffic: TrafficModel | None = None
         if not task.traffic.is_still:
-            itineraries, self._scripts = self.route_set.itineraries(network_of(town).link_of_lane)
-            self.traffic = TrafficModel(task.traffic, town, len(scene.bodies), task.target_speed, itineraries)
-        self._recent = np.zeros((PAST_STEPS + 1, *scene.bodies.shape), scene.bodies.dtype)  # a ring of scenes
-        self._turns = np.zeros(1, int)  # of that ring
-        self._touched = np.zeros((len(scene.bodies), 4), int)  # by Kind, the step until which a touch is not new
+            itineraries, self._itinerary_index = self.route_set.itineraries(network_of(town).link_of_lane)
+            self.traffic = TrafficModel(task.traffic, town, worlds, task.target_speed, itineraries)
 
-    @staticmethod
-    def route_set_in(task: TaskConfig, town: Town) -> RouteSet:
-        return route_set_for(task, town)
+        self._history = np.zeros((PAST_STEPS + 1, *scene.bodies.shape), scene.bodies.dtype)  # a ring of past bodies
+        self._history_head = np.zeros(1, int)
+        self._same_collision_until = np.zeros((worlds, len(Kind)), int)  # the step, for each Kind that can be hit
 
     def live_arrays(self) -> list[np.ndarray]:
-        """The live arrays that, with the simulator's own, decide all that follows."""
+        """Those that, with the simulator's own, decide all that follows. Checkpoints hold them by position."""
         scene = self.state.scene
-        own = [*self.state.columns().values(), scene.bodies, scene.collided, scene.lights]
-        own += [self._recent, self._turns, self._touched]
-        return own + (self.traffic.state() if self.traffic else [])
+        arrays = [*self.state.columns().values(), scene.bodies, scene.collided, scene.lights]
+        arrays += [self._history, self._history_head, self._same_collision_until]
+        if self.traffic:
+            arrays += self.traffic.state()
+        return arrays
 
-    def reset(self, worlds: np.ndarray, generators: Sequence[np.random.Generator]) -> None:
-        """Starts new episodes in these worlds, each drawn from its own generator (one for every world)."""
-        state = self.state
-        waiting = worlds
-        conditions = self._conditions
-        for world in worlds if conditions.has_weather else ():
-            self.simulator.set_weather(conditions.sky(generators[world]))
-        for _ in range(self.task.spawn.max_tries):
-            starts = self._draw(waiting, generators)
-            waiting = waiting[~self.simulator.place(waiting, starts, self.traffic.lights() if self.traffic else None)]
-            if not len(waiting):
-                break
-        else:
-            raise CarlaRLError(
-                f"the ego could not be spawned in {self.simulator.town.name}: all {self.task.spawn.max_tries} starts "
-                "tried were taken or refused. Clear other vehicles from the route, or raise spawn.max_tries."
-            )
-        if conditions.has_own_car:
-            self.simulator.set_cars(worlds, conditions.cars([generators[world] for world in worlds]))
-        self._sense(worlds)
-        _own_velocities(state.scene.bodies, state.velocity)
-        state.frenet["start"][worlds] = state.frenet["s"][worlds]
-        self._recent[:, worlds] = state.scene.bodies[worlds]
-        state.past = self._recent[(self._turns[0] + 1) % len(self._recent)]
-        motion = state.action, state.earlier_action, state.control, state.acceleration, state.gained
-        counters = state.hit, state.ran, state.steps, state.standing, state.allowed, state.ending, self._touched
-        self.terms = self.terms or {name: np.zeros(len(state.frenet)) for name in self._pay(state)}
-        for array in (*motion, *counters, *self.terms.values()):
-            array[worlds] = 0
+    # A reset, in two halves as a step is
 
-    def _draw(self, worlds: np.ndarray, generators: Sequence[np.random.Generator]) -> np.ndarray:
-        """Sets these worlds' places, and returns a START for every slot."""
-        leader = self.task.traffic.leader
-        draws = np.array([generators[world].random(5 + leader) for world in worlds])
-        frenet, ego = self._start(draws)
-        self.state.frenet[worlds] = frenet
+    def draw_starts(
+        self, worlds: np.ndarray, generators: Sequence[np.random.Generator], evaluating: bool
+    ) -> np.ndarray:
+        """Gives these worlds routes, and returns a START for each of their slots. Every world has a generator."""
+        own_generators = [generators[world] for world in worlds]
+        egos = self.kind.draw_starts(self.state, worlds, own_generators, evaluating)
         if self.traffic is None:
-            return ego[:, None]
-        routed = [(frenet["index"], ego), *([self.route_set.draw_leaders(frenet, draws[:, 5])] if leader else [])]
-        points, starts = (np.stack(column, 1) for column in zip(*routed, strict=True))
-        return self.traffic.populate(worlds, generators, starts, self._scripts[points])
+            return egos[:, None]
 
-    def _start(self, draws: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        return self.route_set.draw_starts(draws, self.evaluating)
+        frenet = self.state.frenet[worlds]
+        points = [frenet["index"]]
+        starts = [egos]
+        if self.task.traffic.leader:
+            draws = np.array([generator.random() for generator in own_generators])
+            leader_points, leaders = self.route_set.draw_leaders(frenet, draws)
+            points.append(leader_points)
+            starts.append(leaders)
+        itinerary_index = self._itinerary_index[np.stack(points, 1)]
+        return self.traffic.populate(worlds, generators, np.stack(starts, 1), itinerary_index)
 
-    def _decide(self) -> None:
-        termination.decide(self.state)
+    def begin_episodes(self, worlds: np.ndarray) -> None:
+        """Call once the scene shows these worlds at their starts."""
+        state = self.state
+        self._locate(worlds)
+        _fill_velocities(state.scene.bodies, state.velocity)
+        state.frenet["start"][worlds] = state.frenet["s"][worlds]
+        self._history[:, worlds] = state.scene.bodies[worlds]
+        state.past_bodies = self._oldest_bodies()
+        if not self.terms:
+            self.terms = {name: np.zeros(len(state.frenet)) for name in self._reward_fn(state)}
+        for array in (
+            state.action,
+            state.previous_action,
+            state.control,
+            state.acceleration,
+            state.distance_gained,
+            state.new_collision,
+            state.signal_violation,
+            state.steps,
+            state.blocked_steps,
+            state.target_distance,
+            state.ending,
+            self._same_collision_until,
+            *self.terms.values(),
+        ):
+            array[worlds] = 0
+        self.kind.after_reset(state, worlds)
 
-    def _shift(self, controls: np.ndarray) -> None:
-        """A task with a reverse gear changes the ego's controls here."""
+    # A step
 
-    def over(self) -> np.ndarray:
-        """The worlds that are due a reset."""
-        return np.flatnonzero(self.state.ending)
-
-    def step(self, actions: np.ndarray) -> None:
-        """Advances every world by one decision. If the simulator fails, the situation has not changed."""
+    def compute_controls(self, actions: np.ndarray) -> StepCommand:
+        """The first half, for float64 actions (worlds, 2). `state` does not change, so a failed tick loses nothing."""
         state = self.state
         traffic = self.traffic
+        actions = self.kind.override_actions(state, actions)
         controls = traffic.controls(state.scene) if traffic else np.empty((len(actions), 1, 3))
-        clipped = np.empty((len(actions), 2))
-        control = np.empty((len(actions), 2))
-        if not _take_actions(actions, state.velocity, self.task.raw_steer, clipped, control, controls):
-            raise CarlaRLError("an action is NaN or infinite. Actions are two numbers from -1 to 1: pedal and steer.")
-        self._shift(controls)
-        for change in traffic.turnover(state.scene) if traffic else ():
-            self.simulator.replace(*change)
-        self.simulator.step(controls, traffic.lights(STEP) if traffic else None)
+        clipped, pedal_and_steer = to_controls(actions, state.velocity, self.task.raw_steer, controls)
+        self.kind.adapt_controls(state, controls[:, 0])
+        if traffic is None:
+            return StepCommand((), controls, None, clipped, pedal_and_steer)
+        return StepCommand(traffic.turnover(state.scene), controls, traffic.lights(STEP), clipped, pedal_and_steer)
 
-        state.earlier_action = state.action
-        state.action = clipped
-        state.control = control
-        if state.past.shape[1] > 1:
-            self._turns += 1
-            self._recent[self._turns[0] % len(self._recent)] = state.scene.bodies
-            state.past = self._recent[(self._turns[0] + 1) % len(self._recent)]
-        before = state.frenet["s"].copy()
-        self._sense()
-        _keep_accounts(
-            state.frenet, state.scene.bodies, before, state.limit, state.velocity, state.acceleration, state.gained, state.allowed,
-            state.steps, STEP,
-        )  # fmt: skip
-        if state.past.shape[1] > 1 or traffic:
-            self._note_infractions()
-        self._decide()
-        self.terms = self._pay(state)
+    def process_scene(self, command: StepCommand) -> None:
+        """The second half. Call once the scene shows the world STEP seconds after `command` was applied."""
+        state = self.state
+        state.previous_action = state.action
+        state.action = command.action
+        state.control = command.pedal_and_steer
+        has_others = state.past_bodies.shape[1] > 1
+        if has_others:
+            self._history_head += 1
+            self._history[self._history_head[0] % len(self._history)] = state.scene.bodies
+            state.past_bodies = self._oldest_bodies()
 
-    def _sense(self, reset: np.ndarray | None = None) -> None:
+        previous_s = state.frenet["s"].copy()
+        self._locate()
+        motion = _Motion(state.velocity, state.acceleration, state.distance_gained, state.target_distance, state.steps)
+        _update_motion(motion, state.frenet, state.scene.bodies, previous_s, state.safe_speed, STEP)
+        if has_others or self.traffic:
+            self._update_infractions()
+        self.kind.update_endings(state)
+        self.terms = self._reward_fn(state)
+
+    def _oldest_bodies(self) -> np.ndarray:
+        return self._history[(self._history_head[0] + 1) % len(self._history)]
+
+    def _locate(self, reset_worlds: np.ndarray | None = None) -> None:
+        """Finds each ego on its route, and how fast it may go there."""
         state = self.state
         self.route_set.locate(state.frenet, state.scene.bodies)
         if self.traffic:
-            self.traffic.look(state.scene, reset)
-            state.limit[:] = self.traffic.cars["limit"][:, 0]
+            self.traffic.look(state.scene, reset_worlds)
+            state.safe_speed[:] = self.traffic.cars["limit"][:, 0]
             state.clearance[:] = self.traffic.cars["clearance"][:, 0]
-            np.minimum(state.frenet["target"], state.limit, out=state.frenet["target"])
+            np.minimum(state.frenet["target"], state.safe_speed, out=state.frenet["target"])
+        self.kind.update_safe_speed(state)
 
-    def _note_infractions(self) -> None:
+    def _update_infractions(self) -> None:
         state = self.state
-        kinds = self.state.scene.collided
-        state.hit[:] = 0
-        for world in kinds.nonzero()[0].tolist():
-            state.hit[world] = kinds[world] * (state.steps[world] > self._touched[world, kinds[world]])
-            self._touched[world, kinds[world]] = state.steps[world] + SAME_COLLISION
+        state.new_collision[:] = 0
+        for world in state.scene.collided.nonzero()[0].tolist():
+            hit = state.scene.collided[world]
+            if state.steps[world] > self._same_collision_until[world, hit]:
+                state.new_collision[world] = hit
+            self._same_collision_until[world, hit] = state.steps[world] + SAME_COLLISION
         if self.traffic:
-            state.ran = _SIGNALS[self.traffic.cars["ran"][:, 0]]
+            state.signal_violation = _SIGNAL_INFRACTIONS[self.traffic.cars["ran"][:, 0]]
+
+    # Results
 
     def observe(self) -> Any:
-        return self.observer(self.state)
+        return self._observer(self.state)
 
     def reward(self) -> np.ndarray:
         return np.add.reduce(list(self.terms.values()))
 
+    def terminated_and_truncated(self) -> tuple[np.ndarray, np.ndarray]:
+        terminated = self.kind.terminated(self.state)
+        return terminated, (self.state.ending > 0) & ~terminated
+
     def info(self) -> dict[str, np.ndarray]:
         """The measurements reported at every step, as copies."""
-        return dict(zip(INFO, self.measurements(), strict=True))
+        return dict(zip(INFO_KEYS, self.measurements(), strict=True))
 
     def measurements(self) -> np.ndarray:
-        """The same as (INFO, worlds)."""
-        values = np.empty((len(INFO), len(self.state.frenet)))
+        """The same as one array, (INFO_KEYS, worlds)."""
+        values = np.empty((len(INFO_KEYS), len(self.state.frenet)))
         _measure(self.state.frenet, self.state.scene.bodies, values)
         return values
 
 
-@inner
-def _take_actions(
-    actions: np.ndarray, velocity: np.ndarray, raw: bool, clipped: np.ndarray, control: np.ndarray, controls: np.ndarray
-) -> bool:
-    """Fills the last three, the ego's slot of `controls` alone. False if an action is not finite."""
-    for world in range(len(actions)):
-        if not (math.isfinite(actions[world, 0]) and math.isfinite(actions[world, 1])):
-            return False
-        pedal = min(max(actions[world, 0], -1.0), 1.0)
-        steer = min(max(actions[world, 1], -1.0), 1.0)
-        clipped[world, 0] = pedal
-        clipped[world, 1] = steer
-        control[world, 0] = pedal
-        control[world, 1] = controls[world, 0, 1] = steer * _steer_scale(velocity[world, 0], raw)
-        controls[world, 0, 0] = max(pedal, 0.0)
-        controls[world, 0, 2] = max(-pedal, 0.0)
-    return True
+class _Motion(NamedTuple):
+    """Those arrays of an EnvState that follow from the ego's movement."""
+
+    velocity: np.ndarray
+    acceleration: np.ndarray
+    distance_gained: np.ndarray
+    target_distance: np.ndarray
+    steps: np.ndarray
 
 
 @inner
-def _own_velocities(bodies: np.ndarray, velocity: np.ndarray) -> None:
+def _fill_velocities(bodies: np.ndarray, velocity: np.ndarray) -> None:
+    """In each ego's own axes."""
     for world in range(len(bodies)):
         ego = bodies[world, 0]
         cos = math.cos(ego.yaw)
@@ -224,40 +226,36 @@ def _own_velocities(bodies: np.ndarray, velocity: np.ndarray) -> None:
 
 
 @inner
-def _keep_accounts(
-    frenet: np.ndarray,
+def _update_motion(
+    motion: _Motion,
+    frenets: np.ndarray,
     bodies: np.ndarray,
-    before: np.ndarray,
-    limit: np.ndarray,
-    velocity: np.ndarray,
-    acceleration: np.ndarray,
-    gained: np.ndarray,
-    allowed: np.ndarray,
-    steps: np.ndarray,
+    previous_s: np.ndarray,
+    safe_speed: np.ndarray,
     seconds: float,
 ) -> None:
-    """Brings a EnvState's arrays from `velocity` on up to date. `before` is each one's `s` before the step."""
-    for world in range(len(frenet)):
-        place = frenet[world]
-        was = velocity[world, 0]
-        _own_velocities(bodies[world : world + 1], velocity[world : world + 1])
+    velocity = motion.velocity
+    for world, frenet in enumerate(frenets):
+        previous_speed = velocity[world, 0]
+        _fill_velocities(bodies[world : world + 1], velocity[world : world + 1])
         # Taken from velocities, not from the simulator, whose own figure spikes after a reset.
-        acceleration[world, 0] = (velocity[world, 0] - was) / seconds
-        acceleration[world, 1] = velocity[world, 0] * bodies[world, 0].yaw_rate
-        gained[world] = place.s - before[world]
-        due = place.target * seconds
-        # How far back a driver stays from a hazard is its own choice.
-        allowed[world] += min(max(gained[world], 0.0), due) if limit[world] <= place.target else due
-        steps[world] += 1
+        motion.acceleration[world, 0] = (velocity[world, 0] - previous_speed) / seconds
+        motion.acceleration[world, 1] = velocity[world, 0] * bodies[world, 0].yaw_rate
+
+        gained = frenet.s - previous_s[world]
+        expected = frenet.target * seconds
+        if safe_speed[world] <= frenet.target:  # how far back a driver stays from a hazard is its own choice
+            expected = min(max(gained, 0.0), expected)
+        motion.distance_gained[world] = gained
+        motion.target_distance[world] += expected
+        motion.steps[world] += 1
 
 
 @inner
-def _measure(frenet: np.ndarray, bodies: np.ndarray, values: np.ndarray) -> None:
-    for world in range(len(frenet)):
-        place = frenet[world]
+def _measure(frenets: np.ndarray, bodies: np.ndarray, values: np.ndarray) -> None:
+    for world, frenet in enumerate(frenets):
         ego = bodies[world, 0]
-        progress = min(max((place.s - place.start) / (place.goal - place.start), 0.0), 1.0)
-        for row, value in enumerate(
-            (ego.x, ego.y, ego.yaw, place.speed, place.target, place.lateral, place.heading, progress)
-        ):
+        progress = min(max((frenet.s - frenet.start) / (frenet.goal - frenet.start), 0.0), 1.0)
+        column = ego.x, ego.y, ego.yaw, frenet.speed, frenet.target, frenet.lateral, frenet.heading, progress
+        for row, value in enumerate(column):
             values[row, world] = value

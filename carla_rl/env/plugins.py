@@ -25,6 +25,8 @@ Function = TypeVar("Function", bound=Callable[[StepContext], Any])
 
 @dataclasses.dataclass(frozen=True)
 class Plugin:
+    """A user's function, with checks on what it returns."""
+
     kind: str
     function: Callable[[StepContext], Any]
     size: int
@@ -37,13 +39,12 @@ class Plugin:
             values = np.asarray(self.function(step_context_of(state)), float)
         except Exception as error:
             raise CarlaRLError(f"{name} failed: {_describe(error)}") from error
-        if values.shape not in [(worlds, self.size), *[(worlds,)] * (self.size == 1)]:
+        is_flat = self.size == 1 and values.shape == (worlds,)
+        if not is_flat and values.shape != (worlds, self.size):
             wanted = "(worlds,)" if self.size == 1 else f"(worlds, {self.size})"
             raise CarlaRLError(f"{name} gave the shape {values.shape} for {worlds} world(s). Return {wanted}.")
         if not np.isfinite(values).all():
-            raise CarlaRLError(
-                f"{name} gave NaN or infinity. Mend it; note that `others` has NaN for those out of sight."
-            )
+            raise CarlaRLError(f"{name} gave NaN or infinity. Note that `others` has NaN for road users out of range.")
         return values.reshape(worlds, self.size)
 
 
@@ -88,7 +89,8 @@ def _find(registry: Registry, name: str, kind: str, task: TaskConfig) -> Plugin:
     if name not in registry:
         known = f" Registered: {', '.join(sorted(registry))}." if registry else ""
         raise CarlaRLError(f"no {kind} '{name}' is registered.{known} Name the file that registers it in `plugins`.")
-    return ([each for each in registry[name] if each.function.__module__ in modules] or registry[name])[-1]
+    from_task = [plugin for plugin in registry[name] if plugin.function.__module__ in modules]
+    return from_task[-1] if from_task else registry[name][-1]
 
 
 def is_file(plugin: str) -> bool:
@@ -120,7 +122,8 @@ def _load(plugin: str) -> str:
 def _describe(error: Exception) -> str:
     """The error, and the line of the user's code that it came through."""
     ours = (str(Path(__file__).parent.parent), "<frozen", str(Path(importlib.__file__).parent))
-    frames = [each for each in traceback.extract_tb(error.__traceback__) if not each.filename.startswith(ours)]
-    return f"{type(error).__name__}: {error}" + "".join(
-        f" ({each.filename}, line {each.lineno})" for each in frames[:1]
-    )
+    description = f"{type(error).__name__}: {error}"
+    for frame in traceback.extract_tb(error.__traceback__):
+        if not frame.filename.startswith(ours):
+            return f"{description} ({frame.filename}, line {frame.lineno})"
+    return description

@@ -1,4 +1,4 @@
-"""What differs from episode to episode besides the starts: the car, and the weather."""
+"""Domain randomization: what differs from episode to episode besides the starts. That is the car and the weather."""
 
 from __future__ import annotations
 
@@ -13,29 +13,32 @@ from carla_rl.sim.settings import RandomizationConfig, VehicleConfig, WeatherCon
 
 
 class EpisodeRandomizer:
-    """Draws no random number for what a task does not vary."""
+    """Draws no random number for what a task does not vary. Only training varies the car."""
 
     def __init__(self, task: TaskConfig, evaluating: bool) -> None:
+        config = RandomizationConfig() if evaluating else task.randomise
         self._weather = task.weather
         self._car = vehicle.traits(task.vehicle)
-        spread = RandomizationConfig() if evaluating else task.randomise
-        shares = {"drag": spread.drag, "steering_lag": spread.lag, "shift_gap": 0.0}
-        reach = self._car * [shares.get(name, spread.gains) for name in VehicleConfig.model_fields]
-        gap = spread.shift_gap * np.array([name == "shift_gap" for name in VehicleConfig.model_fields])
-        self._least = self._car - reach
-        self._most = self._car + reach + gap
-        self._varies = spread != RandomizationConfig()
-        self.has_own_car = self._varies or task.vehicle != VehicleConfig()
+        self._varies_car = config != RandomizationConfig()
+        self.has_own_car = self._varies_car or task.vehicle != VehicleConfig()
         self.has_weather = task.weather != WeatherConfig() or bool(task.cameras(evaluating))
 
-    def cars(self, generators: Sequence[np.random.Generator]) -> np.ndarray:
-        """The traits of a car for each generator."""
-        return np.array([each.uniform(self._least, self._most) if self._varies else self._car for each in generators])
+        traits = list(VehicleConfig.model_fields)
+        fractions = {"drag": config.drag, "steering_lag": config.lag, "shift_gap": 0.0}
+        spread = self._car * [fractions.get(name, config.gains) for name in traits]
+        self._lowest = self._car - spread
+        self._highest = self._car + spread
+        self._highest[traits.index("shift_gap")] += config.shift_gap
 
-    def sky(self, generator: np.random.Generator) -> EpisodeWeather:
+    def draw_cars(self, generators: Sequence[np.random.Generator]) -> np.ndarray:
+        """The `vehicle.traits` of a car for each generator."""
+        if not self._varies_car:
+            return np.array([self._car for _ in generators])
+        return np.array([generator.uniform(self._lowest, self._highest) for generator in generators])
+
+    def draw_weather(self, generator: np.random.Generator) -> EpisodeWeather:
         presets = self._weather.presets
-        jitter = self._weather.jitter
-        preset = presets[generator.integers(len(presets)) if len(presets) > 1 else 0]
-        return EpisodeWeather(
-            preset, tuple(generator.uniform(-jitter, jitter, JITTER_SIZE).tolist()) if jitter else (0.0,) * JITTER_SIZE
-        )
+        preset = presets[generator.integers(len(presets))] if len(presets) > 1 else presets[0]
+        bound = self._weather.jitter
+        jitter = generator.uniform(-bound, bound, JITTER_SIZE) if bound else np.zeros(JITTER_SIZE)
+        return EpisodeWeather(preset, tuple(jitter.tolist()))

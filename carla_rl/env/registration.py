@@ -8,7 +8,7 @@ import gymnasium
 
 from carla_rl.files import shipped
 
-ANCESTORS = "carla-v0"
+LEGACY_ID = "carla-v0"
 
 
 def shipped_tasks() -> dict[str, Path]:
@@ -17,7 +17,7 @@ def shipped_tasks() -> dict[str, Path]:
 
 def register_tasks() -> None:
     # Without wrappers, which would hide `state_space`.
-    gymnasium.register(ANCESTORS, "carla_rl.legacy:_carla_v0", order_enforce=False, disable_env_checker=True)
+    gymnasium.register(LEGACY_ID, "carla_rl.legacy:_carla_v0", order_enforce=False, disable_env_checker=True)
     for name in shipped_tasks():
         gymnasium.register(
             f"CarlaRL/{name}-v0",

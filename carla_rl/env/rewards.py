@@ -1,9 +1,9 @@
-"""Rewards. Each preset is a sum of named terms, with one value for every world."""
+"""Reward functions. Each preset is a sum of named terms, with one value for every world."""
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,71 +14,82 @@ from carla_rl.errors import CarlaRLError
 from carla_rl.jit import inner
 
 Terms = dict[str, np.ndarray]
+RewardFn = Callable[[EnvState], Terms]
 
-TRACKING = ("speed", "lane", "heading", "smoothness", "infraction", "failure")
-_WEIGHTS = operator.attrgetter(*TRACKING)
-SLOWEST_SCALE = 3.0  # m/s; keeps the speed term finite where the target is near zero
-SPEEDING = 8 / 3.6  # this far above the task's speed, `completion` pays nothing
+MIN_SPEED_SCALE = 3.0  # m/s; keeps the speed term finite where the target is near zero
+MAX_SPEEDING = 8 / 3.6  # this far above the task's speed, `completion` pays nothing
 COMFORT = (4.05, 4.9)  # m/s² along and across, beyond which `completion` pays half
 
 
+class _Weights(NamedTuple):
+    """Of the terms of `tracking`, in their order."""
+
+    speed: float
+    lane: float
+    heading: float
+    smoothness: float
+    infraction: float
+    failure: float
+
+
+class _Step(NamedTuple):
+    frenet: np.ndarray
+    action: np.ndarray
+    previous_action: np.ndarray
+    steps: np.ndarray
+    new_collision: np.ndarray
+    signal_violation: np.ndarray
+    failed: np.ndarray
+
+
 def tracking(state: EnvState) -> Terms:
-    """`speed` is 1 at the target, 0 at rest or at twice the target, and never below -1. An episode's first action
-    follows no other, so any is smooth."""
-    terms = np.empty((len(TRACKING), len(state.frenet)))
-    weights = _WEIGHTS(state.route_set.task.reward)
-    _track(
-        terms,
-        weights,
+    """`speed` is 1 at the target, 0 at rest or at twice the target, and never below -1. The other terms are costs."""
+    config = state.task.reward
+    weights = _Weights(config.speed, config.lane, config.heading, config.smoothness, config.infraction, config.failure)
+    step = _Step(
         state.frenet,
         state.action,
-        state.earlier_action,
+        state.previous_action,
         state.steps,
-        state.hit,
-        state.ran,
+        state.new_collision,
+        state.signal_violation,
         termination.failed(state),
     )
-    return dict(zip(TRACKING, terms, strict=True))
+    terms = np.empty((len(weights), len(state.frenet)))
+    _tracking_terms(step, weights, terms)
+    return dict(zip(weights._fields, terms, strict=True))
 
 
 @inner
-def _track(
-    terms: np.ndarray,
-    weights: tuple[float, ...],
-    frenet: np.ndarray,
-    action: np.ndarray,
-    earlier: np.ndarray,
-    steps: np.ndarray,
-    hit: np.ndarray,
-    ran: np.ndarray,
-    failed: np.ndarray,
-) -> None:
-    for world, place in enumerate(frenet):
-        change = (action[world, 0] - earlier[world, 0]) ** 2 + (action[world, 1] - earlier[world, 1]) ** 2
-        values = (
-            max(1 - abs(place.speed - place.target) / max(place.target, SLOWEST_SCALE), -1.0),
-            -abs(place.lateral),
-            -abs(place.heading),
-            -change if steps[world] > 1 else 0.0,
-            -1.0 if (hit[world] or ran[world]) and not failed[world] else 0.0,
-            -1.0 if failed[world] else 0.0,
-        )
-        for term, value in enumerate(values):
-            terms[term, world] = weights[term] * value
+def _tracking_terms(step: _Step, weights: _Weights, terms: np.ndarray) -> None:
+    for world, frenet in enumerate(step.frenet):
+        speed_error = abs(frenet.speed - frenet.target) / max(frenet.target, MIN_SPEED_SCALE)
+        pedal_change = step.action[world, 0] - step.previous_action[world, 0]
+        steer_change = step.action[world, 1] - step.previous_action[world, 1]
+        is_first = step.steps[world] <= 1  # it follows no other action, so any is smooth
+        failed = step.failed[world]
+        infraction = (step.new_collision[world] or step.signal_violation[world]) and not failed
+
+        terms[0, world] = weights.speed * max(1 - speed_error, -1.0)
+        terms[1, world] = weights.lane * -abs(frenet.lateral)
+        terms[2, world] = weights.heading * -abs(frenet.heading)
+        terms[3, world] = weights.smoothness * (0.0 if is_first else -(pedal_change**2 + steer_change**2))
+        terms[4, world] = weights.infraction * (-1.0 if infraction else 0.0)
+        terms[5, world] = weights.failure * (-1.0 if failed else 0.0)
 
 
 def completion(state: EnvState) -> Terms:
-    """CaRL's kind (arXiv 2504.17838): per cent of the route gained, scaled down by soft faults. A hard fault ends the
-    pay with the episode, and costs a little, which tells the policy where it happened."""
-    task = state.route_set.task
+    """CaRL's kind (arXiv 2504.17838): per cent of the route gained, scaled down by soft penalties. A hard infraction
+    ends the reward with the episode, and costs a little, which tells the policy where it happened."""
+    task = state.task
     frenet = state.frenet
-    centred = 1 - np.abs(frenet["lateral"]) / task.endings.max_offset
-    lawful = 1 - (frenet["speed"] - task.target_speed) / SPEEDING
-    gentle = np.where((np.abs(state.acceleration) > COMFORT).any(1), 0.5, 1.0)
-    gain = 100 * state.gained / frenet["goal"]
+    lane_factor = (1 - np.abs(frenet["lateral"]) / task.endings.max_offset).clip(0, 1)
+    speed_factor = (1 - (frenet["speed"] - task.target_speed) / MAX_SPEEDING).clip(0, 1)
+    comfort_factor = np.where((np.abs(state.acceleration) > COMFORT).any(1), 0.5, 1.0)
+    gain = 100 * state.distance_gained / frenet["goal"]
     return {
-        "completion": np.minimum(gain, gain * centred.clip(0, 1) * lawful.clip(0, 1) * gentle),
-        "infraction": -1.0 * (state.hit + state.ran > 0),
+        "completion": np.minimum(gain, gain * lane_factor * speed_factor * comfort_factor),
+        "infraction": -1.0 * (state.new_collision + state.signal_violation > 0),
     }
 
 
@@ -88,17 +99,19 @@ def manutdmoon(state: EnvState) -> Terms:
     failed = termination.failed(state)
     driving = {
         "alive": np.full(len(frenet), 10.0),
-        "speed": -np.square(np.hypot(*state.velocity.T) - state.route_set.task.target_speed) / 5,
+        "speed": -np.square(np.hypot(*state.velocity.T) - state.task.target_speed) / 5,
         "heading": -100 * np.square(frenet["heading"]),
         "control": -5 * np.square(state.control).sum(1),
         "lane": -10 * np.square(frenet["lateral"]),
     }
-    return {**{name: np.where(failed, 0.0, term) for name, term in driving.items()}, "failure": -500.0 * failed}
+    terms = {name: np.where(failed, 0.0, term) for name, term in driving.items()}
+    terms["failure"] = -500.0 * failed
+    return terms
 
 
 def cjy1992(state: EnvState) -> Terms:
     """That of cjy1992/gym-carla."""
-    task = state.route_set.task
+    task = state.task
     speed = state.frenet["speed"]
     steer = state.control[:, 1]
     return {
@@ -112,23 +125,27 @@ def cjy1992(state: EnvState) -> Terms:
     }
 
 
-def sparse(state: EnvState) -> Terms:
-    return {"parked": 1.0 * (state.ending == termination.GOAL)}
+PRESETS: dict[str, RewardFn] = {
+    "tracking": tracking,
+    "completion": completion,
+    "manutdmoon": manutdmoon,
+    "cjy1992": cjy1992,
+}
+"""Those for a route. The preset `sparse` belongs to parking."""
 
 
-PRESETS = {preset.__name__: preset for preset in (tracking, completion, manutdmoon, cjy1992, sparse)}
+def with_extra_terms(preset: RewardFn, task: TaskConfig) -> RewardFn:
+    """Adds the user's own terms that the task names."""
+    extra_terms = plugins.reward_terms(task)
+    if not extra_terms:
+        return preset
 
-
-def reward_for(task: TaskConfig) -> Callable[[EnvState], Terms]:
-    preset = PRESETS[task.reward.preset]
-    extra = plugins.reward_terms(task)
-
-    def terms(state: EnvState) -> Terms:
-        found = preset(state)
-        for name, weight, plugin in extra:
-            if name in found:
+    def reward(state: EnvState) -> Terms:
+        terms = preset(state)
+        for name, weight, plugin in extra_terms:
+            if name in terms:
                 raise CarlaRLError(f"the reward has a term '{name}' already. List yours once, under another name.")
-            found[name] = weight * plugin(state)[:, 0]
-        return found
+            terms[name] = weight * plugin(state)[:, 0]
+        return terms
 
-    return terms if extra else preset
+    return reward

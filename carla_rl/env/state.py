@@ -7,11 +7,12 @@ import enum
 
 import numpy as np
 
+from carla_rl.env.config.task import TaskConfig
 from carla_rl.env.route_set import FRENET_STATE, RouteSet
 from carla_rl.sim.scene import Scene
 
 PAST_STEPS = 5  # how many steps ago the view's "past" is
-SIGHT = 50.0  # how far off road users and signals are given as numbers, m
+SENSING_RANGE = 50.0  # how far off road users and signals are given as numbers, m
 
 
 class Infraction(enum.IntEnum):
@@ -26,30 +27,31 @@ class Infraction(enum.IntEnum):
 
 @dataclasses.dataclass
 class EnvState:
-    """A batch of episodes after a step or reset. Every array has one row for each world."""
+    """A batch of episodes after a step or reset. Every array has one row for each world.
+
+    Checkpoints hold the arrays by position, so their order is part of that format.
+    """
 
     route_set: RouteSet
     scene: Scene
-    past: np.ndarray  # BODY (worlds, any): the road users PAST_STEPS ago, the ego first
+    past_bodies: np.ndarray  # BODY (worlds, any): the road users PAST_STEPS ago, the ego first
     frenet: np.ndarray  # FRENET_STATE
     action: np.ndarray  # (worlds, 2): the last one, clipped
-    earlier_action: np.ndarray  # the one before it
-    control: np.ndarray  # (worlds, 2): the pedal, and the steer that the last action stood for
+    previous_action: np.ndarray  # the one before it
+    control: np.ndarray  # (worlds, 2): the pedal, and CARLA's steer that the last action stood for
     velocity: np.ndarray  # (worlds, 2): m/s ahead and to the right
     acceleration: np.ndarray  # (worlds, 2): m/s² ahead and to the right, over the last step
-    gained: np.ndarray  # metres along the route in the last step
-    limit: np.ndarray  # the speed that road users, signals and junctions allow; may be infinite
+    distance_gained: np.ndarray  # metres along the route in the last step
+    safe_speed: np.ndarray  # what road users, signals and junctions allow; may be infinite
     clearance: np.ndarray  # metres to the nearest of those that the car must stop for; may be infinite
-    hit: np.ndarray  # the Infraction of a collision that began in the last step, or 0
-    ran: np.ndarray  # the Infraction of a signal that was run in the last step, or 0
+    new_collision: np.ndarray  # the Infraction of a collision that began in the last step, or 0
+    signal_violation: np.ndarray  # the Infraction of a signal that was run in the last step, or 0
     steps: np.ndarray  # taken in this episode
-    standing: np.ndarray  # steps for which the car has stood with nothing to wait for
-    allowed: np.ndarray  # metres that the target speed would have covered, or while `held`, those gained
+    blocked_steps: np.ndarray  # for which the car has stood with nothing to wait for
+    target_distance: np.ndarray  # metres that the target speed would have covered; while yielding, those gained
     ending: np.ndarray  # an index into termination.NAMES; 0 while the episode runs
-    agent_id: (
-        np.ndarray
-    )  # which car of a meeting it is, from 1; 0 for an empty seat, after its last step, or on its own
-    junction_centre: np.ndarray  # (worlds, 2): x and y of the junction where they meet
+    agent_id: np.ndarray  # with several agents in a world: from 1, or 0 for one that is absent or has finished
+    junction_centre: np.ndarray  # (worlds, 2): x and y of the junction that those agents share
 
     @staticmethod
     def empty(route_set: RouteSet, scene: Scene) -> EnvState:
@@ -57,28 +59,42 @@ class EnvState:
         return EnvState(
             route_set,
             scene,
-            past=scene.bodies.copy(),
+            past_bodies=scene.bodies.copy(),
             frenet=np.zeros(worlds, FRENET_STATE),
-            **{
-                name: np.zeros((worlds, 2))
-                for name in ("action", "earlier_action", "control", "velocity", "acceleration", "junction_centre")
-            },
-            **{name: np.zeros(worlds) for name in ("gained", "allowed")},
-            **{name: np.full(worlds, np.inf) for name in ("limit", "clearance")},
-            **{name: np.zeros(worlds, int) for name in ("hit", "ran", "steps", "standing", "ending", "agent_id")},
+            action=np.zeros((worlds, 2)),
+            previous_action=np.zeros((worlds, 2)),
+            control=np.zeros((worlds, 2)),
+            velocity=np.zeros((worlds, 2)),
+            acceleration=np.zeros((worlds, 2)),
+            distance_gained=np.zeros(worlds),
+            safe_speed=np.full(worlds, np.inf),
+            clearance=np.full(worlds, np.inf),
+            new_collision=np.zeros(worlds, int),
+            signal_violation=np.zeros(worlds, int),
+            steps=np.zeros(worlds, int),
+            blocked_steps=np.zeros(worlds, int),
+            target_distance=np.zeros(worlds),
+            ending=np.zeros(worlds, int),
+            agent_id=np.zeros(worlds, int),
+            junction_centre=np.zeros((worlds, 2)),
         )
 
     def columns(self) -> dict[str, np.ndarray]:
         """The arrays that are about the ego and its route."""
-        return {name: value for name, value in vars(self).items() if name not in ("route_set", "scene", "past")}
+        return {name: value for name, value in vars(self).items() if name not in ("route_set", "scene", "past_bodies")}
 
     @property
-    def held(self) -> np.ndarray:
+    def task(self) -> TaskConfig:
+        return self.route_set.task
+
+    @property
+    def is_yielding(self) -> np.ndarray:
         """Whether a road user, a signal or a junction sets the target speed."""
-        return self.limit <= self.frenet["target"]
+        return self.safe_speed <= self.frenet["target"]
 
     @property
     def progress(self) -> np.ndarray:
         """0 at the start and 1 at the goal."""
         frenet = self.frenet
-        return np.minimum(np.maximum((frenet["s"] - frenet["start"]) / (frenet["goal"] - frenet["start"]), 0.0), 1.0)
+        fraction = (frenet["s"] - frenet["start"]) / (frenet["goal"] - frenet["start"])
+        return np.minimum(np.maximum(fraction, 0.0), 1.0)

@@ -7,7 +7,7 @@ import dataclasses
 import numpy as np
 
 from carla_rl.env import termination
-from carla_rl.env.state import SIGHT, EnvState
+from carla_rl.env.state import SENSING_RANGE, EnvState
 from carla_rl.sim.scene import Kind
 
 
@@ -28,7 +28,7 @@ class StepContext:
     progress: np.ndarray  # 0 at the start, 1 at the goal
     acceleration: np.ndarray  # (worlds, 2): ahead and to the right
     action: np.ndarray  # (worlds, 2)
-    earlier_action: np.ndarray
+    earlier_action: np.ndarray  # the one before it
     clearance: np.ndarray  # to the nearest thing on the route to stop for; 50 at most
     others: np.ndarray  # (worlds, n, 4): position and velocity of those within 50 m, in the ego's axes; else NaN
     is_walker: np.ndarray  # (worlds, n)
@@ -43,16 +43,26 @@ Moment = StepContext
 def step_context_of(state: EnvState) -> StepContext:
     ego = state.scene.bodies[:, :1]
     others = state.scene.bodies[:, 1:]
-    frenet = state.frenet
-    turn = np.exp(-1j * ego["yaw"])
-    at = (others["x"] - ego["x"] + 1j * (others["y"] - ego["y"])) * turn
-    velocity = (others["vx"] + 1j * others["vy"]) * turn
-    seen = (others["kind"] != Kind.NONE) & (np.abs(at) < SIGHT)
-    arrays = (
-        *(state.scene.ego[field] for field in ("x", "y", "yaw")),
-        *(frenet[field] for field in ("speed", "target", "lateral", "heading")),
-        *(state.progress, state.acceleration, state.action, state.earlier_action, np.minimum(state.clearance, SIGHT)),
-        np.where(seen[..., None], np.stack([at.real, at.imag, velocity.real, velocity.imag], 2), np.nan),
-        *(seen & (others["kind"] == Kind.WALKER), state.steps, termination.failed(state)),
+    to_ego_axes = np.exp(-1j * ego["yaw"])
+    position = (others["x"] - ego["x"] + 1j * (others["y"] - ego["y"])) * to_ego_axes
+    velocity = (others["vx"] + 1j * others["vy"]) * to_ego_axes
+    in_range = (others["kind"] != Kind.NONE) & (np.abs(position) < SENSING_RANGE)
+    motion = np.stack([position.real, position.imag, velocity.real, velocity.imag], 2)
+    return StepContext(
+        x=state.scene.ego["x"].copy(),
+        y=state.scene.ego["y"].copy(),
+        yaw=state.scene.ego["yaw"].copy(),
+        speed=state.frenet["speed"].copy(),
+        target_speed=state.frenet["target"].copy(),
+        lateral_error=state.frenet["lateral"].copy(),
+        heading_error=state.frenet["heading"].copy(),
+        progress=state.progress,
+        acceleration=state.acceleration.copy(),
+        action=state.action.copy(),
+        earlier_action=state.previous_action.copy(),
+        clearance=np.minimum(state.clearance, SENSING_RANGE),
+        others=np.where(in_range[..., None], motion, np.nan),
+        is_walker=in_range & (others["kind"] == Kind.WALKER),
+        steps=state.steps.copy(),
+        failed=termination.failed(state),
     )
-    return StepContext(*(array.copy() for array in arrays))

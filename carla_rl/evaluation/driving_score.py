@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,20 +12,26 @@ from carla_rl.env.state import EnvState, Infraction
 from carla_rl.runs.episode import LeaderboardResult
 from carla_rl.sim.scene import STEP, Kind
 
-# For each event, a factor in 1.0 and 2.0, and a weight in 2.1.
-PENALTIES = {
-    Infraction.WALKER: (0.5, 1.0),
-    Infraction.VEHICLE: (0.6, 0.7),
-    Infraction.STATIC: (0.65, 0.6),
-    Infraction.RED_LIGHT: (0.7, 0.4),
-    Infraction.STOP_SIGN: (0.8, 0.25),
-}
-TOO_SLOW = (0.7, 0.4)  # for standing still; in proportion for less
 
-OFF_ROUTE = 30.0
-STANDING_SPEED = 0.1
-STANDING_SECONDS = 180.0
-CHECKPOINTS, NEARBY = 4, 100.0  # the ego's speed is compared with that of the cars nearby, over each part of the route
+class Penalty(NamedTuple):
+    factor: float  # multiplies the score in 1.0 and 2.0
+    weight: float  # is added to the score's divisor in 2.1
+
+
+PENALTIES = {
+    Infraction.WALKER: Penalty(0.5, 1.0),
+    Infraction.VEHICLE: Penalty(0.6, 0.7),
+    Infraction.STATIC: Penalty(0.65, 0.6),
+    Infraction.RED_LIGHT: Penalty(0.7, 0.4),
+    Infraction.STOP_SIGN: Penalty(0.8, 0.25),
+}
+MIN_SPEED_PENALTY = Penalty(0.7, 0.4)  # for standing still; in proportion for less
+
+MAX_ROUTE_DEVIATION = 30.0  # m
+BLOCKED_SPEED = 0.1  # m/s
+BLOCKED_SECONDS = 180.0
+ROUTE_PARTS = 4  # over each, the ego's speed is compared with that of the cars nearby
+TRAFFIC_RANGE = 100.0  # m
 
 
 def time_limit(version: str, metres: np.ndarray) -> np.ndarray:
@@ -35,14 +42,16 @@ def time_limit(version: str, metres: np.ndarray) -> np.ndarray:
 def route_score(
     version: str, completion: float, counts: Mapping[Infraction, int], slow: Sequence[float] = (), outside: float = 0.0
 ) -> float:
-    """0 to 100. `completion`, `outside` (its lane) and each of `slow` (the traffic's speed) are shares of 1."""
-    slow = () if version == "1.0" else slow
+    """0 to 100. `completion`, `outside` (its lane) and each of `slow` (of the traffic's speed) are fractions."""
+    if version == "1.0":
+        slow = ()
     if version == "2.1":
-        weights = sum(PENALTIES[kind][1] * count for kind, count in counts.items())
-        penalty = 1 / (1 + weights + sum(TOO_SLOW[1] * (1 - share) for share in slow))
+        weights = sum(PENALTIES[kind].weight * count for kind, count in counts.items())
+        slow_weights = sum(MIN_SPEED_PENALTY.weight * (1 - fraction) for fraction in slow)
+        penalty = 1 / (1 + weights + slow_weights)
     else:
-        penalty = math.prod(PENALTIES[kind][0] ** count for kind, count in counts.items())
-        penalty *= math.prod(1 - (1 - TOO_SLOW[0]) * (1 - share) for share in slow)
+        penalty = math.prod(PENALTIES[kind].factor ** count for kind, count in counts.items())
+        penalty *= math.prod(1 - (1 - MIN_SPEED_PENALTY.factor) * (1 - fraction) for fraction in slow)
     return 100 * completion * penalty * (1 - outside)
 
 
@@ -50,48 +59,63 @@ class LeaderboardScorer:
     """Follows a batch of episodes from their reset, past the task's own endings, to the Leaderboard's."""
 
     def __init__(self, version: str, worlds: int) -> None:
-        self._version = version
         self.running = np.ones(worlds, bool)
+        self._version = version
         self._endings = np.full(worlds, "", object)
-        self._completion, self._outside, self._standing = np.zeros((3, worlds))
+        self._completion = np.zeros(worlds)
+        self._outside = np.zeros(worlds)
+        self._blocked_steps = np.zeros(worlds)
         self._counts = np.zeros((worlds, max(Infraction) + 1), int)
-        self._speeds = np.zeros((worlds, CHECKPOINTS, 2))  # sums of the ego's, and of the traffic's
+        self._speed_sums = np.zeros((worlds, ROUTE_PARTS, 2))  # the ego's, and the traffic's
 
-    def watch(self, state: EnvState) -> None:
+    def update(self, state: EnvState) -> None:
         """Call after each step."""
-        live = np.flatnonzero(self.running)
         frenet = state.frenet
+        live = np.flatnonzero(self.running)
         gain = np.maximum(state.progress - self._completion, 0) * self.running
+        lane_width = state.route_set.points["width"][frenet["index"]]
         self._completion += gain
-        self._outside += gain * (np.abs(frenet["lateral"]) > state.route_set.points["width"][frenet["index"]] / 2)
-        for kinds in (state.hit, state.ran):
-            self._counts[live, kinds[live]] += 1
+        self._outside += gain * (np.abs(frenet["lateral"]) > lane_width / 2)
+        self._counts[live, state.new_collision[live]] += 1
+        self._counts[live, state.signal_violation[live]] += 1
 
-        ego = state.scene.bodies[:, :1]
-        others = state.scene.bodies[:, 1:]
         speed = np.hypot(*state.velocity.T)
-        near = (others["kind"] == Kind.VEHICLE) & (np.hypot(others["x"] - ego["x"], others["y"] - ego["y"]) < NEARBY)
-        traffic = (np.hypot(others["vx"], others["vy"]) * near).sum(1) / np.maximum(near.sum(1), 1)
-        part = np.minimum(self._completion * CHECKPOINTS, CHECKPOINTS - 1).astype(int)
-        # Waiting for others, or slowing for a bend, is not dawdling.
-        compared = np.stack([speed, np.minimum(traffic, frenet["target"])], 1) * (near.any(1) & ~state.held)[:, None]
-        self._speeds[live, part[live]] += compared[live]
+        part = np.minimum(self._completion * ROUTE_PARTS, ROUTE_PARTS - 1).astype(int)
+        self._speed_sums[live, part[live]] += _speeds_to_compare(state, speed)[live]
+        self._blocked_steps = np.where(speed < BLOCKED_SPEED, self._blocked_steps + 1, 0)
 
-        self._standing = (self._standing + 1) * (speed < STANDING_SPEED)
-        for name, ended in (
-            ("goal", self._completion >= 1 - 1e-9),
-            ("off_route", np.abs(frenet["lateral"]) > OFF_ROUTE),
-            ("blocked", self._standing >= round(STANDING_SECONDS / STEP)),
-            ("time_limit", state.steps * STEP >= time_limit(self._version, frenet["goal"] - frenet["start"])),
-        ):
+        endings = {
+            "goal": self._completion >= 1 - 1e-9,
+            "off_route": np.abs(frenet["lateral"]) > MAX_ROUTE_DEVIATION,
+            "blocked": self._blocked_steps >= round(BLOCKED_SECONDS / STEP),
+            "time_limit": state.steps * STEP >= time_limit(self._version, frenet["goal"] - frenet["start"]),
+        }
+        for name, ended in endings.items():
             self._endings[ended & self.running] = name
             self.running &= ~ended
 
     def result(self, world: int) -> LeaderboardResult:
         counts = {kind: int(self._counts[world, kind]) for kind in Infraction}
-        slow = [own / theirs for own, theirs in self._speeds[world].tolist() if own < theirs]
+        slow = [own / traffic for own, traffic in self._speed_sums[world].tolist() if own < traffic]
         completion = round(float(self._completion[world]), 9)
-        score = route_score(self._version, completion, counts, slow, outside := float(self._outside[world]))
+        outside = float(self._outside[world])
         return LeaderboardResult(
-            self._version, score, completion, self._endings[world], counts, len(slow) - sum(slow), outside
+            version=self._version,
+            score=route_score(self._version, completion, counts, slow, outside),
+            completion=completion,
+            ending=self._endings[world],
+            counts=counts,
+            slowness=len(slow) - sum(slow),
+            outside=outside,
         )
+
+
+def _speeds_to_compare(state: EnvState, speed: np.ndarray) -> np.ndarray:
+    """(worlds, 2): the ego's and the traffic's, or 0. Waiting for others, or slowing for a bend, is not too slow."""
+    ego = state.scene.bodies[:, :1]
+    others = state.scene.bodies[:, 1:]
+    distances = np.hypot(others["x"] - ego["x"], others["y"] - ego["y"])
+    near = (others["kind"] == Kind.VEHICLE) & (distances < TRAFFIC_RANGE)
+    traffic_speed = (np.hypot(others["vx"], others["vy"]) * near).sum(1) / np.maximum(near.sum(1), 1)
+    counts = near.any(1) & ~state.is_yielding
+    return np.stack([speed, np.minimum(traffic_speed, state.frenet["target"])], 1) * counts[:, None]

@@ -1,4 +1,4 @@
-"""A task across all of its towns."""
+"""The evaluation environments of a task: one for each of its towns."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from carla_rl.evaluation.rollouts import Driver, drive
 from carla_rl.runs.episode import Episode
 from carla_rl.sim.carla.address import Server
 
-MOST_WORLDS = 100
+MAX_WORLDS = 100
 
 Heartbeat = Callable[..., None]
 """Says that work goes on; with `connecting=True`, that a server may now take long."""
@@ -26,18 +26,20 @@ class EvalEnvs:
         self._server = server
         self._episodes = episodes
         self._heartbeat = heartbeat
-        self._open: tuple[int, DrivingVectorEnv] | None = None
+        self._env: DrivingVectorEnv | None = None
+        self._town = 0  # of `_env`
 
     def env(self, town: int) -> DrivingVectorEnv:
         """Stays open until another town is needed, since an idle Unreal server would render at full speed."""
-        if self._open is None or self._open[0] != town:
+        if self._env is None or self._town != town:
             self.close()
             self._heartbeat(connecting=True)
-            worlds = 1 if self._server else min(len(self._numbers(town)), MOST_WORLDS)
-            self._open = town, make_vector_env(self._task, town, self._server, worlds * self._task.num_agents, "eval")
-        return self._open[1]
+            worlds = 1 if self._server else min(len(self._episode_numbers(town)), MAX_WORLDS)
+            self._env = make_vector_env(self._task, town, self._server, worlds * self._task.kind.num_agents, "eval")
+            self._town = town
+        return self._env
 
-    def _numbers(self, town: int) -> range:
+    def _episode_numbers(self, town: int) -> range:
         return range(town, self._episodes, len(self._task.towns))
 
     def drive(
@@ -46,11 +48,12 @@ class EvalEnvs:
         episodes = []
         for town in range(min(len(self._task.towns), self._episodes)):
             env = self.env(town)
-            episodes += drive(env, make_driver(env), first_seed, self._numbers(town), self._heartbeat, leaderboard)
+            numbers = self._episode_numbers(town)
+            episodes += drive(env, make_driver(env), first_seed, numbers, self._heartbeat, leaderboard)
         return episodes
 
     def close(self) -> None:
-        if self._open is not None:
-            (_, env) = self._open
-            self._open = None
+        env = self._env
+        self._env = None  # first, since closing may fail
+        if env is not None:
             env.close()

@@ -13,78 +13,83 @@ import numpy as np
 
 from carla_rl.errors import CarlaRLError
 from carla_rl.evaluation import intervals
+from carla_rl.evaluation.rollouts import reset_driver
 
 
 @dataclasses.dataclass(frozen=True)
-class Outcome:
+class GymEpisode:
+    """An episode so far."""
+
     number: int
     seed: int
-    total: float
+    episode_return: float
     steps: int
-    ending: str
+    ending: str  # "terminated", "truncated", or nothing while it runs
     success: bool | None  # if the environment reports `is_success`
 
 
-def moments(env: gymnasium.Env[Any, Any], driver: Any, seed: int) -> Iterator[tuple[float, str, bool | None]]:
-    """Runs one episode, pausing at its reset and after each step with the return so far, the ending and the success."""
+def rollout(env: gymnasium.Env[Any, Any], driver: Any, number: int, seed: int) -> Iterator[GymEpisode]:
+    """Runs one episode, pausing at its reset and after each step."""
     observation, info = env.reset(seed=seed)
-    getattr(driver, "reset", lambda: None)()
-    total = 0.0
+    reset_driver(driver)
+    episode_return = 0.0
+    steps = 0
     ending = ""
     while True:
-        yield total, ending, bool(info["is_success"]) if "is_success" in info else None
+        success = bool(info["is_success"]) if "is_success" in info else None
+        yield GymEpisode(number, seed, episode_return, steps, ending, success)
         if ending:
             return
         observation, reward, terminated, truncated, info = env.step(driver(observation))
-        total = total + float(reward)
-        ending = "terminated" if terminated else "truncated" if truncated else ""
+        episode_return += float(reward)
+        steps += 1
+        if terminated or truncated:
+            ending = "terminated" if terminated else "truncated"
 
 
-def play(
+def run_episodes(
     env: gymnasium.Env[Any, Any], driver: Any, first_seed: int, count: int, heartbeat: Callable[[], None]
-) -> list[Outcome]:
-    outcomes = []
+) -> list[GymEpisode]:
+    episodes = []
     for number in range(count):
-        passed = []
-        for moment in moments(env, driver, first_seed + number):
-            passed.append(moment)
+        for episode in rollout(env, driver, number, first_seed + number):
             heartbeat()
-        total, ending, success = passed[-1]
-        if not math.isfinite(total):
-            raise CarlaRLError(f"the environment paid a reward of {total} under seed {first_seed + number}.")
-        outcomes.append(Outcome(number, first_seed + number, total, len(passed) - 1, ending, success))
-    return outcomes
+            if episode.ending:
+                episodes.append(episode)
+        if not math.isfinite(episode.episode_return):
+            raise CarlaRLError(f"the environment paid a reward of {episode.episode_return} under seed {episode.seed}.")
+    return episodes
 
 
-def row(outcome: Outcome) -> dict[str, Any]:
-    """One episode's figures, as in episodes.csv."""
-    success = None if outcome.success is None else int(outcome.success)
+def row(episode: GymEpisode) -> dict[str, Any]:
+    """One episode's metrics, as in episodes.csv."""
     return {
-        "episode": outcome.number,
-        "ending": outcome.ending,
-        "success": success,
-        "return": outcome.total,
-        "steps": outcome.steps,
+        "episode": episode.number,
+        "ending": episode.ending,
+        "success": None if episode.success is None else int(episode.success),
+        "return": episode.episode_return,
+        "steps": episode.steps,
     }
 
 
-def summarise(name: str, outcomes: Sequence[Outcome]) -> dict[str, Any]:
+def summarise(name: str, episodes: Sequence[GymEpisode]) -> dict[str, Any]:
     """The main keys of a driving task's scores, with None for those that do not apply."""
-    judged = any(outcome.success is not None for outcome in outcomes)
-    successes = sum(bool(outcome.success) for outcome in outcomes)
+    reports_success = any(episode.success is not None for episode in episodes)
+    successes = sum(bool(episode.success) for episode in episodes)
+    returns = [episode.episode_return for episode in episodes]
     return {
         "task": name,
         "town": None,
         "simulator": "gymnasium",
-        "episodes": len(outcomes),
-        "success_rate": successes / len(outcomes) if judged else None,
-        "return_mean": float(np.mean([outcome.total for outcome in outcomes])),
+        "episodes": len(episodes),
+        "success_rate": successes / len(episodes) if reports_success else None,
+        "return_mean": float(np.mean(returns)),
         "speed_error": None,
         "lateral_error": None,
         "intervals": {
-            "success_rate": intervals.of_share(successes, len(outcomes)) if judged else None,
-            "return_mean": intervals.of_mean([outcome.total for outcome in outcomes]),
+            "success_rate": intervals.of_proportion(successes, len(episodes)) if reports_success else None,
+            "return_mean": intervals.of_mean(returns),
         },
-        "endings": dict(collections.Counter(outcome.ending for outcome in outcomes).most_common()),
+        "endings": dict(collections.Counter(episode.ending for episode in episodes).most_common()),
         "by_town": {},
     }

@@ -1,9 +1,9 @@
-"""What `evaluate` leaves behind: scores, a table, episodes and videos."""
+"""The files that `evaluate` writes: scores, a table, episodes and videos."""
 
 from __future__ import annotations
 
-import argparse
 import csv
+import dataclasses
 import hashlib
 import json
 import re
@@ -18,42 +18,58 @@ from carla_rl.files import atomic, write_json
 from carla_rl.runs.folder import RunPaths
 
 
+@dataclasses.dataclass(frozen=True)
 class Outputs:
-    def __init__(self, home: Path | None, videos: Path, flags: argparse.Namespace) -> None:
-        """`home` is where the episodes go. Paths that cannot be written fail now, rather than after the drive."""
-        self._home = home
-        self._videos = videos
-        self._flags = flags
-        if flags.out or flags.videos:
-            videos.mkdir(parents=True, exist_ok=True)
-        if flags.csv:
-            flags.csv.open("a").close()
+    out: Path | None  # a folder for everything
+    run: Path | None  # the evaluated run, which takes the episodes and videos if there is no `out`
+    csv_file: Path | None
+    videos: int
 
-    def write(self, evaluation: EvalResult, who: str, about: dict[str, Any], say: Callable[[str], None]) -> None:
-        """`who` begins the files' names."""
-        flags = self._flags
-        result = evaluation.scores
-        if flags.out:
-            write_json(flags.out / "scores.json", {"format": FORMAT, **result})
-        for path in filter(None, [flags.out and flags.out / "episodes.csv", flags.csv]):
-            _write_rows(path, [{"format": FORMAT, **row} for row in evaluation.rows()])
+    @property
+    def _video_folder(self) -> Path:
+        return self.out or (self.run or Path()) / "videos"
 
-        # Other results get another name, so that none is overwritten and no video is taken for another's.
-        words = filter(None, [who, result["task"], result["town"], result["simulator"], f"seed{flags.seed}"])
-        mark = hashlib.sha256(json.dumps([about, result]).encode()).hexdigest()[:6]
-        name = re.sub(r"[^\w.]+", "-", "-".join(words))[:100] + f"-{mark}"
-        if self._home is not None:
+    def check_writable(self) -> None:
+        """Paths that cannot be written fail now, rather than after the drive."""
+        if self.out or self.videos:
+            self._video_folder.mkdir(parents=True, exist_ok=True)
+        if self.csv_file:
+            self.csv_file.open("a").close()
+
+    def write(
+        self, result: EvalResult, driver: str, seed: int, about: dict[str, Any], say: Callable[[str], None]
+    ) -> None:
+        """`driver` begins the files' names."""
+        if self.out:
+            write_json(self.out / "scores.json", {"format": FORMAT, **result.scores})
+            _write_csv(self.out / "episodes.csv", result.rows())
+        if self.csv_file:
+            _write_csv(self.csv_file, result.rows())
+
+        name = _file_stem(driver, seed, about, result.scores)
+        folder = self.out or self.run
+        if folder is not None:
             try:
-                evaluation.store(RunPaths(self._home).episodes / f"{name}.zip", about)
-                say(f"See the episodes with: python -m carla_rl.review {shlex.quote(str(self._home))}")
+                result.store(RunPaths(folder).episodes / f"{name}.zip", about)
+                say(f"See the episodes with: python -m carla_rl.review {shlex.quote(str(folder))}")
             except OSError as error:
-                say(f"The episodes were not stored in {self._home}: {error.strerror}. Give --out another folder.")
-        for path in evaluation.film(flags.videos, self._videos / name, about["caption"]) if flags.videos else ():
-            say(f"Wrote {path}")
+                say(f"The episodes were not stored in {folder}: {error.strerror}. Give --out another folder.")
+        if self.videos:
+            for path in result.film(self.videos, self._video_folder / name, about["caption"]):
+                say(f"Wrote {path}")
 
 
-def _write_rows(path: Path, rows: list[dict[str, Any]]) -> None:
+def _file_stem(driver: str, seed: int, about: dict[str, Any], scores: dict[str, Any]) -> str:
+    """Other results get another name, so that none is overwritten and no video is taken for another's."""
+    words = [driver, scores["task"], scores["town"], scores["simulator"], f"seed{seed}"]
+    label = re.sub(r"[^\w.]+", "-", "-".join(word for word in words if word))
+    digest = hashlib.sha256(json.dumps([about, scores]).encode()).hexdigest()
+    return f"{label[:100]}-{digest[:6]}"
+
+
+def _write_csv(path: Path, rows: list[dict[str, Any]]) -> None:
     with atomic(path) as partial, partial.open("w", newline="", encoding="utf-8") as file:
-        writer = csv.DictWriter(file, list(rows[0]))
+        writer = csv.DictWriter(file, ["format", *rows[0]])
         writer.writeheader()
-        writer.writerows(sorted(rows, key=lambda row: row["episode"]))
+        for row in sorted(rows, key=lambda row: row["episode"]):
+            writer.writerow({"format": FORMAT, **row})

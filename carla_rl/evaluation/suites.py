@@ -1,4 +1,4 @@
-"""Scoring a driver on a fixed set of episodes, of a driving task or of another environment."""
+"""Evaluation suites: a fixed set of episodes, of a driving task or of another environment, and a driver's result."""
 
 from __future__ import annotations
 
@@ -11,106 +11,110 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from gymnasium.vector import SyncVectorEnv
+
 from carla_rl.env.config.gym_env import GymEnvConfig
 from carla_rl.env.config.task import TaskConfig
 from carla_rl.errors import CarlaRLError
 from carla_rl.evaluation import gym_rollouts, metrics
 from carla_rl.evaluation.envs import EvalEnvs, Heartbeat
+from carla_rl.runs import episode_archive
 from carla_rl.runs.env_spec import EnvSpec, TaskEnvSpec, Vector
 from carla_rl.runs.episode import Episode
-from carla_rl.runs.episode_archive import store
 from carla_rl.sim.carla.address import Server
 
 DriverFactory = Callable[[Any], Callable[[Any], Any]]
 """Makes the driver for an environment."""
 
+_NOT_HASHED = {"towns", "carla_town", "name", "plugins", "budget_multiplier"}  # they change no episode in a given town
+
 
 @dataclasses.dataclass(frozen=True)
 class EvalResult:
-    """One driver's go at a fixed set of episodes."""
+    """One driver's result on a suite."""
 
     scores: dict[str, Any]
-    rows: Callable[[], list[dict[str, Any]]]  # each episode's figures
+    rows: Callable[[], list[dict[str, Any]]]  # each episode's metrics
     steps: int
-    config_hash: str  # equal for sittings whose scores can be compared
+    config_hash: str  # equal for results whose scores can be compared
     film: Callable[[int, Path, str], list[Path]]  # takes how many, the start of the files' paths, and a caption
     episodes: Sequence[Episode] = ()  # of a driving task
 
     def store(self, path: Path, about: Mapping[str, Any], heartbeat: Callable[[], None] = lambda: None) -> None:
-        """`about` has a `caption` and the `first_seed`, the problem's notes, and in training the `step`."""
-        store(path, {**about, "scores": self.scores}, self.rows(), self.episodes, heartbeat)
+        """`about` has a `caption` and the `first_seed`, the EnvSpec's notes, and in training the `step`."""
+        episode_archive.store(path, {**about, "scores": self.scores}, self.rows(), self.episodes, heartbeat)
 
 
-def _digest(*facts: Any) -> str:
-    return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:16]
-
-
-@dataclasses.dataclass(frozen=True)
 class TaskEvalSuite:
-    task: TaskConfig
-    envs: EvalEnvs
-    heartbeat: Heartbeat
+    def __init__(self, task: TaskConfig, server: Server | None, episodes: int, heartbeat: Heartbeat) -> None:
+        self._task = task
+        self._envs = EvalEnvs(task, server, episodes, heartbeat)
+        self._heartbeat = heartbeat
 
     def vector_env(self) -> Vector:
-        return self.envs.env(0)
+        return self._envs.env(0)
 
     def evaluate(self, make_driver: DriverFactory, first_seed: int, leaderboard: str | None = None) -> EvalResult:
-        if leaderboard and not self.task.has_driving_score:
+        if leaderboard and not self._task.kind.has_driving_score:
             raise CarlaRLError(
-                f"a driving score needs one car on a route, unlike {self.task.name}. Leave out --leaderboard."
+                f"a driving score needs one car on a route, unlike {self._task.name}. Leave out --leaderboard."
             )
-        episodes = self.envs.drive(make_driver, first_seed, leaderboard)
-        rules = self.task.model_dump(
-            mode="json", exclude={"towns", "carla_town", "name", "plugins", "budget_multiplier"}, exclude_defaults=True
-        )
+        episodes = self._envs.drive(make_driver, first_seed, leaderboard)
 
-        def film(count: int, stem: Path, caption: str) -> list[Path]:
-            from carla_rl.evaluation.video import driving as videos
+        def record_videos(count: int, stem: Path, caption: str) -> list[Path]:
+            from carla_rl.evaluation.video.driving import record
 
-            return videos.record(episodes, count, stem, caption, self.heartbeat)
+            return record(episodes, count, stem, caption, self._heartbeat)
 
-        config_hash = _digest(
-            TaskConfig.with_former_names(rules), episodes[0].simulator, [episode.town.digest for episode in episodes]
-        )
-        steps = sum(len(episode.rewards) - 1 for episode in episodes)
+        rules = self._task.model_dump(mode="json", exclude=_NOT_HASHED, exclude_defaults=True)
+        towns = [episode.town.digest for episode in episodes]
         return EvalResult(
-            metrics.summarise(episodes), lambda: list(map(metrics.row, episodes)), steps, config_hash, film, episodes
+            metrics.summarise(episodes),
+            lambda: [metrics.row(episode) for episode in episodes],
+            sum(len(episode.rewards) - 1 for episode in episodes),
+            _hash(TaskConfig.with_former_names(rules), episodes[0].simulator, towns),
+            record_videos,
+            episodes,
         )
 
     def close(self) -> None:
-        self.envs.close()
+        self._envs.close()
 
 
 class GymEvalSuite:
-    def __init__(self, settings: GymEnvConfig, episodes: int, heartbeat: Heartbeat) -> None:
-        self._settings = settings
+    def __init__(self, config: GymEnvConfig, episodes: int, heartbeat: Heartbeat) -> None:
+        self._config = config
         self._episodes = episodes
         self._heartbeat = heartbeat
         self._stack = contextlib.ExitStack()
 
     @functools.cached_property
-    def _vector(self) -> Any:
+    def _vector_env(self) -> SyncVectorEnv:
         self._heartbeat(connecting=True)
-        return self._stack.enter_context(contextlib.closing(self._settings.make_vec(1)))
+        return self._stack.enter_context(contextlib.closing(self._config.make_vec(1)))
 
     def vector_env(self) -> Vector:
-        return self._vector
+        return self._vector_env
 
     def evaluate(self, make_driver: DriverFactory, first_seed: int, leaderboard: str | None = None) -> EvalResult:
         if leaderboard:
             raise CarlaRLError("a driving score needs a driving task. Leave out --leaderboard.")
-        env = self._vector.envs[0]
-        outcomes = gym_rollouts.play(env, driver := make_driver(env), first_seed, self._episodes, self._heartbeat)
+        env = self._vector_env.envs[0]
+        driver = make_driver(env)
+        episodes = gym_rollouts.run_episodes(env, driver, first_seed, self._episodes, self._heartbeat)
 
-        def film(count: int, stem: Path, caption: str) -> list[Path]:
+        def record_videos(count: int, stem: Path, caption: str) -> list[Path]:
             from carla_rl.evaluation.video.gym import record
 
-            return record(self._settings, driver, outcomes, count, stem, caption, self._heartbeat)
+            return record(self._config, driver, episodes, count, stem, caption, self._heartbeat)
 
-        config_hash = _digest(self._settings.as_dict(), self._episodes)
-        steps = sum(outcome.steps for outcome in outcomes)
-        summary = gym_rollouts.summarise(self._settings.id, outcomes)
-        return EvalResult(summary, lambda: list(map(gym_rollouts.row, outcomes)), steps, config_hash, film)
+        return EvalResult(
+            gym_rollouts.summarise(self._config.id, episodes),
+            lambda: [gym_rollouts.row(episode) for episode in episodes],
+            sum(episode.steps for episode in episodes),
+            _hash(self._config.as_stored(), self._episodes),
+            record_videos,
+        )
 
     def close(self) -> None:
         self._stack.close()
@@ -120,5 +124,9 @@ def make_suite(
     env_spec: EnvSpec, server: Server | None, episodes: int, heartbeat: Heartbeat
 ) -> TaskEvalSuite | GymEvalSuite:
     if isinstance(env_spec, TaskEnvSpec):
-        return TaskEvalSuite(env_spec.task, EvalEnvs(env_spec.task, server, episodes, heartbeat), heartbeat)
+        return TaskEvalSuite(env_spec.task, server, episodes, heartbeat)
     return GymEvalSuite(env_spec.env, episodes, heartbeat)
+
+
+def _hash(*values: Any) -> str:
+    return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:16]

@@ -1,4 +1,4 @@
-"""Scores in words."""
+"""Scores as text for the terminal."""
 
 from __future__ import annotations
 
@@ -7,13 +7,23 @@ from typing import Any
 
 from carla_rl.sim.labels import SIMULATORS
 
+_MEANS = (  # the key, its label and its format
+    ("success_rate", "success", ".1%"),
+    ("return_mean", "return", ".1f"),
+    ("route_completion", "route completion", ".1%"),
+    ("driving_score", "driving score", ".1f"),
+)
+
 
 def describe_scores(scores: Mapping[str, Any]) -> str:
-    words = "" if scores["success_rate"] is None else f"{scores['success_rate']:.0%} success, "
-    words += f"return {scores['return_mean']:.1f}"
-    if scores["speed_error"] is None:
-        return words
-    return f"{words}, speed error {scores['speed_error']:.2f} m/s, lateral error {scores['lateral_error']:.2f} m"
+    parts = []
+    if scores["success_rate"] is not None:
+        parts.append(f"{scores['success_rate']:.0%} success")
+    parts.append(f"return {scores['return_mean']:.1f}")
+    if scores["speed_error"] is not None:
+        parts.append(f"speed error {scores['speed_error']:.2f} m/s")
+        parts.append(f"lateral error {scores['lateral_error']:.2f} m")
+    return ", ".join(parts)
 
 
 def describe_endings(scores: Mapping[str, Any]) -> str:
@@ -24,34 +34,29 @@ def describe_place(scores: Mapping[str, Any]) -> str:
     return f" in {scores['town']} on the {SIMULATORS[scores['simulator']]}" if scores["town"] else ""
 
 
-def _details(result: dict[str, Any]) -> Iterator[str]:
-    def span(key: str, form: str) -> str:
-        interval = result["intervals"].get(key)
-        return f" ({interval[0]:{form}} to {interval[1]:{form}})" if interval else ""
+def describe_in_full(scores: Mapping[str, Any]) -> str:
+    lines = [describe_scores(scores), f"endings: {describe_endings(scores)}", *_details(scores)]
+    if len(scores["by_town"]) > 1:
+        lines += [f"{town}: {describe_scores(own)}" for town, own in scores["by_town"].items()]
+    title = f"{scores['task']}{describe_place(scores)}, {scores['episodes']} episodes:"
+    return "\n  ".join([title, *lines])
 
-    figures = [("success_rate", "success", ".1%"), ("return_mean", "return", ".1f")]
-    figures += [("route_completion", "route completion", ".1%"), ("driving_score", "driving score", ".1f")]
+
+def _details(scores: Mapping[str, Any]) -> Iterator[str]:
     yield "means, with 95% intervals:"
-    for key, name, form in figures:
-        if result.get(key) is not None:
-            rules = f", by the rules of Leaderboard {result.get('leaderboard')}" * (key == "driving_score")
-            yield f"  {name:17}{result[key]:{form}}{span(key, form)}{rules}"
-    if result.get("kilometres"):
-        kinds = ", ".join(f"{count} {name}" for name, count in result["infractions"].items() if count) or "none"
-        yield f"infractions: {result['infractions_per_km']:.2f} per km over {result['kilometres']:.1f} km ({kinds})"
-    if result.get("jerk") is not None:
-        jerk = result["jerk"]
-        sideways = result["lateral_acceleration"]
-        yield f"comfort: jerk {jerk:.2f} m/s^3, lateral acceleration {sideways:.2f} m/s^2"
-
-
-def describe_in_full(result: dict[str, Any]) -> str:
-    lines = [
-        f"{result['task']}{describe_place(result)}, {result['episodes']} episodes:",
-        f"  {describe_scores(result)}",
-        f"  endings: {describe_endings(result)}",
-        *(f"  {line}" for line in _details(result)),
-    ]
-    if len(result["by_town"]) > 1:
-        lines += [f"  {town}: {describe_scores(figures)}" for town, figures in result["by_town"].items()]
-    return "\n".join(lines)
+    for key, label, form in _MEANS:
+        if scores.get(key) is None:
+            continue
+        line = f"  {label:17}{scores[key]:{form}}"
+        interval = scores["intervals"].get(key)
+        if interval:
+            line += f" ({interval[0]:{form}} to {interval[1]:{form}})"
+        if key == "driving_score":
+            line += f", by the rules of Leaderboard {scores['leaderboard']}"
+        yield line
+    if scores.get("kilometres"):
+        kinds = ", ".join(f"{count} {name}" for name, count in scores["infractions"].items() if count) or "none"
+        yield f"infractions: {scores['infractions_per_km']:.2f} per km over {scores['kilometres']:.1f} km ({kinds})"
+    if scores.get("jerk") is not None:
+        lateral = scores["lateral_acceleration"]
+        yield f"comfort: jerk {scores['jerk']:.2f} m/s^3, lateral acceleration {lateral:.2f} m/s^2"

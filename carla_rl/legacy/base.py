@@ -1,44 +1,37 @@
-"""What the ancestors' environments share."""
+"""What the legacy environments share."""
 
 from __future__ import annotations
 
 import abc
-from collections.abc import Callable
 from typing import Any
 
-from carla_rl.env.batch import make_simulator
-from carla_rl.env.config.task import TaskConfig
-from carla_rl.env.core import EnvCore
+from carla_rl.env.batch import EnvBatch, make_batch
 from carla_rl.env.gym_env import DrivingEnv
+from carla_rl.env.render import draw_scene
+from carla_rl.env.tasks.base import TaskKind
 from carla_rl.legacy.params import Params
-from carla_rl.sim.scene import Simulator
 
 
-class AncestorEnv(DrivingEnv):
+class LegacyEnv(DrivingEnv):
     """Has Gymnasium's five-value step."""
 
-    def _open(self, params: Params, task: TaskConfig, pose: Callable[[TaskConfig, Simulator], EnvCore]) -> EnvCore:  # type: ignore[override]
-        simulator = make_simulator(1, task, params.town, params.server, evaluating=False)
-        try:
-            return pose(task, simulator)
-        except BaseException:
-            simulator.close()
-            raise
+    def _make_batch(self, params: Params, kind: TaskKind) -> EnvBatch:  # type: ignore[override]
+        return make_batch(kind, 1, params.town, params.server, evaluating=False)
 
     @property
     def state_space(self) -> Any:
         return self.observation_space
 
 
-class FourValues(abc.ABC):
-    """The interface of Gym before 0.26."""
+class OldGymApi(abc.ABC):
+    """Wraps a LegacyEnv in the interface of Gym before 0.26, whose step returns four values."""
 
     action_space: Any
     observation_space: Any
 
-    def __init__(self, env: AncestorEnv) -> None:
+    def __init__(self, env: LegacyEnv) -> None:
         self._env = env
-        self._seed = list[int | None]()
+        self._next_seed: int | None = None
 
     @property
     def state_space(self) -> Any:
@@ -52,18 +45,18 @@ class FourValues(abc.ABC):
 
     def seed(self, seed: int | None = None) -> list[int | None]:
         """Seeds the next reset."""
-        self._seed = [seed]
+        self._next_seed = seed
         return [seed]
 
     def _reset(self) -> tuple[Any, dict[str, Any]]:
-        return self._env.reset(seed=self._seed.pop() if self._seed else None)
+        seed = self._next_seed
+        self._next_seed = None
+        return self._env.reset(seed=seed)
 
     def render(self, mode: str = "human") -> Any:
-        """A picture from above for "rgb_array"; otherwise nothing, as in the ancestors."""
-        from carla_rl.rendering.scene import draw_scene
-
+        """An image from above for "rgb_array"; otherwise nothing, as in the originals."""
         core = self._env.core
-        return draw_scene(core.simulator.town, core.state, 0) if mode == "rgb_array" else None
+        return draw_scene(core.town, core.state, 0) if mode == "rgb_array" else None
 
     def close(self) -> None:
         self._env.close()

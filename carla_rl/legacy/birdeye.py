@@ -1,4 +1,4 @@
-"""gym-carla's pictures from above, in its colours. Heading is up."""
+"""gym-carla's images from above, in its colours. Heading is up."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ ROUTE_WIDTH = 2.5
 PALEST = 0.8
 
 
-class Birdeye:
+class BirdeyeRenderer:
     def __init__(self, town: Town, side: int, metres: float, behind: float) -> None:
         self._town = town
         self._side = side
@@ -30,7 +30,8 @@ class Birdeye:
     def draw(self, past: Sequence[np.ndarray], route: np.ndarray, at_red: bool) -> np.ndarray:
         """`past` has the bodies of the last steps, the present last. Earlier boxes are paler."""
         ego = past[-1][0]
-        image = draw_town(self._town, camera := self._camera(ego), level=ego["z"])
+        camera = self._camera(ego)
+        image = draw_town(self._town, camera, level=ego["z"])
         self._route(image, camera, route, ROUTE_AT_RED if at_red else ROUTE)
         for age, bodies in zip(range(len(past) - 1, -1, -1), past, strict=True):
             groups = [(bodies[1:][bodies["kind"][1:] == kind], colour) for kind, colour in OTHERS.items()]

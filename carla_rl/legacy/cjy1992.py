@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import itertools
 import math
 import warnings
 from collections.abc import Mapping
@@ -14,25 +15,27 @@ from gymnasium import spaces
 
 from carla_rl.env.config.files import load_task
 from carla_rl.env.config.task import TaskConfig
-from carla_rl.env.core import EnvCore
-from carla_rl.env.obs import camera_images
+from carla_rl.env.obs.camera import camera_images
+from carla_rl.env.route_set import RouteSet
 from carla_rl.env.state import EnvState
+from carla_rl.env.tasks.route.task import RouteTask
 from carla_rl.errors import CarlaRLError
-from carla_rl.legacy.base import AncestorEnv, FourValues
-from carla_rl.legacy.birdeye import Birdeye
+from carla_rl.legacy.base import LegacyEnv, OldGymApi
+from carla_rl.legacy.birdeye import BirdeyeRenderer
 from carla_rl.legacy.params import NO_WINDOW, Params
 from carla_rl.roads.graph import SPACING
 from carla_rl.settings import merge, setting
-from carla_rl.sim.scene import STEP, Kind, Light, Simulator
+from carla_rl.sim.scene import STEP, Kind, Light
 
-WAYPOINT_SPACING = 5.0
-PROXIMITY = 15.0
-THROTTLE, BRAKE = 3.0, 8.0  # the accelerations that stand for a full pedal
+WAYPOINT_SPACING = 5.0  # m
+PROXIMITY = 15.0  # within which a car or a red light counts as ahead, m
+FULL_THROTTLE = 3.0  # the acceleration that stands for it, m/s²
+FULL_BRAKE = 8.0
 STATE = spaces.Box(np.array([-25, -math.pi, 0, 0], np.float32), np.array([25, math.pi, 100, 1], np.float32))
 
 
 class GymCarlaParams(Params):
-    IDLE: ClassVar[dict[str, str]] = {"display_size": NO_WINDOW, "pixor_size": "there are no PIXOR labels"}
+    IGNORED_KEYS: ClassVar[dict[str, str]] = {"display_size": NO_WINDOW, "pixor_size": "there are no PIXOR labels"}
 
     max_past_step: int = setting(1, "", ge=1, le=100)
     discrete: bool = False
@@ -53,7 +56,7 @@ class GymCarlaParams(Params):
         return int(self.obs_range / self.lidar_bin)
 
     @pydantic.model_validator(mode="after")
-    def _can_be_honoured(self) -> GymCarlaParams:
+    def _check_supported(self) -> GymCarlaParams:
         if self.pixor:
             raise ValueError("the key 'pixor' cannot be honoured: there are no PIXOR labels. Set it to False.")
         if abs(self.dt - STEP) > 1e-6:
@@ -68,7 +71,7 @@ class GymCarlaParams(Params):
         return self
 
     def task(self) -> TaskConfig:
-        own = {
+        changes = {
             "obs": "camera",
             "ticks": 1,
             "camera": {"width": self.side, "height": self.side, "x": 0.8, "z": 1.7, "pitch": 0},
@@ -77,78 +80,86 @@ class GymCarlaParams(Params):
             "traffic": {"signals": True, "speed": 8},
         }
         if self.task_mode.lower() == "roundabout":
-            return load_task("Roundabout", merge(self.task_changes(), own))
-        reach = min(max(2 * STEP * self.max_time_episode * self.desired_speed, 400), 3000)
-        own["routes"] = {"min_length": 100, "max_length": reach}
-        return load_task("Navigate", merge(self.task_changes(), own, {"carla_town": "Town03", "spawn": {"within": 50}}))
+            return load_task("Roundabout", merge(self.task_changes(), changes))
+        longest = min(max(2 * STEP * self.max_time_episode * self.desired_speed, 400), 3000)
+        changes["routes"] = {"min_length": 100, "max_length": longest}
+        changes["carla_town"] = "Town03"
+        changes["spawn"] = {"within": 50}
+        return load_task("Navigate", merge(self.task_changes(), changes))
 
 
-class _FromRest(EnvCore):
-    def __init__(self, task: TaskConfig, simulator: Simulator) -> None:
-        super().__init__(task, simulator, evaluating=False)
+class GymCarlaTask(RouteTask):
+    """Every episode starts at rest, and near its route's beginning as in evaluation."""
 
-    def _start(self, draws: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        frenet, starts = self.route_set.draw_starts(draws, evaluating=True)
+    def starts_from(self, route_set: RouteSet, draws: np.ndarray, evaluating: bool) -> tuple[np.ndarray, np.ndarray]:
+        frenet, starts = super().starts_from(route_set, draws, evaluating=True)
         starts["speed"] = 0
         return frenet, starts
 
 
-class Env(AncestorEnv):
+class Env(LegacyEnv):
+    """The original's actions and observations, with Gymnasium's reset and step."""
+
     def __init__(self, params: Mapping[str, Any], render_mode: str | None = None) -> None:
-        self._params = given = GymCarlaParams.of(params)
+        config = GymCarlaParams.of(params)
         warnings.warn(
             "carla-v0: the key 'lidar_bin' only sets the pictures' size. No lidar is used: the `lidar` picture is "
             "drawn from the road users' boxes.",
             stacklevel=2,
         )
-        super().__init__(render_mode, params=given, task=given.task(), pose=_FromRest)
-        self._birdeye = Birdeye(self.core.simulator.town, given.side, given.obs_range, given.d_behind)
-        self._past: collections.deque[np.ndarray] = collections.deque(maxlen=given.max_past_step)
-        picture = spaces.Box(0, 255, (given.side, given.side, 3), np.uint8)
-        self.observation_space = spaces.Dict(camera=picture, lidar=picture, birdeye=picture, state=STATE)
-        low, high = np.array([given.continuous_accel_range, given.continuous_steer_range], np.float32).T
-        choices = len(given.discrete_acc) * len(given.discrete_steer)
-        self.action_space = spaces.Discrete(choices) if given.discrete else spaces.Box(low, high)  # type: ignore[assignment]
+        super().__init__(render_mode, params=config, kind=GymCarlaTask(config.task()))
+        self._params = config
+        self._birdeye = BirdeyeRenderer(self.core.town, config.side, config.obs_range, config.d_behind)
+        self._past: collections.deque[np.ndarray] = collections.deque(maxlen=config.max_past_step)
+        self._discrete_actions = list(itertools.product(config.discrete_acc, config.discrete_steer))
+
+        image = spaces.Box(0, 255, (config.side, config.side, 3), np.uint8)
+        self.observation_space = spaces.Dict(camera=image, lidar=image, birdeye=image, state=STATE)
+        if config.discrete:
+            self.action_space = spaces.Discrete(len(self._discrete_actions))  # type: ignore[assignment]
+        else:
+            low, high = np.array([config.continuous_accel_range, config.continuous_steer_range], np.float32).T
+            self.action_space = spaces.Box(low, high)
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         self._past.clear()
         return super().reset(seed=seed)
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
-        given = self._params
-        values = np.ravel(action)
-        if given.discrete and len(values) == 1 and values[0] in range(count := int(self.action_space.n)):  # type: ignore[attr-defined]
-            row, column = np.unravel_index(int(values[0]), (len(given.discrete_acc), count // len(given.discrete_acc)))
-            values = np.array([given.discrete_acc[row], given.discrete_steer[column]])
-        elif given.discrete or len(values) != 2:
-            raise CarlaRLError(f"the action {action!r} is not in the action space, {self.action_space}.")
-        return super().step(np.array([values[0] / (THROTTLE if values[0] > 0 else BRAKE), -values[1]]))
+        acceleration, steer_left = self._decode(action)
+        pedal = acceleration / (FULL_THROTTLE if acceleration > 0 else FULL_BRAKE)
+        return super().step(np.array([pedal, -steer_left]))
 
-    def _waypoints(self) -> np.ndarray:
+    def _decode(self, action: Any) -> tuple[float, float]:
+        values = np.ravel(action)
+        if not self._params.discrete and len(values) == 2:
+            return values[0], values[1]
+        if self._params.discrete and len(values) == 1 and values[0] in range(len(self._discrete_actions)):
+            return self._discrete_actions[int(values[0])]
+        raise CarlaRLError(f"the action {action!r} is not in the action space, {self.action_space}.")
+
+    def _waypoint_indices(self) -> np.ndarray:
         state = self.core.state
-        return state.route_set.points[
-            state.route_set.ahead(state.frenet, WAYPOINT_SPACING * np.arange(self._params.max_waypt))[0]
-        ]
+        return state.route_set.ahead(state.frenet, WAYPOINT_SPACING * np.arange(self._params.max_waypt))[0]
 
     def _observation(self) -> dict[str, np.ndarray]:
         state = self.core.state
-        task = self.core.task
-        place = state.frenet[0]
-        point = state.route_set.points[state.frenet["index"][0]]
+        frenet = state.frenet[0]
         self._past.append(state.scene.bodies[0].copy())
-        last = state.route_set.ahead(state.frenet, np.array([WAYPOINT_SPACING * (self._params.max_waypt - 1)]))[0, 0]
-        route = state.route_set.points[place["index"] : last + 1 if self._params.display_route else 0]
+        route_end = self._waypoint_indices()[-1] + 1 if self._params.display_route else 0
+        route = state.route_set.points[frenet["index"] : route_end]
+        point = state.route_set.points[frenet["index"]]
         at_red = point["to_light"] < PROXIMITY and state.scene.lights[0, point["light"]] == Light.RED
-        numbers = np.array([-place["lateral"], place["heading"], np.hypot(*state.velocity[0]), _vehicle_front(state)])
+        numbers = np.array([-frenet["lateral"], frenet["heading"], np.hypot(*state.velocity[0]), _vehicle_front(state)])
         return {
-            "camera": camera_images(self.core.simulator.town, state.scene, "front", task.camera)[0].copy(),
+            "camera": camera_images(self.core.town, state.scene, "front", self.core.task.camera)[0].copy(),
             "lidar": self._birdeye.outlines(self._past[-1], route),
             "birdeye": self._birdeye.draw(self._past, route, at_red),
             "state": numbers.astype(np.float32).clip(STATE.low, STATE.high),
         }
 
     def _info(self) -> dict[str, Any]:
-        points = self._waypoints()
+        points = self.core.route_set.points[self._waypoint_indices()]
         waypoints = np.stack([points["x"], points["y"], np.degrees(points["yaw"])], 1).tolist()
         return super()._info() | {"waypoints": waypoints, "vehicle_front": _vehicle_front(self.core.state)}
 
@@ -158,14 +169,15 @@ def _vehicle_front(state: EnvState) -> bool:
     others = state.scene.bodies[0, 1:]
     cars = others[others["kind"] == Kind.VEHICLE][:, None]
     ahead = state.route_set.points[state.route_set.ahead(state.frenet, np.arange(3, PROXIMITY, SPACING))[0]]
-    return bool((np.linalg.norm([cars[axis] - ahead[axis] for axis in "xyz"], axis=0) < ahead["width"] / 2).any())
+    distances = np.linalg.norm([cars[axis] - ahead[axis] for axis in "xyz"], axis=0)
+    return bool((distances < ahead["width"] / 2).any())
 
 
-class OwnForms(FourValues):
+class OriginalEnv(OldGymApi):
     def __init__(self, params: Mapping[str, Any]) -> None:
-        super().__init__(env := Env(params))
-        self.action_space = env.action_space
-        self.observation_space = env.observation_space
+        super().__init__(Env(params))
+        self.action_space = self._env.action_space
+        self.observation_space = self._env.observation_space
 
     def reset(self) -> dict[str, np.ndarray]:
         return self._reset()[0]

@@ -1,4 +1,4 @@
-"""The ancestors' `params` dictionaries. Every key is honoured, or named in a warning or an error."""
+"""The legacy `params` dictionaries. Every key is honoured, or named in a warning or an error."""
 
 from __future__ import annotations
 
@@ -23,19 +23,20 @@ P = TypeVar("P", bound="Params")
 def is_gym_carla(params: Any) -> bool:
     if not isinstance(params, Mapping) or "task_mode" not in params:
         raise CarlaRLError("carla-v0 needs a dictionary with a task_mode, as in params={'task_mode': 'Straight'}.")
-    if (mode := str(params["task_mode"])).lower() not in map(str.lower, MANUTDMOON + CJY1992):
+    mode = str(params["task_mode"])
+    if mode.lower() not in map(str.lower, MANUTDMOON + CJY1992):
         raise CarlaRLError(unknown("task_mode", mode, MANUTDMOON + CJY1992))
     return mode.lower() in CJY1992
 
 
-def name_idle(key: str, reason: str) -> None:
+def warn_ignored(key: str, reason: str) -> None:
     warnings.warn(f"carla-v0: the key '{key}' has no effect: {reason}.", stacklevel=2)
 
 
 class Params(Settings):
-    """The keys that both ancestors have, and `host`."""
+    """The keys that both originals have, and `host`."""
 
-    IDLE: ClassVar[dict[str, str]]  # keys that are taken with a warning, and why
+    IGNORED_KEYS: ClassVar[dict[str, str]]  # keys that are taken with a warning, and why
 
     task_mode: str
     dt: float = setting(STEP, "", gt=0)
@@ -55,12 +56,14 @@ class Params(Settings):
             key: value.tolist() if isinstance(value, (np.ndarray, np.generic)) else value
             for key, value in params.items()
         }
-        parsed = cls.parse({key: value for key, value in plain.items() if key not in cls.IDLE}, "carla-v0's params")
+        parsed = cls.parse(
+            {key: value for key, value in plain.items() if key not in cls.IGNORED_KEYS}, "carla-v0's params"
+        )
         if "host" in params and parsed.port is None:
             raise CarlaRLError("carla-v0's params have a host but no port. Add the server's port.")
         for key in params:
-            if key in cls.IDLE:
-                name_idle(key, cls.IDLE[key])
+            if key in cls.IGNORED_KEYS:
+                warn_ignored(key, cls.IGNORED_KEYS[key])
         return parsed
 
     @property
@@ -68,7 +71,7 @@ class Params(Settings):
         return Server(self.host, self.port) if self.port else None
 
     def task_changes(self) -> dict[str, Any]:
-        """Neither ancestor ends an episode for standing still or for a red light, or asks for any distance."""
+        """Neither original ends an episode for standing still or for a red light, or asks for any distance."""
         return {
             "raw_steer": True,
             "target_speed": self.desired_speed,

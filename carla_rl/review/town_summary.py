@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from carla_rl.env.batch import kind_of
 from carla_rl.env.config.files import load_task
 from carla_rl.env.registration import shipped_tasks
 from carla_rl.errors import CarlaRLError
@@ -18,6 +18,7 @@ from carla_rl.roads.shapes import boxes
 from carla_rl.roads.town import Signal, Town
 
 MAP_SIDE = 1600
+MIN_TICK_PIXELS = 110
 
 
 def survey(town: Town) -> dict[str, Any]:
@@ -41,7 +42,7 @@ def survey(town: Town) -> dict[str, Any]:
 def _count_routes(name: str, town: Town) -> int:
     task = load_task(name)
     try:
-        return len(kind_of(task).route_set_in(task, town).lengths)
+        return len(task.kind.make_routes(town).lengths)
     except CarlaRLError:
         return 0
 
@@ -50,28 +51,35 @@ def draw_map(town: Town) -> np.ndarray:
     """Arrows show which way each lane runs; the ticks are CARLA's x and y."""
     camera = Camera.over(town, MAP_SIDE, margin=70)
     image = draw_town(town, camera)
-    lanes = [
-        lane for lane in town.driving_lanes if town.lanes["junction"][lane] < 0 and town.lanes["length"][lane] > 10
-    ]
-    if lanes:
-        at = np.array([line[len(line) // 2] for line in map(town.centre_line, lanes)])
-        size = max(1.1, 3 / camera.scale)
-        corners = boxes(at["x"], at["y"], at["yaw"], 1.5 * size, size)
-        fill(image, camera.pixels(np.stack([corners[:, :2].mean(1), corners[:, 2], corners[:, 3]], 1)), ROUTE)
-
-    least = 110 / camera.scale  # metres between ticks
-    step = next(
-        m * 10 ** math.floor(math.log10(least))
-        for m in (1, 2, 5, 10)
-        if m * 10 ** math.floor(math.log10(least)) >= least
-    )
-    for axis, (centre, length) in enumerate(((camera.x, camera.width), (camera.y, camera.height))):
-        half = (length / 2 - 50) / camera.scale
-        for value in np.arange(math.ceil((centre - half) / step), (centre + half) / step) * step:
-            pixel = round(length / 2 + (value - centre) * camera.scale)
-            label = f"{'xy'[axis]} {value + 0:.0f}"
-            stroke(image, np.array([[(pixel, 0), (pixel, 8)]])[:, :, :: 1 - 2 * axis], MUTED, 1)
-            x, y = (12, pixel - 9) if axis else (pixel, 12)
-            text(image, x, y, label, 14, MUTED, align=0.5 - axis / 2)
+    _draw_arrows(image, camera, town)
+    for pixel, x in _ticks(camera.x, camera.width, camera.scale):
+        stroke(image, np.array([[(pixel, 0), (pixel, 8)]]), MUTED, 1)
+        text(image, pixel, 12, f"x {x:.0f}", 14, MUTED, align=0.5)
+    for pixel, y in _ticks(camera.y, camera.height, camera.scale):
+        stroke(image, np.array([[(0, pixel), (8, pixel)]]), MUTED, 1)
+        text(image, 12, pixel - 9, f"y {y:.0f}", 14, MUTED)
     text(image, camera.width - 16, camera.height - 44, town.name, 26, align=1)
     return image
+
+
+def _draw_arrows(image: np.ndarray, camera: Camera, town: Town) -> None:
+    """One half-way along each lane that is long enough and outside junctions."""
+    is_open_road = (town.lanes["junction"] < 0) & (town.lanes["length"] > 10)
+    lines = [town.centre_line(lane) for lane in town.driving_lanes if is_open_road[lane]]
+    if not lines:
+        return
+    middles = np.array([line[len(line) // 2] for line in lines])
+    size = max(1.1, 3 / camera.scale)
+    corners = boxes(middles["x"], middles["y"], middles["yaw"], 1.5 * size, size)
+    tips = corners[:, :2].mean(1)
+    fill(image, camera.pixels(np.stack([tips, corners[:, 2], corners[:, 3]], 1)), ROUTE)
+
+
+def _ticks(centre: float, pixels: int, scale: float) -> Iterator[tuple[int, float]]:
+    """The pixel and the coordinate of round values along one side of the image."""
+    least_step = MIN_TICK_PIXELS / scale
+    power = 10 ** math.floor(math.log10(least_step))
+    step = next(factor * power for factor in (1, 2, 5, 10) if factor * power >= least_step)
+    half = (pixels / 2 - 50) / scale
+    for value in np.arange(math.ceil((centre - half) / step), (centre + half) / step) * step:
+        yield round(pixels / 2 + (value - centre) * scale), value + 0  # adding 0 turns -0 into 0

@@ -37,20 +37,21 @@ def as_json(value: Any) -> str:
     return text.replace("<", "\\u003c")
 
 
-def _rounded(values: np.ndarray, places: int = 3) -> list[Any]:
-    return values.astype(float).round(places).tolist()
+def _rounded(values: np.ndarray, decimals: int = 3) -> list[Any]:
+    return values.astype(float).round(decimals).tolist()
 
 
 def town_view(town: Town) -> dict[str, Any]:
-    lanes = [(town.centre_line(lane), town.lanes["surface"][lane]) for lane in range(len(town.lanes))]
+    lanes = []
+    for lane, surface in enumerate(town.lanes["surface"]):
+        line = town.centre_line(lane)
+        if len(line) > 1:
+            width = round(float(np.median(line["width"])), 2)
+            lanes.append([int(surface), width, simplified(line, TOLERANCE)])
     return {
         "name": town.name,
         "bounds": [float(bound(town.points[axis])) for bound in (np.min, np.max) for axis in "xy"],
-        "lanes": [
-            [int(kind), round(float(np.median(line["width"])), 2), simplified(line, TOLERANCE)]
-            for line, kind in lanes
-            if len(line) > 1
-        ],
+        "lanes": lanes,
         "markings": _rounded(np.stack([town.markings[field] for field in ("x0", "y0", "x1", "y1", "yellow")], 1), 2),
         "stops": _rounded(np.stack([town.stop_lines[field] for field in ("x", "y", "yaw", "width")], 1), 2),
     }
@@ -59,37 +60,58 @@ def town_view(town: Town) -> dict[str, Any]:
 def gallery(reader: RunReader, archive: EpisodeArchive) -> list[dict[str, Any]]:
     videos = reader.videos(archive.name)
     shown = ("episode", "town", "ending", "success", "return", "seconds", "metres", "place", "path", "end")
-    return [{**{key: row.get(key) for key in shown}, "video": videos.get(n)} for n, row in archive.rows.items()]
+    cards = []
+    for number, row in archive.rows.items():
+        card = {key: row.get(key) for key in shown}
+        card["video"] = videos.get(number)
+        cards.append(card)
+    return cards
 
 
 def trace(episode: Episode) -> dict[str, Any]:
-    """Every series has a value for each moment."""
+    """Every series has a value for the reset and for each step."""
     states = episode.states
-    others = episode.others
-    places = states.frenet
-    ego = states.scene.ego
-    lights = states.scene.lights
-    when = np.repeat(np.arange(len(places)), np.diff(episode.bounds))
-    near = np.hypot(others["x"] - ego["x"][when], others["y"] - ego["y"][when]) < NEARBY
-    bodies = np.stack([others[field][near] for field in ("x", "y", "yaw", "kind")], 1)
-    route = states.route_set.points[places["first"][0] :][: math.ceil(places["goal"][0] / SPACING) + 1]
-    changes = np.argwhere(lights != np.concatenate([np.full_like(lights[:1], Light.OFF), lights[:-1]]))
-    series = {
-        **{name: ego[name] for name in ("x", "y", "yaw")},
-        **{name: places[name] for name in ("speed", "target", "lateral")},
-        **({"distance": places["goal"] - places["s"]} if states.route_set.task.lot else {}),
-        **{"pedal": states.action[:, 0], "steer": states.action[:, 1], **episode.critic},
-    }
+    frenet = states.frenet[0]
+    route = states.route_set.points[frenet["first"] :][: math.ceil(frenet["goal"] / SPACING) + 1]
     return {
         **{key: value for key, value in metrics.row(episode).items() if value is not None},
         "step_seconds": STEP,
-        "bound": states.route_set.task.endings.max_offset,
-        "series": {name: _rounded(values) for name, values in series.items()},
+        "bound": episode.task.endings.max_offset,
+        "series": {name: _rounded(values) for name, values in _series(episode).items()},
         "terms": {name: _rounded(values) for name, values in episode.terms.items()},
         "route": simplified(route, TOLERANCE),
-        "others": [_rounded(each, 2) for each in np.split(bodies, np.searchsorted(when[near], range(1, len(places))))],
-        "lights": np.column_stack([changes, lights[tuple(changes.T)]]).tolist(),  # moment, stop line, new state
+        "others": _nearby_by_step(episode),
+        "lights": _light_changes(states.scene.lights),
     }
+
+
+def _series(episode: Episode) -> dict[str, np.ndarray]:
+    states = episode.states
+    series = {name: states.scene.ego[name] for name in ("x", "y", "yaw")}
+    series |= {name: states.frenet[name] for name in ("speed", "target", "lateral")}
+    if not episode.task.kind.tracks_route:
+        series["distance"] = states.frenet["goal"] - states.frenet["s"]
+    series["pedal"] = states.action[:, 0]
+    series["steer"] = states.action[:, 1]
+    return series | episode.critic
+
+
+def _nearby_by_step(episode: Episode) -> list[list[Any]]:
+    """The x, y, yaw and kind of each road user near the ego."""
+    others = episode.others
+    ego = episode.states.scene.ego
+    steps = np.repeat(np.arange(len(ego)), np.diff(episode.bounds))
+    near = np.hypot(others["x"] - ego["x"][steps], others["y"] - ego["y"][steps]) < NEARBY
+    bodies = np.stack([others[field][near] for field in ("x", "y", "yaw", "kind")], 1)
+    step_starts = np.searchsorted(steps[near], range(1, len(ego)))
+    return [_rounded(group, 2) for group in np.split(bodies, step_starts)]
+
+
+def _light_changes(lights: np.ndarray) -> list[list[int]]:
+    """The step, the stop line and the new state of each."""
+    before = np.concatenate([np.full_like(lights[:1], Light.OFF), lights[:-1]])
+    steps, lines = np.nonzero(lights != before)
+    return np.column_stack([steps, lines, lights[steps, lines]]).tolist()
 
 
 def expert_episodes(
@@ -97,18 +119,19 @@ def expert_episodes(
 ) -> list[Episode]:
     """The expert's drive from the same starts, among the same traffic, on the built-in simulator."""
     task = archive.task
-    episodes = []
+    agents = task.kind.num_agents
     changes: dict[str, Any] = {"traffic": {"driver": "ours"}, "spawn": {"blueprint": SpawnConfig().blueprint}}
+    episodes = []
     for key in archive.about["towns"]:
-        if own := [number for number in numbers if archive.rows[number]["place"] == key]:
-            env = DrivingVectorEnv(
-                len(own) * task.num_agents, task=task, town=archive.town(key), mode="eval", **changes
-            )
-            with contextlib.closing(env):
-                episodes += drive(env, Expert(env), int(archive.about["first_seed"]), own, heartbeat)
+        in_town = [number for number in numbers if archive.rows[number]["place"] == key]
+        if not in_town:
+            continue
+        env = DrivingVectorEnv(len(in_town) * agents, task=task, town=archive.town(key), mode="eval", **changes)
+        with contextlib.closing(env):
+            episodes += drive(env, Expert(env), int(archive.about["first_seed"]), in_town, heartbeat)
     for episode in episodes:
-        cars = episode.at(0).scene.bodies[0, : task.num_agents]
-        (x, y) = archive.rows[episode.number]["path"][:2]
+        cars = episode.at(0).scene.bodies[0, :agents]
+        x, y = archive.rows[episode.number]["path"][:2]
         if np.hypot(cars["x"] - x, cars["y"] - y).min() > 1:
             raise CarlaRLError("the expert cannot be given this episode's start. Compare it with another checkpoint.")
     return episodes

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 import zlib
 from collections.abc import Mapping
 from typing import Any
@@ -12,14 +11,15 @@ from gymnasium.vector import VectorEnv
 
 from carla_rl.agents.replay.her import GoalRewardFn
 from carla_rl.agents.spaces import SpaceSpec
+from carla_rl.env.actions import action_space
 from carla_rl.env.config.files import read_task
 from carla_rl.env.config.gym_env import GymEnvConfig
 from carla_rl.env.config.task import TaskConfig, policy_io_settings
 from carla_rl.env.gym_env import make_vector_env
-from carla_rl.env.obs import action_space, image_bits, observation_space
-from carla_rl.env.tasks.parking import goals
 from carla_rl.runs.seeds import SeedSet
 from carla_rl.sim.carla.address import Server
+
+Vector = VectorEnv[Any, Any, Any]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,35 +32,36 @@ class TaskEnvSpec:
 
     @property
     def num_towns(self) -> int:
-        """How many different environments it has; each needs an actor."""
+        """Each needs an actor."""
         return len(self.task.towns)
 
     def as_config(self) -> dict[str, Any]:
+        """Its part of a run's config."""
         return {"task": self.task.as_dict()}
 
     def notes(self) -> dict[str, Any]:
-        """As policies, checkpoints and episodes store it."""
+        """The same, as policies, checkpoints and episodes store it."""
         return {"task": self.task.as_stored()}
 
     def fixed_settings(self) -> dict[str, Any]:
         """By dotted key, those that cannot change when a run is resumed."""
-        values = self.task.as_dict()
-        fixed = policy_io_settings(values)
-        fixed["lot"] = values.get("lot")  # the goals in replay, and their rewards, are in its terms
+        fixed = policy_io_settings(self.task.as_dict()) | self.task.kind.fixed_settings()
         return {f"task.{key}": value for key, value in fixed.items()}
 
     def space_spec(self) -> SpaceSpec:
-        space_spec = SpaceSpec.of(observation_space(self.task), action_space(), image_bits(self.task))
-        return dataclasses.replace(space_spec, agents=self.task.num_agents)
+        observation = self.task.observation_type(self.task)
+        space_spec = SpaceSpec.of(observation.space(), action_space(), observation.image_bits())
+        return dataclasses.replace(space_spec, agents=self.task.kind.num_agents)
 
     def goal_reward_fn(self) -> GoalRewardFn:
-        assert self.task.lot is not None
-        return functools.partial(goals.judge, self.task.lot)
+        return self.task.kind.judge_goals
 
     def seed(self, kind: SeedSet, seed: int, stream: int = 0) -> int:
+        """The first seed of a stream of episodes."""
         return kind.first(seed, stream)
 
     def open(self, index: int, server: Server | None, worlds: int) -> Vector:
+        """The training environment of the actor with that index."""
         return make_vector_env(self.task, index, server, worlds, "train")
 
 
@@ -99,14 +100,11 @@ class GymEnvSpec:
 EnvSpec = TaskEnvSpec | GymEnvSpec
 
 
-def env_spec_from(notes: Mapping[str, Any], source: str = "") -> EnvSpec:
-    """The problem of a config's or a policy's values."""
-    if notes.get("env"):
-        return GymEnvSpec(GymEnvConfig.parse(notes["env"], source))
-    return TaskEnvSpec(TaskConfig.parse(notes.get("task", {}), source))
-
-
-Vector = VectorEnv[Any, Any, Any]
+def env_spec_from(values: Mapping[str, Any], source: str = "") -> EnvSpec:
+    """From the values of a config, or the notes of a policy."""
+    if values.get("env"):
+        return GymEnvSpec(GymEnvConfig.parse(values["env"], source))
+    return TaskEnvSpec(TaskConfig.parse(values.get("task", {}), source))
 
 
 def named_env(flags: Mapping[str, Any]) -> dict[str, Any]:

@@ -10,7 +10,8 @@ from carla_rl.errors import CarlaRLError
 
 def check_trust(stored: Mapping[str, Any], source: object, trusted: bool) -> None:
     """Opening somebody's run must not run their code."""
-    if (modules := _code_in(stored)) and not trusted:
+    modules = _code_in(stored)
+    if modules and not trusted:
         raise CarlaRLError(f"{source} would import the module '{modules[0]}'. To allow that, add --trust-code.")
 
 

@@ -8,8 +8,8 @@ import support
 from gymnasium.utils.env_checker import check_env, data_equivalence
 
 from carla_rl import CarlaRLError, Expert
+from carla_rl.env.batch import EnvBatch
 from carla_rl.env.config.files import load_task
-from carla_rl.env.core import EnvCore
 from carla_rl.roads import catalog
 from carla_rl.runs.seeds import SeedSet
 from carla_rl.sim.builtin import BuiltinSimulator
@@ -167,7 +167,7 @@ def with_obstacle(half_size, **changes):
     obstacle["x"] = 200
     obstacle["y"] = 1.75
     route = {"town": "Ring", "start": (100, 1.75, 0), "goal": (300, 1.75, 0)}
-    return EnvCore(load_task("Straight", {"listed_routes": [route], **changes}), simulator, evaluating=True)
+    return EnvBatch(load_task("Straight", {"listed_routes": [route], **changes}).kind, simulator, evaluating=True)
 
 
 def test_a_collision_fails_the_episode():

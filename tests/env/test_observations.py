@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 from cars import Car
 
+from carla_rl.env.batch import EnvBatch
 from carla_rl.env.config.files import load_task
 from carla_rl.env.config.task import CHANNELS
-from carla_rl.env.core import EnvCore
 from carla_rl.env.registration import shipped_tasks
 from carla_rl.roads import catalog
 from carla_rl.sim.builtin import BuiltinSimulator
@@ -18,7 +18,7 @@ ROUTE = {"town": "Grid", "start": (30, 2, 0), "goal": (300, 2, 0)}
 
 def scene(worlds=1, route=ROUTE, **changes):
     simulator = BuiltinSimulator(catalog.load("Grid"), worlds, spare=2)
-    core = EnvCore(load_task("Straight", {"listed_routes": [route], **changes}), simulator, evaluating=True)
+    core = EnvBatch(load_task("Straight", {"listed_routes": [route], **changes}).kind, simulator, evaluating=True)
     core.reset(np.arange(worlds), [np.random.default_rng(0)] * worlds)
     return core
 

@@ -74,8 +74,8 @@ def test_giving_way_is_not_scored_as_dawdling():
 
 
 def test_intervals_match_the_tables():
-    assert intervals.of_share(100, 100) == pytest.approx([0.9630, 1], abs=1e-4)
-    assert intervals.of_share(5, 20) == pytest.approx([0.1119, 0.4687], abs=1e-4)
+    assert intervals.of_proportion(100, 100) == pytest.approx([0.9630, 1], abs=1e-4)
+    assert intervals.of_proportion(5, 20) == pytest.approx([0.1119, 0.4687], abs=1e-4)
     for count, factor in ((2, 12.706), (5, 2.776), (10, 2.262), (31, 2.042)):
         values = np.arange(count) ** 2.0
         spread = factor * values.std(ddof=1) / count**0.5

@@ -91,7 +91,7 @@ def test_listed_routes_run_from_their_starts_to_their_goals(task, town, real_map
 @given(towns, st.lists(st.floats(0, 0.999), min_size=5, max_size=5))
 def test_a_car_is_located_where_it_was_put(town, draws):
     route_set = route_set_for(load_task("Long"), town)
-    frenet, reset_straight = route_set.draw_starts(np.array([draws]), evaluating=False)
+    frenet, reset_straight = route_set.task.kind.starts_from(route_set, np.array([draws]), evaluating=False)
     bodies = np.zeros((1, 1), BODY)
     for field in ("x", "y", "yaw"):
         bodies[field] = reset_straight[field]

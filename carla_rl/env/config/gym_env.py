@@ -1,4 +1,4 @@
-"""Any Gymnasium environment with continuous actions."""
+"""The [env] table: any Gymnasium environment with continuous actions, in place of a driving task."""
 
 from __future__ import annotations
 
@@ -21,13 +21,15 @@ class GymEnvConfig(Settings):
     id: str = setting("", "A Gymnasium id; MODULE:ID imports that module first")
     options: dict[str, Any] = setting({}, "Keyword arguments for gymnasium.make")
     max_steps: int | None = setting(None, "The time limit; by default its own, or 1,000 if it has none", ge=1)
-    action_limit: float | None = setting(None, "Stands in for action bounds that are infinite", gt=0)
+    action_limit: float | None = setting(None, "Replaces action bounds that are infinite", gt=0)
 
     def make(self, render: bool = False) -> gymnasium.Env[Any, Any]:
         os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
-        for device in ("VIDEO", "AUDIO"):  # pygame draws without a display
-            os.environ.setdefault(f"SDL_{device}DRIVER", "dummy")
-        options = {**self.options, **({"render_mode": "rgb_array"} if render else {})}
+        os.environ.setdefault("SDL_VIDEODRIVER", "dummy")  # pygame draws without a display
+        os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
+        options = dict(self.options)
+        if render:
+            options["render_mode"] = "rgb_array"
         try:
             env = gymnasium.make(self.id, self.max_steps, disable_env_checker=True, **options)
         except gymnasium.error.NameNotFound:
@@ -40,8 +42,8 @@ class GymEnvConfig(Settings):
             env = gymnasium.wrappers.TimeLimit(env, DEFAULT_TIME_LIMIT)
         return env
 
-    def make_vec(self, worlds: int) -> SyncVectorEnv:
-        return SyncVectorEnv([self.make] * worlds)
+    def make_vec(self, num_envs: int) -> SyncVectorEnv:
+        return SyncVectorEnv([self.make] * num_envs)
 
     def spaces(self) -> tuple[gymnasium.Space[Any], gymnasium.Space[Any]]:
         """The observation space, and the action space with finite bounds."""
@@ -60,21 +62,28 @@ class GymEnvConfig(Settings):
     def goal_reward_fn(self) -> Callable[[np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray | None]]:
         """Its `compute_reward` for batches of goals, and its `compute_terminated` if that takes them too."""
         env = self.make()
-        trial = np.zeros((2, 3, *env.observation_space["desired_goal"].shape), np.float32)  # type: ignore[index]
+        sample = np.zeros((3, *env.observation_space["desired_goal"].shape), np.float32)  # type: ignore[index]
 
-        def ask(name: str, achieved: np.ndarray, desired: np.ndarray) -> np.ndarray:
-            answers = env.get_wrapper_attr(name)(achieved, desired, np.array([{}] * len(achieved)))
-            return np.asarray(answers, float).reshape(len(achieved))
+        def call(method: str, achieved: np.ndarray, desired: np.ndarray) -> np.ndarray:
+            infos = np.array([{}] * len(achieved))
+            values = env.get_wrapper_attr(method)(achieved, desired, infos)
+            return np.asarray(values, float).reshape(len(achieved))
+
+        def reward_only(achieved: np.ndarray, desired: np.ndarray) -> tuple[np.ndarray, None]:
+            return call("compute_reward", achieved, desired), None
+
+        def reward_and_terminated(achieved: np.ndarray, desired: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+            return call("compute_reward", achieved, desired), call("compute_terminated", achieved, desired) > 0
 
         try:
-            ask("compute_reward", *trial)
+            call("compute_reward", sample, sample)
         except Exception as error:
             raise CarlaRLError(
                 f"hindsight needs {self.id} to have compute_reward(achieved, desired, info), for batches and with "
                 f"nothing in info ({type(error).__name__}: {error}). Add that, or leave out agent.hindsight."
             ) from None
         try:
-            ask("compute_terminated", *trial)
+            call("compute_terminated", sample, sample)
         except Exception:
-            return lambda achieved, desired: (ask("compute_reward", achieved, desired), None)
-        return lambda *goals: (ask("compute_reward", *goals), ask("compute_terminated", *goals) > 0)
+            return reward_only
+        return reward_and_terminated

@@ -1,26 +1,36 @@
-"""A task: where to drive, what the policy sees, what it is paid for, and when an episode ends."""
+"""The settings that every task has: where to drive, what the policy sees, its reward, and when an episode ends."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any, Literal
+import operator
+import pkgutil
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Literal, get_args
 
 import pydantic
 
+from carla_rl.env.obs import OBSERVATIONS
+from carla_rl.env.tasks import ROUTE_TASK, TASK_KINDS
+from carla_rl.errors import unknown
 from carla_rl.roads.rule import RouteRule
 from carla_rl.settings import Settings, setting
 from carla_rl.sim.scene import TICKS
 from carla_rl.sim.settings import CHASE, LINCOLN, CameraConfig, RandomizationConfig, VehicleConfig, WeatherConfig
 from carla_rl.sim.traffic.settings import TrafficConfig
 
+if TYPE_CHECKING:
+    from carla_rl.env.obs.base import Observation
+    from carla_rl.env.tasks.base import TaskKind
+
 Channel = Literal[
     "road", "markings", "route", "vehicles", "vehicles_past", "walkers", "walkers_past", "red", "yellow", "green"
 ]
-CHANNELS: tuple[Channel, ...] = Channel.__args__  # type: ignore[attr-defined]
-MAX_AGENTS = 4  # for the cars of a meeting: one for each arm of a crossroads
+CHANNELS: tuple[Channel, ...] = get_args(Channel)
 
 
 class ListedRoute(Settings):
+    """A route between two poses, each x, y and yaw in degrees."""
+
     town: str
     start: tuple[float, float, float]
     goal: tuple[float, float, float]
@@ -39,35 +49,6 @@ class SpawnConfig(Settings):
     max_tries: int = setting(100, "Starts to try before giving up, when spots are taken", ge=1, le=10_000)
 
 
-class LotConfig(Settings):
-    """A car park: an aisle with a row of bays on each side. The goal is to stop in one of them."""
-
-    centre: tuple[float, float, float] = setting((0.0, 0.0, 0.0), "The aisle's middle: x, y and yaw in degrees")
-    bays: int = setting(8, "Bays in each row", ge=1, le=50)
-    bay_width: float = setting(3.0, "Of each bay, m", ge=2.3, le=10)
-    bay_depth: float = setting(6.0, "Of each bay, m", ge=5.2, le=15)
-    aisle: float = setting(10.0, "The width between the rows, m", ge=6, le=50)
-    backwards: float = setting(0.5, "Share of the goals that face the aisle, so that the car backs in", ge=0, le=1)
-    max_distance: float = setting(0.5, "Parked is this close to the bay's centre, m", gt=0, le=5)
-    max_heading: float = setting(10.0, "With at most this heading error, degrees", gt=0, le=90)
-    max_speed: float = setting(0.5, "And at most this speed, m/s", gt=0, le=5)
-
-
-class IntersectionConfig(Settings):
-    """Several learning cars come to one junction, each from an arm of its own."""
-
-    min_cars: int = setting(2, "The least number of cars in an episode", ge=2, le=MAX_AGENTS)
-    max_cars: int = setting(4, "The greatest; a junction of three arms takes three", ge=2, le=MAX_AGENTS)
-    distance: float = setting(30.0, "How far from the junction's middle they start, m", ge=20, le=200)
-    spread: float = setting(2.0, "How much that varies either way, m", ge=0, le=100)
-
-    @pydantic.model_validator(mode="after")
-    def _ordered(self) -> IntersectionConfig:
-        if self.min_cars > self.max_cars:
-            raise ValueError(f"min_cars ({self.min_cars}) is above max_cars ({self.max_cars}); raise that")
-        return self
-
-
 class BevConfig(Settings):
     size: int = setting(64, "Side of the bird's-eye view, pixels", ge=16, le=512, multiple_of=8)
     range: float = setting(32.0, "Side of the bird's-eye view, m", ge=8, le=128)
@@ -76,7 +57,7 @@ class BevConfig(Settings):
     signals: Literal["all", "route"] = setting("all", "Whose stop lines are drawn: every lane's, or the route's own")
 
     @pydantic.model_validator(mode="after")
-    def _consistent(self) -> BevConfig:
+    def _check_consistent(self) -> BevConfig:
         if self.behind >= self.range:
             raise ValueError(f"behind ({self.behind:g}) leaves nothing ahead; make it less than range ({self.range:g})")
         if len(set(self.channels)) < len(self.channels):
@@ -85,10 +66,10 @@ class BevConfig(Settings):
 
 
 class RewardConfig(Settings):
-    """The weights from `speed` to `failure` are those of the terms in rewards.TRACKING."""
+    """The weights from `speed` to `failure` are those of the terms of `rewards.tracking`."""
 
     preset: Literal["tracking", "completion", "manutdmoon", "cjy1992", "sparse"] = setting(
-        "tracking", "Speed tracking, with the weights below; route completion; an ancestor's reward; or 1 for parking"
+        "tracking", "Speed tracking, with the weights below; route completion; a legacy reward; or 1 for parking"
     )
     speed: float = setting(1.0, "Weight of tracking the target speed along the route", ge=0)
     lane: float = setting(0.5, "Cost of each metre off the lane centre", ge=0)
@@ -99,7 +80,7 @@ class RewardConfig(Settings):
     extra: tuple[ExtraTerm, ...] = setting((), "Registered terms to add, each as {term = NAME, weight = NUMBER}")
 
     @pydantic.model_validator(mode="after")
-    def _weights_apply(self) -> RewardConfig:
+    def _check_weights_apply(self) -> RewardConfig:
         for name, field in RewardConfig.model_fields.items():
             if self.preset != "tracking" and field.annotation is float and getattr(self, name) != field.default:
                 raise ValueError(f"the weight '{name}' has no effect on the preset '{self.preset}'; leave it out")
@@ -109,7 +90,7 @@ class RewardConfig(Settings):
 class TerminationConfig(Settings):
     max_offset: float = setting(1.0, "Further than this from the lane centre is `off_route`, m", gt=0, le=20)
     blocked_seconds: float = setting(3.0, "Standing this long, with nothing to wait for, is `blocked`, s", gt=0)
-    min_coverage: float = setting(0.7, "Share of the distance that the target speed allows, for success", ge=0, le=1)
+    min_coverage: float = setting(0.7, "Fraction of the distance that the target speed allows, for success", ge=0, le=1)
     collision: bool = setting(True, "Whether a collision ends the episode")
     red_light: bool = setting(True, "Whether running a red light or a stop sign ends the episode")
     must_arrive: bool = setting(False, "Whether success needs the goal, within the time that follows")
@@ -118,12 +99,14 @@ class TerminationConfig(Settings):
 
 
 class TaskConfig(Settings):
+    """A task file. A kind of task with settings of its own adds their table in a subclass."""
+
     KEY = "task"
 
     name: str = setting("", "The task's name in results; by default its file's name")
     towns: tuple[str, ...] = setting(("Grid",), "Towns to drive in, unless others are asked for", min_length=1)
     carla_town: str = setting("", "The town to load instead on a server that lists it")
-    obs: Literal["bev", "vector", "camera", "goal"] = setting("bev", "What the policy observes")
+    obs: str = setting("bev", "What the policy observes: bev, vector, camera or goal")
     extra_observations: tuple[str, ...] = setting((), "Registered observations to append to `state` or the vector")
     plugins: tuple[str, ...] = setting((), "Python files or modules that register reward terms or observations")
     target_speed: float = setting(15.0, "The speed to hold, m/s", ge=1, le=40)
@@ -146,51 +129,88 @@ class TaskConfig(Settings):
     randomise: RandomizationConfig = RandomizationConfig()
     reward: RewardConfig = RewardConfig()
     endings: TerminationConfig = TerminationConfig()
-    lot: LotConfig | None = None
-    intersection: IntersectionConfig | None = None
 
     @property
-    def num_agents(self) -> int:
-        """How many rows of a batch share a world."""
-        return MAX_AGENTS if self.intersection else 1
+    def kind(self) -> TaskKind:
+        """The rules of this task."""
+        tables = [table for table in TASK_KINDS if table in type(self).model_fields]
+        return _kind_type(tables[0] if tables else None)(self)
 
     @property
-    def has_driving_score(self) -> bool:
-        return not (self.lot or self.intersection)
+    def observation_type(self) -> type[Observation]:
+        return pkgutil.resolve_name(OBSERVATIONS[self.obs])
 
     def cameras(self, evaluating: bool) -> dict[str, CameraConfig]:
-        """Those that a server has to carry. Only evaluations are filmed."""
-        wanted = ("front", self.camera, self.obs == "camera"), ("chase", CHASE, self.chase and evaluating)
-        return {name: mount for name, mount, needed in wanted if needed}
+        """Those that a server has to carry. Only evaluations are recorded as videos."""
+        cameras = {}
+        if self.observation_type.uses_camera:
+            cameras["front"] = self.camera
+        if self.chase and evaluating:
+            cameras["chase"] = CHASE
+        return cameras
+
+    @classmethod
+    def variants(cls) -> Sequence[type[Settings]]:
+        return [TaskConfig, *(_kind_type(table).Config for table in TASK_KINDS)]
+
+    @pydantic.model_validator(mode="wrap")
+    @classmethod
+    def _as_its_kind(
+        cls, values: Any, validate: pydantic.ValidatorFunctionWrapHandler, info: pydantic.ValidationInfo
+    ) -> TaskConfig:
+        """Values with a kind's table become that kind's subclass."""
+        if cls is not TaskConfig or not isinstance(values, Mapping):
+            return validate(values)
+        values = {key: value for key, value in values.items() if key not in TASK_KINDS or value is not None}
+        tables = [table for table in TASK_KINDS if table in values]
+        if not tables:
+            return validate(values)
+        if len(tables) > 1:
+            raise ValueError(f"a task with [{tables[0]}] cannot have its own '{tables[1]}'; leave that out")
+        return _kind_type(tables[0]).Config.model_validate(values, context=info.context)
+
+    @pydantic.field_validator("obs")
+    @classmethod
+    def _check_obs(cls, name: str) -> str:
+        if name.lower() not in OBSERVATIONS:
+            raise ValueError(unknown("obs", name, OBSERVATIONS))
+        return name.lower()
 
     @pydantic.model_validator(mode="after")
-    def _starts_inside_bounds(self) -> TaskConfig:
+    def _check_spawn(self) -> TaskConfig:
         if self.spawn.max_offset >= self.endings.max_offset:
             raise ValueError("spawn.max_offset must be below endings.max_offset, or episodes would fail as they start")
         return self
 
     @pydantic.model_validator(mode="after")
-    def _of_one_kind(self, info: pydantic.ValidationInfo) -> TaskConfig:
+    def _check_kind(self, info: pydantic.ValidationInfo) -> TaskConfig:
         if info.context:  # only a part so far
             return self
-        if len({self.lot is not None, self.obs == "goal", self.reward.preset == "sparse"}) > 1:
-            raise ValueError("a [lot], obs 'goal' and reward.preset 'sparse' go only together, as in Park")
-        kind = "lot" if self.lot else "intersection" if self.intersection else ""
-        for name in _NOT_WITH.get(kind, ()):
-            if getattr(self, name) != TaskConfig.model_fields[name].default:
-                raise ValueError(f"a task with a [{kind}] cannot have its own '{name}'; leave that out")
-        if self.intersection and self.obs == "camera":
-            raise ValueError("the cars of a [intersection] have no cameras; use obs 'vector' or 'bev'")
+        for table in TASK_KINDS:
+            self._check_against(table)
+        self.kind.check()
         return self
 
+    def _check_against(self, table: str) -> None:
+        kind = _kind_type(table)
+        has_table = table in type(self).model_fields
+        reserved = kind.reserved_values
+        if any((operator.attrgetter(key)(self) == value) != has_table for key, value in reserved.items()):
+            values = " and ".join(f"{key} '{value}'" for key, value in reserved.items())
+            raise ValueError(f"a [{table}], {values} go only together")
+        if has_table:
+            for name in kind.unsupported_settings:
+                if getattr(self, name) != TaskConfig.model_fields[name].default:
+                    raise ValueError(f"a task with [{table}] cannot have its own '{name}'; leave that out")
 
-_NOT_WITH = {
-    "lot": ("intersection", "traffic", "routes", "listed_routes"),
-    "intersection": ("traffic", "routes", "listed_routes", "chase", "vehicle", "randomise"),
-}
+
+def _kind_type(table: str | None) -> type[TaskKind]:
+    return pkgutil.resolve_name(TASK_KINDS[table] if table else ROUTE_TASK)
 
 
 def policy_io_settings(task: Mapping[str, Any]) -> dict[str, Any]:
     """Those of a task's values that say what its policy's observations and actions mean."""
-    picture = {"bev": "view", "camera": "camera"}.get(task.get("obs", ""), "obs")
-    return {key: task[key] for key in ("obs", picture, "extra_observations", "raw_steer") if key in task}
+    keys = ["obs", "extra_observations", "raw_steer"]
+    if task.get("obs") in OBSERVATIONS:
+        keys.insert(1, pkgutil.resolve_name(OBSERVATIONS[task["obs"]]).settings_table)
+    return {key: task[key] for key in keys if key in task}

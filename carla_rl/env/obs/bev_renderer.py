@@ -1,4 +1,4 @@
-"""The bird's-eye view: heading up, with the car at the centre column.
+"""Rasterises the bird's-eye view: heading up, with the car at the centre column.
 
 Shapes are filled straight from the town's outlines rather than cut from a raster. That serves any size and range, and
 lets each shape be dropped when it lies on another level.
@@ -7,90 +7,152 @@ lets each shape be dropped when it lies on another level.
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from carla_rl.env.config.task import CHANNELS, BevConfig
+from carla_rl.env.config.task import BevConfig
+from carla_rl.env.state import EnvState
 from carla_rl.jit import inner, kernel
 from carla_rl.roads.graph import SPACING
 from carla_rl.roads.grid import Grid
 from carla_rl.roads.shapes import marking_outlines, stop_line_outlines
 from carla_rl.roads.town import LEVEL_GAP, Surface, Town
-from carla_rl.sim.scene import Kind, Light, Scene
+from carla_rl.sim.scene import Kind, Light
 
-ROUTE_WIDTH = 2.0
+ROUTE_WIDTH = 2.0  # m
 ROUTE_BITS = 4  # the route's edges carry coverage, which shows shifts far below a pixel; other channels are binary
-SUBROWS = 4
-UPRIGHT = 0.3  # columns for each row
+SUBROWS = 4  # scan lines in each row of the route's channel
+UPRIGHT_SLOPE = 0.3  # an edge that moves fewer columns than this in a row needs only one scan line there
+MIN_HALF_EXTENT = 0.75  # of a road user, pixels
 FILLED = np.array([2 ** (8 * count) - 1 for count in range(9)], np.uint64)  # words with their first pixels set
-ROUTE, LIGHTS, NOW, PAST = range(4)  # the rows of a palette, which gives channels by Light or by Kind, or -1
+
+# The rows of a palette, which gives the channel of the route, of each Light, and of each Kind now and before; or -1.
+ROUTE, LIGHTS, NOW, PAST = range(4)
+
+Point = tuple[float, float]
+"""A column and a row."""
+
+
+class _View(NamedTuple):
+    palette: np.ndarray
+    pixel: float  # its side, m
+    behind: float  # m
+    points_behind: int  # of the route
+    points_ahead: int
+    level_gap: float
+
+
+class _Shapes(NamedTuple):
+    """The town's quads."""
+
+    corners: np.ndarray  # (shapes, 4, 2)
+    heights: np.ndarray
+    radii: np.ndarray  # how many pixels each reaches from its first corner
+    channels: np.ndarray  # for stop line k, -1 - k: its channel depends on its light
+    by_cell: np.ndarray  # their numbers, cell after cell of a Grid
+
+
+class _Worlds(NamedTuple):
+    bodies: np.ndarray
+    past_bodies: np.ndarray
+    lights: np.ndarray
+    frenet: np.ndarray
+    route: np.ndarray  # the points that `frenet` indexes
+    nearby: np.ndarray  # (worlds, 2): the range of `by_cell` that each view may show
+
+
+class _Camera(NamedTuple):
+    x: float  # of the ego
+    y: float
+    cos: float  # of its yaw, over the side of a pixel
+    sin: float
+    column: float  # where it is in the image
+    row: float
 
 
 class BevRenderer:
-    def __init__(self, town: Town, view: BevConfig) -> None:
-        self.view = view
-        self.shape = (len(view.channels), view.size, view.size)
-        self._pixel = view.range / view.size
-        index = {name: view.channels.index(name) if name in view.channels else -1 for name in CHANNELS}
-        self._palette = np.full((4, 4), -1)
-        self._palette[ROUTE, 0] = index["route"]
-        self._palette[LIGHTS, [Light.RED, Light.YELLOW, Light.GREEN]] = index["red"], index["yellow"], index["green"]
-        self._palette[NOW, [Kind.VEHICLE, Kind.WALKER]] = index["vehicles"], index["walkers"]
-        self._palette[PAST, [Kind.VEHICLE, Kind.WALKER]] = index["vehicles_past"], index["walkers_past"]
-
-        # Thin things are a pixel wide at least, so that they never fall between pixel centres.
-        road = town.pieces(Surface.DRIVING, Surface.PAVED)
-        groups = [
-            (town.outlines(road, margin=0.05), (town.points["z"][road] + town.points["z"][road + 1]) / 2, "road"),
-            (marking_outlines(town.markings, max(self._pixel, 0.15)), town.markings["z"], "markings"),
-        ]
-        groups = [group for group in groups if index[group[2]] >= 0]  # type: ignore[index]
-        stops = town.stop_lines
-        self._corners = np.concatenate([g[0] for g in groups] + [stop_line_outlines(stops, max(2 * self._pixel, 1.0))])
-        # Each shape's height, and how many pixels it reaches from its first corner.
-        sizes = np.linalg.norm(self._corners - self._corners[:, :1], axis=2).max(1, initial=0) / self._pixel
-        self._measures = np.stack([np.concatenate([g[1] for g in groups] + [stops["z"]]), sizes])
-        # A shape's channel, or for stop line k, -1 - k: its channel depends on its light.
-        self._channels = np.concatenate(
-            [np.full(len(g[0]), view.channels.index(g[2])) for g in groups] + [-1 - np.arange(len(stops))]
+    def __init__(self, town: Town, config: BevConfig) -> None:
+        self._config = config
+        self._view = _View(
+            palette=_palette(config),
+            pixel=config.range / config.size,
+            behind=config.behind,
+            points_behind=round(config.behind / SPACING) + 6,
+            points_ahead=round(1.5 * config.range / SPACING),
+            level_gap=LEVEL_GAP,
         )
-        self._grid = Grid(self._corners, reach=view.range / math.sqrt(2), cell=view.range / 4)
-        self._reach = round(view.behind / SPACING) + 6, round(1.5 * view.range / SPACING)  # in points of the route
+        corners, heights, channels = _town_quads(town, config, self._view.pixel)
+        radii = np.linalg.norm(corners - corners[:, :1], axis=2).max(1, initial=0) / self._view.pixel
+        self._grid = Grid(corners, reach=config.range / math.sqrt(2), cell=config.range / 4)
+        self._shapes = _Shapes(corners, heights, radii, channels, self._grid.items)
 
-    def draw(self, scene: Scene, past: np.ndarray, route: np.ndarray, frenet: np.ndarray) -> np.ndarray:
-        """uint8 (worlds, channels, size, size). `past` holds earlier bodies; `frenet` index into `route`."""
-        images = np.empty((len(frenet), *self.shape), np.uint8)
-        lights = scene.lights
-        if self.view.signals == "route":
+    def draw(self, state: EnvState) -> np.ndarray:
+        """uint8 (worlds, channels, size, size)."""
+        config = self._config
+        bodies = state.scene.bodies
+        route = state.route_set.points
+        lights = state.scene.lights
+        if config.signals == "route":
             lights = np.full_like(lights, Light.OFF)
-            _copy_own(scene.lights, lights, route, frenet, self._reach[1])
-        _draw(
-            images, scene.bodies, past, lights, route, frenet,
-            self._grid.near(*_centres(scene.bodies, self.view.range / 2 - self.view.behind)), self._grid.items,
-            self._corners, self._measures, self._channels, self._palette, self._pixel, self.view.behind, *self._reach,
-            LEVEL_GAP,
-        )  # fmt: skip
+            _copy_route_lights(state.scene.lights, lights, route, state.frenet, self._view.points_ahead)
+        nearby = self._grid.near(*_view_centres(bodies, config.range / 2 - config.behind))
+        images = np.empty((len(bodies), len(config.channels), config.size, config.size), np.uint8)
+        _draw(images, _Worlds(bodies, state.past_bodies, lights, state.frenet, route, nearby), self._shapes, self._view)
         return images
 
 
-Camera = tuple[float, float, float, float, float, float]
-"""The ego's x and y, its cos and sin per pixel, and its column and row."""
+def _palette(config: BevConfig) -> np.ndarray:
+    cells = {
+        "route": (ROUTE, 0),
+        "red": (LIGHTS, Light.RED),
+        "yellow": (LIGHTS, Light.YELLOW),
+        "green": (LIGHTS, Light.GREEN),
+        "vehicles": (NOW, Kind.VEHICLE),
+        "walkers": (NOW, Kind.WALKER),
+        "vehicles_past": (PAST, Kind.VEHICLE),
+        "walkers_past": (PAST, Kind.WALKER),
+    }
+    palette = np.full((4, 4), -1)
+    for channel, name in enumerate(config.channels):
+        if name in cells:
+            palette[cells[name]] = channel
+    return palette
 
-Corner = tuple[float, float]
+
+def _town_quads(town: Town, config: BevConfig, pixel: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Their corners, heights and channels. Thin things are a pixel wide at least, or they could miss every centre."""
+    corners = []
+    heights = []
+    channels = []
+    if "road" in config.channels:
+        pieces = town.pieces(Surface.DRIVING, Surface.PAVED)
+        corners.append(town.outlines(pieces, margin=0.05))
+        heights.append((town.points["z"][pieces] + town.points["z"][pieces + 1]) / 2)
+        channels.append(np.full(len(pieces), config.channels.index("road")))
+    if "markings" in config.channels:
+        corners.append(marking_outlines(town.markings, max(pixel, 0.15)))
+        heights.append(town.markings["z"])
+        channels.append(np.full(len(town.markings), config.channels.index("markings")))
+    corners.append(stop_line_outlines(town.stop_lines, max(2 * pixel, 1.0)))
+    heights.append(town.stop_lines["z"])
+    channels.append(-1 - np.arange(len(town.stop_lines)))
+    return np.concatenate(corners), np.concatenate(heights, dtype=float), np.concatenate(channels)
 
 
 @inner
-def _copy_own(lights: np.ndarray, own: np.ndarray, route: np.ndarray, frenet: np.ndarray, ahead: int) -> None:
-    """Copies the states of the stop lines on each route, as far `ahead` as that many points."""
-    for world, place in enumerate(frenet):
-        for i in range(place.index, min(place.index + ahead, place.end)):
+def _copy_route_lights(
+    source: np.ndarray, target: np.ndarray, route: np.ndarray, frenets: np.ndarray, points_ahead: int
+) -> None:
+    """Copies the states of the stop lines that are on each world's route."""
+    for world, frenet in enumerate(frenets):
+        for i in range(frenet.index, min(frenet.index + points_ahead, frenet.end)):
             if route[i].to_light < 2:
-                own[world, route[i].light] = lights[world, route[i].light]
+                target[world, route[i].light] = source[world, route[i].light]
 
 
 @kernel
-def _centres(bodies: np.ndarray, ahead: float) -> tuple[np.ndarray, np.ndarray]:
+def _view_centres(bodies: np.ndarray, ahead: float) -> tuple[np.ndarray, np.ndarray]:
     x = np.empty(len(bodies))
     y = np.empty(len(bodies))
     for world in range(len(bodies)):
@@ -101,43 +163,30 @@ def _centres(bodies: np.ndarray, ahead: float) -> tuple[np.ndarray, np.ndarray]:
 
 
 @kernel
-def _draw(
-    images: np.ndarray,
-    bodies: np.ndarray,
-    past: np.ndarray,
-    lights: np.ndarray,
-    route: np.ndarray,
-    frenet: np.ndarray,
-    slices: np.ndarray,
-    shapes: np.ndarray,
-    corners: np.ndarray,
-    measures: np.ndarray,
-    channels: np.ndarray,
-    palette: np.ndarray,
-    pixel: float,
-    behind: float,
-    back: int,
-    ahead: int,
-    gap: float,
-) -> None:
+def _draw(images: np.ndarray, worlds: _Worlds, shapes: _Shapes, view: _View) -> None:
     """World by world, so that an image stays in the cache from its clearing to its last shape."""
     size = images.shape[2]
     words = images.view(np.uint64)
-    changes = np.zeros((size, size + 2), np.float32)
+    deltas = np.zeros((size, size + 2), np.float32)
     extents = np.zeros((size, 2), np.int64)
+    route_channel = view.palette[ROUTE, 0]
     for world in range(len(images)):
         image = words[world]
-        ego = bodies[world, 0]
-        place = frenet[world]
+        ego = worlds.bodies[world, 0]
         _clear(image.reshape(-1))
-        camera = ego.x, ego.y, math.cos(ego.yaw) / pixel, math.sin(ego.yaw) / pixel, size / 2, size - behind / pixel
-        near = shapes[slices[world, 0] : slices[world, 1]]
-        _draw_town(image, camera, ego, near, corners, measures, channels, lights[world], palette[LIGHTS], pixel, gap)
-        if palette[ROUTE, 0] >= 0:
-            stretch = route[max(place.index - back, place.first) : min(place.index + ahead + 1, place.end)]
-            _draw_route(images[world, palette[ROUTE, 0]], camera, stretch, changes, extents)
-        _draw_bodies(image, camera, ego, bodies[world], palette[NOW], pixel, gap)
-        _draw_bodies(image, camera, ego, past[world], palette[PAST], pixel, gap)
+        cos = math.cos(ego.yaw) / view.pixel
+        sin = math.sin(ego.yaw) / view.pixel
+        camera = _Camera(ego.x, ego.y, cos, sin, size / 2, size - view.behind / view.pixel)
+
+        nearby = shapes.by_cell[worlds.nearby[world, 0] : worlds.nearby[world, 1]]
+        _draw_town(image, camera, ego, nearby, shapes, worlds.lights[world], view)
+        if route_channel >= 0:
+            frenet = worlds.frenet[world]
+            first = max(frenet.index - view.points_behind, frenet.first)
+            end = min(frenet.index + view.points_ahead + 1, frenet.end)
+            _draw_route(images[world, route_channel], camera, worlds.route[first:end], deltas, extents)
+        _draw_bodies(image, camera, ego, worlds.bodies[world], NOW, view)
+        _draw_bodies(image, camera, ego, worlds.past_bodies[world], PAST, view)
 
 
 @inner
@@ -147,45 +196,52 @@ def _clear(pixels: np.ndarray) -> None:
 
 
 @inner
-def _project(camera: Camera, x: float, y: float) -> Corner:
-    dx = x - camera[0]
-    dy = y - camera[1]
-    return camera[4] + dy * camera[2] - dx * camera[3], camera[5] - dx * camera[2] - dy * camera[3]
+def _project(camera: _Camera, x: float, y: float) -> Point:
+    dx = x - camera.x
+    dy = y - camera.y
+    column = camera.column + dy * camera.cos - dx * camera.sin
+    row = camera.row - dx * camera.cos - dy * camera.sin
+    return column, row
 
 
 @inner
-def _lines(a: Corner, b: Corner, c: Corner, d: Corner, size: int, per_pixel: int) -> tuple[int, int]:
-    """The range of sampling lines, `per_pixel` to a row, that cross a quad inside the image."""
+def _scan_lines(a: Point, b: Point, c: Point, d: Point, size: int, per_row: int) -> tuple[int, int]:
+    """The range of scan lines that cross a quad inside the image."""
     if max(a[0], b[0], c[0], d[0]) < 0 or min(a[0], b[0], c[0], d[0]) > size:
         return 0, 0
     top = min(a[1], b[1], c[1], d[1])
     bottom = max(a[1], b[1], c[1], d[1])
-    return max(math.ceil(top * per_pixel - 0.5), 0), min(math.ceil(bottom * per_pixel - 0.5), size * per_pixel)
+    first = max(math.ceil(top * per_row - 0.5), 0)
+    end = min(math.ceil(bottom * per_row - 0.5), size * per_row)
+    return first, end
 
 
 @inner
-def _edge(a: Corner, b: Corner) -> tuple[float, float, float, float]:
-    """The heights that it spans, and its column as intercept and slope."""
+def _edge(a: Point, b: Point) -> tuple[float, float, float, float]:
+    """Its top and bottom rows, and its column as intercept and slope."""
     slope = (b[0] - a[0]) / (b[1] - a[1]) if a[1] != b[1] else 0.0
     return min(a[1], b[1]), max(a[1], b[1]), a[0] - a[1] * slope, slope
 
 
 @inner
 def _span(edges: Any, y: float, size: int) -> tuple[float, float]:
-    """Where the line at height `y` enters and leaves a quad, within the image."""
+    """Where the scan line at `y` enters and leaves a quad, within the image."""
     left = float(size)
     right = 0.0
     for top, bottom, intercept, slope in edges:
-        x, crosses = intercept + y * slope, (top <= y) & (y < bottom)  # without branches, which would be mispredicted
+        x = intercept + y * slope
+        crosses = (top <= y) & (y < bottom)  # without branches, which would be mispredicted
         left = x if crosses & (x < left) else left
         right = x if crosses & (x > right) else right
-    return left if left > 0 else 0.0, right if right < size else float(size)
+    left = left if left > 0 else 0.0
+    right = right if right < size else float(size)
+    return left, right
 
 
 @inner
-def _fill(plane: np.ndarray, a: Corner, b: Corner, c: Corner, d: Corner) -> None:
+def _fill_quad(plane: np.ndarray, a: Point, b: Point, c: Point, d: Point) -> None:
     """`plane` has eight pixels to a word."""
-    first, end = _lines(a, b, c, d, len(plane), 1)
+    first, end = _scan_lines(a, b, c, d, len(plane), 1)
     if first >= end:
         return
     edges = _edge(a, b), _edge(b, c), _edge(c, d), _edge(d, a)
@@ -193,127 +249,126 @@ def _fill(plane: np.ndarray, a: Corner, b: Corner, c: Corner, d: Corner) -> None
         left, right = _span(edges, row + 0.5, len(plane))
         low = int(left + 0.5)
         high = int(right + 0.5)
-        words = plane[np.uint64(row)]
+        words = plane[np.uint64(row)]  # unsigned indices skip the check for negative ones
         for word in range(low >> 3, (high + 7) >> 3):
-            words[np.uint64(word)] |= (
-                FILLED[np.uint64(min(high - 8 * word, 8))] & ~FILLED[np.uint64(max(low - 8 * word, 0))]
-            )
+            below_high = FILLED[np.uint64(min(high - 8 * word, 8))]
+            below_low = FILLED[np.uint64(max(low - 8 * word, 0))]
+            words[np.uint64(word)] |= below_high & ~below_low
 
 
 @inner
-def _on_level(ego: Any, row: float, camera: Camera, pixel: float, z: float, gap: float) -> bool:
-    rise = ego.slope * (camera[5] - row) * pixel  # the slope may hold or level off
-    return min(rise, 0.0) - gap < z - ego.z < max(rise, 0.0) + gap
+def _is_on_level(ego: Any, row: float, z: float, camera: _Camera, pixel: float, level_gap: float) -> bool:
+    rise = ego.slope * (camera.row - row) * pixel  # the slope may hold or level off
+    return min(rise, 0.0) - level_gap < z - ego.z < max(rise, 0.0) + level_gap
 
 
 @inner
 def _draw_town(
-    image: np.ndarray,
-    camera: Camera,
-    ego: Any,
-    shapes: np.ndarray,
-    corners: np.ndarray,
-    measures: np.ndarray,
-    channels: np.ndarray,
-    lights: np.ndarray,
-    light_channels: np.ndarray,
-    pixel: float,
-    gap: float,
+    image: np.ndarray, camera: _Camera, ego: Any, nearby: np.ndarray, shapes: _Shapes, lights: np.ndarray, view: _View
 ) -> None:
     half = image.shape[1] / 2
-    heights = measures[0]
-    sizes = measures[1]
-    for shape in shapes:
-        channel = channels[shape]
-        quad = corners[shape]
+    for shape in nearby:
+        quad = shapes.corners[shape]
         a = _project(camera, quad[0, 0], quad[0, 1])
-        reach = half + sizes[shape]
+        reach = half + shapes.radii[shape]
         if abs(a[0] - half) > reach or abs(a[1] - half) > reach:
             continue
+        channel = shapes.channels[shape]
         if channel < 0:
-            channel = light_channels[lights[-1 - channel]]
-        if channel >= 0 and _on_level(ego, a[1], camera, pixel, heights[shape], gap):
+            channel = view.palette[LIGHTS, lights[-1 - channel]]
+        if channel >= 0 and _is_on_level(ego, a[1], shapes.heights[shape], camera, view.pixel, view.level_gap):
             b = _project(camera, quad[1, 0], quad[1, 1])
             c = _project(camera, quad[2, 0], quad[2, 1])
-            _fill(image[channel], a, b, c, _project(camera, quad[3, 0], quad[3, 1]))
+            d = _project(camera, quad[3, 0], quad[3, 1])
+            _fill_quad(image[channel], a, b, c, d)
 
 
 @inner
-def _draw_bodies(
-    image: np.ndarray, camera: Camera, ego: Any, bodies: np.ndarray, channels: np.ndarray, pixel: float, gap: float
-) -> None:
+def _draw_bodies(image: np.ndarray, camera: _Camera, ego: Any, bodies: np.ndarray, when: int, view: _View) -> None:
+    """`when` is NOW or PAST."""
     half = image.shape[1] / 2
+    channels = view.palette[when]
     for body in bodies[1:]:
         x, y = _project(camera, body.x, body.y)
-        length = max(body.half_length / pixel, 0.75)
-        width = max(body.half_width / pixel, 0.75)
-        if max(abs(x - half), abs(y - half)) > half + length + width or channels[body.kind] < 0:
+        half_length = max(body.half_length / view.pixel, MIN_HALF_EXTENT)
+        half_width = max(body.half_width / view.pixel, MIN_HALF_EXTENT)
+        if max(abs(x - half), abs(y - half)) > half + half_length + half_width or channels[body.kind] < 0:
             continue
-        if _on_level(ego, y, camera, pixel, body.z, gap):
-            cos = math.cos(body.yaw - ego.yaw)
-            sin = math.sin(body.yaw - ego.yaw)
-            (ax, ay) = (length * sin, -length * cos)
-            (rx, ry) = (width * cos, width * sin)
-            front = (x + ax - rx, y + ay - ry), (x + ax + rx, y + ay + ry)
-            _fill(image[channels[body.kind]], *front, (x - ax + rx, y - ay + ry), (x - ax - rx, y - ay - ry))
+        if not _is_on_level(ego, y, body.z, camera, view.pixel, view.level_gap):
+            continue
+        cos = math.cos(body.yaw - ego.yaw)
+        sin = math.sin(body.yaw - ego.yaw)
+        ahead_x = half_length * sin
+        ahead_y = -half_length * cos
+        right_x = half_width * cos
+        right_y = half_width * sin
+        front_left = x + ahead_x - right_x, y + ahead_y - right_y
+        front_right = x + ahead_x + right_x, y + ahead_y + right_y
+        rear_right = x - ahead_x + right_x, y - ahead_y + right_y
+        rear_left = x - ahead_x - right_x, y - ahead_y - right_y
+        _fill_quad(image[channels[body.kind]], front_left, front_right, rear_right, rear_left)
 
 
 @inner
-def _across(camera: Camera, point: Any) -> tuple[Corner, Corner]:
+def _route_edges(camera: _Camera, point: Any) -> tuple[Point, Point]:
     dx = -ROUTE_WIDTH / 2 * math.sin(point.yaw)
     dy = ROUTE_WIDTH / 2 * math.cos(point.yaw)
     return _project(camera, point.x - dx, point.y - dy), _project(camera, point.x + dx, point.y + dy)
 
 
 @inner
-def _draw_route(plane: np.ndarray, camera: Camera, route: np.ndarray, changes: np.ndarray, extents: np.ndarray) -> None:
-    """Coverage is gathered as its `changes` from column to column, within each row's `extents`. Both are left zero."""
+def _draw_route(plane: np.ndarray, camera: _Camera, route: np.ndarray, deltas: np.ndarray, extents: np.ndarray) -> None:
+    """Coverage is gathered as its `deltas` from column to column, within each row's `extents`. Both are left zero."""
     size = len(plane)
     i = 0
-    a, b = _across(camera, route[0])
+    a, b = _route_edges(camera, route[0])
     while i < len(route) - 1:
         j = i + 1  # where the route is nearly straight, one quad serves for many points
         while j < min(len(route) - 1, i + 32) and abs(route[j + 1].yaw - route[i].yaw) < 0.01:
             j += 1
-        d, c = _across(camera, route[j])
-        first, end = _lines(a, b, c, d, size, SUBROWS)
+        d, c = _route_edges(camera, route[j])
+        line, end = _scan_lines(a, b, c, d, size, SUBROWS)
         edges = _edge(a, b), _edge(b, c), _edge(c, d), _edge(d, a)
-        upright = max(abs(edges[1][3]), abs(edges[3][3])) < UPRIGHT
-        below = (min(max(a[1], b[1]), max(c[1], d[1])), max(min(a[1], b[1]), min(c[1], d[1])))
-        line = first
+        upright = max(abs(edges[1][3]), abs(edges[3][3])) < UPRIGHT_SLOPE
+        inner_top = min(max(a[1], b[1]), max(c[1], d[1]))
+        inner_bottom = max(min(a[1], b[1]), min(c[1], d[1]))
         while line < end:
             # Between its ends, one line serves for a whole row of a band that runs up the image.
-            whole = upright and line % SUBROWS == 0 and below[0] <= line / SUBROWS <= below[1] - 1
-            count = SUBROWS if whole else 1
+            whole_row = upright and line % SUBROWS == 0 and inner_top <= line / SUBROWS <= inner_bottom - 1
+            count = SUBROWS if whole_row else 1
             left, right = _span(edges, (line + count / 2) / SUBROWS, size)
             if left < right:
-                _cover(changes[line // SUBROWS], extents[line // SUBROWS], left, right, count)
+                _add_coverage(deltas[line // SUBROWS], extents[line // SUBROWS], left, right, count)
             line += count
         i = j
         a = d
         b = c
-    _settle(plane, changes, extents)
+    _integrate_coverage(plane, deltas, extents)
 
 
 @inner
-def _cover(changes: np.ndarray, extent: np.ndarray, left: float, right: float, weight: int) -> None:
+def _add_coverage(deltas: np.ndarray, extent: np.ndarray, left: float, right: float, weight: int) -> None:
+    """`extent` holds how far from the right side the covered columns begin, and where they end."""
     for edge, change in ((left, weight), (right, -weight)):
         column = np.uint64(edge)
-        changes[column] += change * (1 - (edge - column))
-        changes[column + np.uint64(1)] += change * (edge - column)
-    extent[0], extent[1] = max(extent[0], len(changes) - 2 - int(left)), max(extent[1], int(right) + 2)
+        deltas[column] += change * (1 - (edge - column))
+        deltas[column + np.uint64(1)] += change * (edge - column)
+    extent[0] = max(extent[0], len(deltas) - 2 - int(left))
+    extent[1] = max(extent[1], int(right) + 2)
 
 
 @inner
-def _settle(plane: np.ndarray, changes: np.ndarray, extents: np.ndarray) -> None:
+def _integrate_coverage(plane: np.ndarray, deltas: np.ndarray, extents: np.ndarray) -> None:
     size = len(plane)
     levels = (1 << ROUTE_BITS) - 1
     for row in range(size):
         coverage = 0.0
         for index in range(size - extents[row, 0], extents[row, 1]):
             column = np.uint64(index)
-            coverage = coverage + changes[row, column]
-            changes[row, column] = 0
+            coverage += deltas[row, column]
+            deltas[row, column] = 0
             if index < size:
-                plane[row, column] = min(int(coverage * (levels / SUBROWS) + 0.5), levels) * (255 // levels)
-        extents[row, 0] = extents[row, 1] = 0
+                level = min(int(coverage * (levels / SUBROWS) + 0.5), levels)
+                plane[row, column] = level * (255 // levels)
+        extents[row, 0] = 0
+        extents[row, 1] = 0

@@ -1,4 +1,4 @@
-"""Videos that play in a browser at real speed, made without a display."""
+"""Videos of a driving task's episodes."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ def record(
     paths = []
     for episode in sorted(episodes, key=lambda episode: episode.rank)[:count]:
         outcome = "success" if episode.success else f"failure-{episode.ending}"
-        paths.append(stem.with_name(f"{stem.name}-episode-{episode.number:03d}-{outcome}.mp4"))
-        encode(paths[-1], frames(episode, caption), heartbeat)
+        path = stem.with_name(f"{stem.name}-episode-{episode.number:03d}-{outcome}.mp4")
+        encode(path, frames(episode, caption), heartbeat)
+        paths.append(path)
     return paths

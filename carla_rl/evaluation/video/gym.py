@@ -1,8 +1,9 @@
-"""Videos of other Gymnasium environments: their own pictures, over a line with the step and the return."""
+"""Videos of other Gymnasium environments: their own images, over a line with the step and the return."""
 
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,45 +14,47 @@ import numpy as np
 
 from carla_rl.env.config.gym_env import GymEnvConfig
 from carla_rl.errors import CarlaRLError
-from carla_rl.evaluation.gym_rollouts import Outcome, moments
+from carla_rl.evaluation.gym_rollouts import GymEpisode, rollout
 from carla_rl.rendering.video import encode
 from carla_rl.rendering.widgets import MUTED, PANEL, text
 
-LEAST_WIDTH = 480
-FOOTER = 56
+MIN_WIDTH = 480
+FOOTER_HEIGHT = 56
+DEFAULT_FPS = 30
 
 
 def record(
-    settings: GymEnvConfig,
+    config: GymEnvConfig,
     driver: Any,
-    outcomes: Sequence[Outcome],
+    episodes: Sequence[GymEpisode],
     count: int,
     stem: Path,
     caption: str,
     heartbeat: Callable[[], None],
 ) -> list[Path]:
-    """Plays the `count` worst episodes again under their seeds, this time with pictures."""
+    """Runs the `count` worst episodes again under their seeds, this time with images."""
     paths = []
-    for outcome in sorted(outcomes, key=lambda outcome: (bool(outcome.success), outcome.total))[:count]:
-        paths.append(stem.with_name(f"{stem.name}-episode-{outcome.number:03d}.mp4"))
-        with contextlib.closing(settings.make(render=True)) as env:
-            pictures = _frames(env, driver, outcome.seed, f"{settings.id}  |  {caption}")
-            encode(paths[-1], pictures, heartbeat, rate=round(env.metadata.get("render_fps") or 30))
+    for episode in sorted(episodes, key=lambda episode: (bool(episode.success), episode.episode_return))[:count]:
+        path = stem.with_name(f"{stem.name}-episode-{episode.number:03d}.mp4")
+        with contextlib.closing(config.make(render=True)) as env:
+            images = _frames(env, driver, episode, f"{config.id}  |  {caption}")
+            encode(path, images, heartbeat, rate=round(env.metadata.get("render_fps") or DEFAULT_FPS))
+        paths.append(path)
     return paths
 
 
-def _frames(env: gymnasium.Env[Any, Any], driver: Any, seed: int, caption: str) -> Iterator[np.ndarray]:
-    for step, (total, ending, _) in enumerate(moments(env, driver, seed)):
-        picture = env.render()
-        if not isinstance(picture, np.ndarray) or picture.ndim != 3:
+def _frames(env: gymnasium.Env[Any, Any], driver: Any, episode: GymEpisode, caption: str) -> Iterator[np.ndarray]:
+    for so_far in rollout(env, driver, episode.number, episode.seed):
+        rendered = env.render()
+        if not isinstance(rendered, np.ndarray) or rendered.ndim != 3:
             raise CarlaRLError("the environment draws no rgb_array")
-        zoom = -(-LEAST_WIDTH // picture.shape[1])
-        picture = cv2.resize(
-            np.ascontiguousarray(picture[:, :, :3]), None, fx=zoom, fy=zoom, interpolation=cv2.INTER_NEAREST
-        )
-        height, width = picture.shape[:2]
-        image = np.full((height + height % 2 + FOOTER, width + width % 2, 3), PANEL, np.uint8)  # H.264 needs even sides
-        image[:height, :width] = picture
-        text(image, 12, height + 6, f"step {step}    return {total:.1f}    {ending}", 18)
+        zoom = math.ceil(MIN_WIDTH / rendered.shape[1])
+        rgb = np.ascontiguousarray(rendered[:, :, :3])
+        scaled = cv2.resize(rgb, None, fx=zoom, fy=zoom, interpolation=cv2.INTER_NEAREST)
+        height, width = scaled.shape[:2]
+        shape = height + height % 2 + FOOTER_HEIGHT, width + width % 2, 3  # H.264 needs even sides
+        image = np.full(shape, PANEL, np.uint8)
+        image[:height, :width] = scaled
+        text(image, 12, height + 6, f"step {so_far.steps}    return {so_far.episode_return:.1f}    {so_far.ending}", 18)
         text(image, 12, height + 32, caption, 14, MUTED)
         yield image

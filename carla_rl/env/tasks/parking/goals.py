@@ -1,69 +1,51 @@
-"""Goals in a car park. One is x, y, the heading's cosine and sine, and the speed ahead, in the lot's own axes."""
+"""Goals for hindsight relabelling. One is x, y, the heading's cosine and sine, and the speed, in the lot's axes."""
 
 from __future__ import annotations
 
-import cmath
 import math
 
 import numpy as np
 
-from carla_rl.env.config.task import LotConfig
 from carla_rl.env.state import EnvState
-from carla_rl.roads.graph import SPACING
+from carla_rl.env.tasks.parking.config import LotConfig
+from carla_rl.env.tasks.parking.lot import frame, half_extents, target_bay
 from carla_rl.sim.scene import CAR_EXTENTS
 
 SIZE = 5
-SCALE = 10.0  # m, and m/s
-HEADLAND = 4.0  # how far the lot goes on past the last bay of a row, m
+SCALE = 10.0  # positions and speeds are divided by this, m and m/s
+POSITION = slice(0, 2)
+HEADING = slice(2, 4)
+SPEED = 4
 
 
-def frame(lot: LotConfig) -> tuple[complex, complex]:
-    """The lot's origin and the direction of its aisle, as x + iy."""
-    return complex(*lot.centre[:2]), cmath.rect(1, math.radians(lot.centre[2]))
+def achieved(lot: LotConfig, state: EnvState) -> np.ndarray:
+    return _as_goals(lot, state.scene.ego, state.velocity[:, 0])
 
 
-def reach(lot: LotConfig) -> tuple[float, float]:
-    """Half the lot's length and width."""
-    return lot.bays * lot.bay_width / 2 + HEADLAND, lot.aisle / 2 + lot.bay_depth
+def desired(lot: LotConfig, state: EnvState) -> np.ndarray:
+    return _as_goals(lot, target_bay(state), np.zeros(len(state.frenet)))
 
 
-def bay_of(state: EnvState) -> np.ndarray:
-    """The ROUTE_POINT of each world's goal."""
-    return state.route_set.points[state.frenet["first"] + np.rint(state.frenet["goal"] / SPACING).astype(int)]
-
-
-def achieved(state: EnvState) -> np.ndarray:
-    return _as_goals(state, state.scene.ego, state.velocity[:, 0])
-
-
-def desired(state: EnvState) -> np.ndarray:
-    return _as_goals(state, bay_of(state), np.zeros(len(state.frenet)))
-
-
-def _as_goals(state: EnvState, poses: np.ndarray, speed: np.ndarray) -> np.ndarray:
-    assert state.route_set.task.lot is not None
-    origin, axis = frame(state.route_set.task.lot)
-    at = (poses["x"] + 1j * poses["y"] - origin) / axis / SCALE
+def _as_goals(lot: LotConfig, poses: np.ndarray, speed: np.ndarray) -> np.ndarray:
+    origin, axis = frame(lot)
+    position = (poses["x"] + 1j * poses["y"] - origin) / axis / SCALE
     heading = np.exp(1j * poses["yaw"]) / axis
-    return np.stack([at.real, at.imag, heading.real, heading.imag, speed / SCALE], 1, dtype=np.float32)
+    return np.stack([position.real, position.imag, heading.real, heading.imag, speed / SCALE], 1, dtype=np.float32)
 
 
-def is_met(lot: LotConfig, reached: np.ndarray, wanted: np.ndarray) -> np.ndarray:
+def is_parked(lot: LotConfig, achieved: np.ndarray, desired: np.ndarray) -> np.ndarray:
     """For one pair of goals, or any batch of them."""
-    gap = SCALE * (reached - wanted)
-    aligned = (reached[..., 2:4] * wanted[..., 2:4]).sum(-1) >= math.cos(math.radians(lot.max_heading))
-    close = (np.hypot(gap[..., 0], gap[..., 1]) <= lot.max_distance) & (np.abs(gap[..., 4]) <= lot.max_speed)
-    return close & aligned & ~is_outside(lot, reached)
+    error = SCALE * (achieved - desired)
+    close = np.hypot(error[..., 0], error[..., 1]) <= lot.max_distance
+    slow = np.abs(error[..., SPEED]) <= lot.max_speed
+    alignment = (achieved[..., HEADING] * desired[..., HEADING]).sum(-1)
+    aligned = alignment >= math.cos(math.radians(lot.max_heading))
+    return close & slow & aligned & ~is_outside(lot, achieved)
 
 
-def is_outside(lot: LotConfig, reached: np.ndarray) -> np.ndarray:
+def is_outside(lot: LotConfig, achieved: np.ndarray) -> np.ndarray:
     """Whether a corner of the car is over the lot's edge."""
-    heading = np.abs(reached[..., 2:4])
-    corner = SCALE * np.abs(reached[..., :2]) + CAR_EXTENTS[0] * heading + CAR_EXTENTS[1] * heading[..., ::-1]
-    return (corner > reach(lot)).any(-1)
-
-
-def judge(lot: LotConfig, reached: np.ndarray, wanted: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The reward, and whether the episode terminates."""
-    met = is_met(lot, reached, wanted)
-    return met.astype(np.float32), met | is_outside(lot, reached)
+    heading = np.abs(achieved[..., HEADING])
+    centre = SCALE * np.abs(achieved[..., POSITION])
+    outer_corner = centre + CAR_EXTENTS[0] * heading + CAR_EXTENTS[1] * heading[..., ::-1]
+    return (outer_corner > half_extents(lot)).any(-1)

@@ -1,0 +1,60 @@
+"""What every type of observation has."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import numpy as np
+from gymnasium import spaces
+
+from carla_rl.env import plugins
+from carla_rl.env.config.task import TaskConfig
+from carla_rl.env.obs.ego_state import EGO_STATE
+from carla_rl.env.obs.features import Feature, clip_and_join, number_space
+from carla_rl.env.state import EnvState
+from carla_rl.roads.town import Town
+
+Observer = Callable[[EnvState], Any]
+"""Returns a fresh batch of observations."""
+
+
+class Observation(abc.ABC):
+    """One value of the setting `obs`."""
+
+    settings_table: ClassVar[str | None] = None
+    """The task's table that shapes it, which a policy must be given again wherever it drives."""
+
+    uses_camera: ClassVar[bool] = False
+    """Whether a server must carry the front camera."""
+
+    def __init__(self, task: TaskConfig) -> None:
+        self.task = task
+        users_own = [Feature(plugin.size, plugin) for plugin in plugins.observations(task)]
+        self._features = [*self.features(), *users_own, *task.kind.state_features]
+
+    def features(self) -> list[Feature]:
+        """The numbers that it has between the ego's state and any that the user or the kind of task adds."""
+        return []
+
+    def numbers_space(self) -> spaces.Box:
+        return number_space(EGO_STATE.size + sum(feature.size for feature in self._features))
+
+    def numbers(self, state: EnvState) -> np.ndarray:
+        """float32 (worlds, size): the ego's state and all other features."""
+        ego_state = EGO_STATE.compute(state)
+        if not self._features:
+            return ego_state  # it is clipped already
+        return clip_and_join([ego_state, *(feature.compute(state) for feature in self._features)])
+
+    def image_bits(self) -> dict[str, tuple[int, ...]]:
+        """For each of its images, how many bits each channel really uses. Replay stores no more."""
+        return {}
+
+    @abc.abstractmethod
+    def space(self) -> spaces.Space[Any]:
+        """Of one world's observation."""
+
+    @abc.abstractmethod
+    def observer(self, town: Town) -> Observer: ...

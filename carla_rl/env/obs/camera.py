@@ -1,0 +1,43 @@
+"""`obs="camera"`: the front camera's image, and the ego's state."""
+
+from __future__ import annotations
+
+import numpy as np
+from gymnasium import spaces
+
+from carla_rl.env.obs.base import Observation, Observer
+from carla_rl.env.state import EnvState
+from carla_rl.roads.town import Town
+from carla_rl.sim.scene import Scene
+from carla_rl.sim.settings import CameraConfig
+
+
+class CameraObservation(Observation):
+    settings_table = "camera"
+    uses_camera = True
+
+    def space(self) -> spaces.Dict:
+        camera = self.task.camera
+        image = spaces.Box(0, 255, (3, camera.height, camera.width), np.uint8)
+        return spaces.Dict({"camera": image, "state": self.numbers_space()})
+
+    def image_bits(self) -> dict[str, tuple[int, ...]]:
+        return {"camera": (8, 8, 8)}
+
+    def observer(self, town: Town) -> Observer:
+        def observe(state: EnvState) -> dict[str, np.ndarray]:
+            images = camera_images(town, state.scene, "front", self.task.camera)
+            return {"camera": images.transpose(0, 3, 1, 2).copy(), "state": self.numbers(state)}
+
+        return observe
+
+
+def camera_images(town: Town, scene: Scene, name: str, camera: CameraConfig) -> np.ndarray:
+    """uint8 (worlds, height, width, 3): what a server's camera of that name sent, or else our own plain rendering."""
+    if name in scene.pictures:
+        return scene.pictures[name]
+    from carla_rl.sim.perspective import perspective_of
+
+    renderer = perspective_of(town)
+    worlds = zip(scene.bodies, scene.lights, strict=True)
+    return np.stack([renderer.from_ego(camera, bodies, lights) for bodies, lights in worlds])

@@ -1,0 +1,55 @@
+"""Only what the car knows of itself, and the task's own target speed."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from carla_rl.env.obs.features import ACCELERATION_SCALE, BOUND, SPEED_SCALE, Feature
+from carla_rl.env.state import EnvState
+from carla_rl.jit import inner
+
+SIZE = 8
+
+
+class _Scales(NamedTuple):
+    speed: float
+    acceleration: float
+    bound: float
+
+
+_SCALES = _Scales(SPEED_SCALE, ACCELERATION_SCALE, BOUND)
+
+
+def _ego_state(state: EnvState) -> np.ndarray:
+    numbers = np.empty((len(state.frenet), SIZE), np.float32)
+    target_speed = state.task.target_speed
+    _fill(numbers, state.velocity, state.acceleration, state.scene.bodies, state.action, target_speed, _SCALES)
+    return numbers
+
+
+@inner
+def _fill(
+    numbers: np.ndarray,
+    velocity: np.ndarray,
+    acceleration: np.ndarray,
+    bodies: np.ndarray,
+    action: np.ndarray,
+    target_speed: float,
+    scales: _Scales,
+) -> None:
+    for world, row in enumerate(numbers):
+        row[0] = velocity[world, 0] / scales.speed
+        row[1] = velocity[world, 1] / scales.speed
+        row[2] = acceleration[world, 0] / scales.acceleration
+        row[3] = acceleration[world, 1] / scales.acceleration
+        row[4] = bodies[world, 0].yaw_rate
+        row[5] = action[world, 0]
+        row[6] = action[world, 1]
+        row[7] = target_speed / scales.speed
+        for i in range(SIZE):
+            row[i] = min(max(row[i], -scales.bound), scales.bound)
+
+
+EGO_STATE = Feature(SIZE, _ego_state)

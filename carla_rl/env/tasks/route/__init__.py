@@ -1,0 +1,1 @@
+"""Route driving: follow a planned route at a target speed, alone or in traffic."""

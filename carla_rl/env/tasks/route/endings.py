@@ -1,0 +1,82 @@
+"""When a drive along a route ends."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from carla_rl.env.state import EnvState
+from carla_rl.env.termination import BLOCKED, COLLISION, GOAL, OFF_ROUTE, RED_LIGHT, TIME_LIMIT
+from carla_rl.jit import inner
+from carla_rl.sim.scene import STEP
+
+STANDING_SPEED = 0.5  # m/s
+WAITING_DISTANCE = 10.0  # a car that stands this close to something that it must stop for is waiting, not blocked, m
+
+
+class _Rules(NamedTuple):
+    max_steps: int
+    seconds_per_metre: float
+    spare_seconds: float
+    blocked_seconds: float
+    max_offset: float
+    signals_end: bool
+    collisions_end: bool
+    step_seconds: float
+
+
+class _Egos(NamedTuple):
+    frenet: np.ndarray
+    velocity: np.ndarray
+    clearance: np.ndarray
+    signal_violation: np.ndarray
+    collided: np.ndarray
+    steps: np.ndarray
+
+
+def update(state: EnvState) -> None:
+    """Sets `state.ending` and `state.blocked_steps` after a step."""
+    task = state.task
+    config = task.endings
+    rules = _Rules(
+        task.max_steps,
+        config.seconds_per_metre,
+        config.spare_seconds if config.must_arrive else np.inf,
+        config.blocked_seconds,
+        config.max_offset,
+        config.red_light,
+        config.collision,
+        STEP,
+    )
+    egos = _Egos(
+        state.frenet, state.velocity, state.clearance, state.signal_violation, state.scene.collided, state.steps
+    )
+    _update(egos, rules, state.blocked_steps, state.ending)
+
+
+@inner
+def _update(egos: _Egos, rules: _Rules, blocked_steps: np.ndarray, ending: np.ndarray) -> None:
+    """The endings' numbers are safe to compile in, since stored episodes fix them."""
+    for world, frenet in enumerate(egos.frenet):
+        standing = abs(egos.velocity[world, 0]) < STANDING_SPEED
+        if standing and egos.clearance[world] > WAITING_DISTANCE:
+            blocked_steps[world] += 1
+        else:
+            blocked_steps[world] = 0
+        deadline = (frenet.goal - frenet.start) * rules.seconds_per_metre + rules.spare_seconds
+
+        if rules.collisions_end and egos.collided[world]:
+            ending[world] = COLLISION
+        elif rules.signals_end and egos.signal_violation[world]:
+            ending[world] = RED_LIGHT
+        elif abs(frenet.lateral) > rules.max_offset:
+            ending[world] = OFF_ROUTE
+        elif blocked_steps[world] >= rules.blocked_seconds / rules.step_seconds - 1e-9:
+            ending[world] = BLOCKED
+        elif frenet.s >= frenet.goal:
+            ending[world] = GOAL
+        elif egos.steps[world] * rules.step_seconds >= deadline or egos.steps[world] >= rules.max_steps:
+            ending[world] = TIME_LIMIT
+        else:
+            ending[world] = 0
