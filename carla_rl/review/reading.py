@@ -11,9 +11,10 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
+from carla_rl.env.tasks import TASK_KINDS
 from carla_rl.errors import CarlaRLError
 from carla_rl.files import check_format
-from carla_rl.former_names import with_current_names
+from carla_rl.former_names import with_current_names, with_former_names
 from carla_rl.runs import folder
 from carla_rl.runs.episode_archive import EpisodeArchive
 from carla_rl.runs.metrics import read_rows
@@ -30,7 +31,8 @@ READ_BACKOFF_FACTOR = 20
 IGNORED_SETTINGS = ("seed", "servers", "device", "gpus", "ray", "timeouts", "faults", "checkpoint")
 """Runs that differ only in these are repeats of one experiment."""
 
-STARTS = ("routes", "listed", "spawn", "traffic", "target_speed", "max_steps", "lot", "meeting")
+_KIND_TABLES = with_former_names(dict.fromkeys(TASK_KINDS), "task")
+STARTS = ("routes", "listed", "spawn", "traffic", "target_speed", "max_steps", *_KIND_TABLES)
 """The task settings that, with a seed, determine an episode. They are named as an episode archive stores them."""
 
 Curves = dict[str, list[float | None]]

@@ -132,11 +132,11 @@ class Evaluator:
         caption = self._caption(step)
         if evaluation is None:
             if isinstance(self._config.env_spec, TaskEnvSpec) and self._archive_path(step).exists():
-                from carla_rl.evaluation import videos
+                from carla_rl.evaluation.video.driving import record
 
                 archive = EpisodeArchive(self._archive_path(step))
                 episodes = archive.episodes(archive.worst_first()[:count])
-                return videos.record(episodes, count, stem, caption, self._heartbeat)
+                return record(episodes, count, stem, caption, self._heartbeat)
             evaluation = self._suite.evaluate(lambda env: load_policy(self._paths.best), self._first_seed)
         return evaluation.film(count, stem, caption)
 

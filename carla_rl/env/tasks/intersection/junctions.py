@@ -53,7 +53,7 @@ class JunctionRoutes(RouteSet):
             )
         super().__init__(task, [passage.route for passage in passages])
 
-    def _measure(self, junction: Junction, passages: Sequence[routes.Passage]) -> None:
+    def _measure(self, junction: Junction, passages: Sequence[routes.JunctionRoute]) -> None:
         numbers = list(itertools.chain(*junction.values()))
         inside = {number: passages[number].route.points[passages[number].inside] for number in numbers}
         self.centres[numbers] = [np.mean([line[axis][[0, -1]] for line in inside.values()]) for axis in "xy"]
@@ -92,7 +92,7 @@ def junction_routes(task: IntersectionConfig, town: Town) -> JunctionRoutes:
     return JunctionRoutes(task, town)
 
 
-def _group_by_arm(passages: Sequence[routes.Passage]) -> list[Junction]:
+def _group_by_arm(passages: Sequence[routes.JunctionRoute]) -> list[Junction]:
     junctions: dict[int, Junction] = collections.defaultdict(dict)
     first_yaw: dict[int, float] = {}
     for number, passage in enumerate(passages):
