@@ -19,8 +19,6 @@ from carla_rl.agents.shared_memory import VersionedBuffer
 from carla_rl.env.config.files import load_task
 from carla_rl.runs.env_spec import TaskEnvSpec
 from carla_rl.runs.replay_archive import ReplayArchive
-from carla_rl.training.config.resolve import Plan
-from carla_rl.training.config.schema import Config
 from carla_rl.training.shared_state import SharedState
 
 links = st.lists(st.lists(st.booleans(), min_size=3, max_size=3), min_size=1, max_size=60)
@@ -99,16 +97,7 @@ def test_a_reader_never_sees_half_of_a_version():
 
 
 def counting_run(actors):
-    collect = {"num_envs": 4 * actors, "replay_size": 1000, "warmup": 10**12}
-    return SharedState(
-        Plan(
-            Config.parse({"actors": actors, "collect": collect}),
-            TaskEnvSpec(load_task("Straight")),
-            counting.LAYOUT,
-            ("cpu",),
-            (),
-        )
-    )
+    return SharedState(counting.LAYOUT, replay_size=1000, num_actors=actors, envs_per_actor=4)
 
 
 def all_transitions(shard):

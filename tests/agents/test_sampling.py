@@ -108,7 +108,7 @@ def test_prefetching_gives_the_same_batches_and_updates_priorities(device):
         assert all(a.equal(b) for a, b in zip(direct.next(0).tensors(), ahead.next(0).tensors(), strict=True))
 
     loader = BatchLoader(
-        replay, ONE_STEP, FLAT, AgentConfig(priority=PriorityConfig(enabled=True, alpha=1)), 64, device, ahead=True
+        replay, ONE_STEP, FLAT, AgentConfig(), 64, device, prefetch=True, priority=PriorityConfig(enabled=True, alpha=1)
     )
     loader.rng = np.random.default_rng(0)
     for _ in range(30):

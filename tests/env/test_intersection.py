@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import support
 import torch
+from in_process import InProcessRun
 from pettingzoo.test import parallel_api_test, parallel_seed_test
 from small_agents import agent, batch_for, learn, space_spec_of
 
@@ -19,10 +20,6 @@ from carla_rl.agents.spaces import Field
 from carla_rl.env.config.files import read_task
 from carla_rl.env.expert import Heedless
 from carla_rl.runs.replay_archive import ReplayArchive
-from carla_rl.training.actor import Actor
-from carla_rl.training.config.resolve import make_plan
-from carla_rl.training.config.schema import Config
-from carla_rl.training.shared_state import share
 
 PAIR = dataclasses.replace(space_spec_of(Field("observation", (3,))), agents=2)
 
@@ -95,15 +92,15 @@ def test_misuse_is_explained():
 
 def test_replay_holds_only_cars_in_play_and_keeps_each_junctions_cars_together(tmp_path):
     values = {"task": read_task("Crossing"), "algo": "maddpg", "actors": 1, "device": "cpu", "collect": {"num_envs": 3}}
-    shared = share(make_plan(Config.parse(values), pytest.fail))
-    actor = Actor(shared, 0, shared.replay.shards[0])
-    actor.open()
-    actor._choose = carla_rl.Expert(actor._env)
+    run = InProcessRun(values)
+    shared = run.shared
+    actor = run.open_actor()
+    actor._select_actions = carla_rl.Expert(actor._env)
     for _ in range(400):
         actor.step()
     assert set(actor.metrics["success_rate"]) == {1}
     index = ReplayArchive(tmp_path).save(shared.replay, 1, True)
-    ReplayArchive(tmp_path).load(resumed := ReplayBuffer(shared.plan.space_spec, 20_000, 1, 8), index, pytest.fail)
+    ReplayArchive(tmp_path).load(resumed := ReplayBuffer(run.resolved.space_spec, 20_000, 1, 8), index, pytest.fail)
     for replay in (shared.replay, resumed):
         drawn = replay.sample(2000, np.random.default_rng(0), JointSampler(NStepSampler(n_step=3)))
         own = drawn.observation["observation"]
