@@ -16,8 +16,8 @@ from carla_rl.roads import catalog
 from carla_rl.sim import contact
 from carla_rl.sim.builtin import BuiltinSimulator
 from carla_rl.sim.scene import START, STEP, Kind
+from carla_rl.sim.traffic.config import TrafficConfig
 from carla_rl.sim.traffic.model import TrafficModel
-from carla_rl.sim.traffic.settings import TrafficConfig
 
 JAM_SECONDS = 180.0
 

@@ -21,7 +21,7 @@ from carla_rl.errors import CarlaRLError
 if TYPE_CHECKING:  # the rest is imported where it is used, so that --help is quick
     from carla_rl.sim.calibration import Measurements
     from carla_rl.sim.carla.address import Server
-    from carla_rl.sim.settings import VehicleConfig
+    from carla_rl.sim.config import VehicleConfig
 
 POOR_FIT = 1.0  # the root mean square of the speed error, m/s
 
@@ -37,7 +37,7 @@ def _parser() -> cli.Parser:
 
 def _check_output_path(path: Path) -> None:
     """Fails before any driving if the file cannot be written, or would overwrite something else."""
-    from carla_rl.sim.settings import VehicleConfig
+    from carla_rl.sim.config import VehicleConfig
 
     if path.exists():
         try:
@@ -71,7 +71,7 @@ def _measure(server: Server, blueprint: str) -> tuple[str, Measurements, Measure
 
 def _error_table(fitted: VehicleConfig, fit_data: Measurements, held_out_data: Measurements) -> list[str]:
     """The lines of a table of the built-in car's errors, before and after the fit."""
-    from carla_rl.sim.settings import VehicleConfig
+    from carla_rl.sim.config import VehicleConfig
 
     lines = [f"{'Error (root mean square)':34}{'before':>8}{'after':>8}"]
     for name, data in (("fitted steps", fit_data), ("held-out drives", held_out_data)):

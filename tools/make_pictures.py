@@ -11,8 +11,8 @@ from PIL import Image
 from playwright.sync_api import sync_playwright
 
 from carla_rl.evaluation.video.frames import frames
-from carla_rl.review.reading import RunReader
 from carla_rl.review.report import write_report
+from carla_rl.review.run_reader import RunReader
 
 FOLDER = Path(__file__).resolve().parent.parent / "docs" / "pictures"
 MIN_EPISODE_SECONDS = 10  # of the episode to animate

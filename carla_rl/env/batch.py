@@ -16,9 +16,9 @@ from carla_rl.roads import catalog
 from carla_rl.roads.town import Town
 from carla_rl.sim.builtin import BuiltinSimulator
 from carla_rl.sim.carla.address import Server
+from carla_rl.sim.config import WeatherConfig
 from carla_rl.sim.multi_ego import MultiEgoSimulator
 from carla_rl.sim.scene import Simulator
-from carla_rl.sim.settings import WeatherConfig
 
 TownChoice = Town | str | os.PathLike[str] | None
 """A town, its name or its file. None is the task's first, or its `carla_town` on a server that lists that."""

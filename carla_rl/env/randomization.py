@@ -8,8 +8,8 @@ import numpy as np
 
 from carla_rl.env.config.task import TaskConfig
 from carla_rl.sim import vehicle
+from carla_rl.sim.config import RandomizationConfig, VehicleConfig, WeatherConfig
 from carla_rl.sim.scene import JITTER_SIZE, EpisodeWeather
-from carla_rl.sim.settings import RandomizationConfig, VehicleConfig, WeatherConfig
 
 
 class EpisodeRandomizer:

@@ -10,7 +10,7 @@ from typing import Any
 
 from carla_rl.errors import CarlaRLError
 from carla_rl.files import write_bytes
-from carla_rl.review.reading import RunReader
+from carla_rl.review.run_reader import RunReader
 from carla_rl.runs.episode import Episode
 from carla_rl.runs.episode_archive import EpisodeArchive
 from carla_rl.runs.folder import RunPaths

@@ -23,7 +23,7 @@ from carla_rl.errors import CarlaRLError
 from carla_rl.evaluation.video.frames import frames
 from carla_rl.rendering.video import encode
 from carla_rl.review import report, views
-from carla_rl.review.reading import RunReader
+from carla_rl.review.run_reader import RunReader
 from carla_rl.runs.episode import Episode
 from carla_rl.runs.episode_archive import EpisodeArchive
 

@@ -16,7 +16,7 @@ from carla_rl.env.gym_env import DrivingVectorEnv
 from carla_rl.errors import CarlaRLError
 from carla_rl.evaluation import metrics
 from carla_rl.evaluation.rollouts import drive
-from carla_rl.review.reading import RunReader
+from carla_rl.review.run_reader import RunReader
 from carla_rl.roads.graph import SPACING
 from carla_rl.roads.town import Town
 from carla_rl.runs.episode import Episode

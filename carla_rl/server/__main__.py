@@ -38,7 +38,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     # Imported after parsing, so that --help is quick.
     from carla_rl.server.engine import Engine, log
     from carla_rl.server.socket_server import SocketServer, listen
-    from carla_rl.sim.settings import VehicleConfig
+    from carla_rl.sim.config import VehicleConfig
 
     logging.basicConfig(stream=sys.stdout, format="%(asctime)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
     log.setLevel(logging.INFO)

@@ -16,8 +16,8 @@ from carla_rl.jit import kernel
 from carla_rl.roads.town import Town
 from carla_rl.server import wire
 from carla_rl.sim import contact, vehicle
+from carla_rl.sim.config import VehicleConfig
 from carla_rl.sim.scene import BODY, CAR_EXTENTS, WALKER_EXTENTS, Kind, Light
-from carla_rl.sim.settings import VehicleConfig
 
 START_UP_SECONDS = 2.0  # for which a new car stays in neutral
 SLIP_SECONDS = 0.08  # the time constant with which a new speed reaches the engine

@@ -15,8 +15,8 @@ from carla_rl.roads import catalog
 from carla_rl.server import wire
 from carla_rl.server.world import SensorData, World
 from carla_rl.sim.carla.address import GENERATED
+from carla_rl.sim.config import CameraConfig, VehicleConfig
 from carla_rl.sim.perspective import Air, perspective_of
-from carla_rl.sim.settings import CameraConfig, VehicleConfig
 
 ASYNCHRONOUS_TICK_SECONDS = 0.05  # the wall-clock period of ticks in asynchronous mode
 IDLE_SECONDS = 1.0  # how long to wait for a request in synchronous mode, when nothing is due

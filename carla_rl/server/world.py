@@ -18,9 +18,9 @@ from carla_rl.server.sensors import SENSOR_CLASSES, Sensor, SensorInput
 from carla_rl.server.traffic_lights import TrafficLights
 from carla_rl.server.wire import RpcError
 from carla_rl.sim.carla.address import GENERATED
+from carla_rl.sim.config import VehicleConfig
 from carla_rl.sim.perspective import Air, frame
 from carla_rl.sim.scene import Kind
-from carla_rl.sim.settings import VehicleConfig
 
 SPAWN_HEIGHT = 0.5  # of a spawn point above the road, in metres
 GENERATED_SPAWN_HEIGHT = 3.0  # the same, in a world generated from a client's OpenDRIVE

@@ -11,8 +11,8 @@ from carla_rl.errors import CarlaRLError
 from carla_rl.jit import inner
 from carla_rl.roads.town import Town
 from carla_rl.sim import contact, vehicle
+from carla_rl.sim.config import LINCOLN
 from carla_rl.sim.scene import STEP, TICKS, ActorCounts, EpisodeWeather, Kind, Scene, bodies_at
-from carla_rl.sim.settings import LINCOLN
 
 
 class BuiltinSimulator:

@@ -12,8 +12,8 @@ from carla_rl.errors import SimulatorError
 from carla_rl.roads.town import Town
 from carla_rl.sim import vehicle
 from carla_rl.sim.builtin import BuiltinSimulator
+from carla_rl.sim.config import VehicleConfig
 from carla_rl.sim.scene import START, STEP, Kind, Simulator
-from carla_rl.sim.settings import VehicleConfig
 
 _LANE = '<lane id="{id}" type="driving"><width sOffset="0" a="4" b="0" c="0" d="0"/></lane>'
 _LEFT_LANES = "".join(_LANE.format(id=number) for number in range(1, 7))

@@ -17,8 +17,8 @@ from carla_rl.jit import inner, kernel
 from carla_rl.roads.grid import Grid
 from carla_rl.roads.shapes import marking_outlines, stop_line_outlines
 from carla_rl.roads.town import Signal, Surface, Town
+from carla_rl.sim.config import CameraConfig
 from carla_rl.sim.scene import WALKER_EXTENTS, Kind, Light
-from carla_rl.sim.settings import CameraConfig
 
 NEAR = 0.05  # the clipping distances, m
 FAR = 120.0

@@ -14,8 +14,8 @@ from typing import Any
 import numpy as np
 
 from carla_rl.jit import inner, kernel
+from carla_rl.sim.config import VehicleConfig
 from carla_rl.sim.scene import STEP
-from carla_rl.sim.settings import VehicleConfig
 
 BLUEPRINTS = ("vehicle.lincoln.mkz_2020", "vehicle.lincoln.mkz_2017")
 WHEELBASE = 2.8605

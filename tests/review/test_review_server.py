@@ -13,7 +13,7 @@ import pytest
 import support
 
 from carla_rl.evaluation.video.frames import HOLD
-from carla_rl.review.reading import RunReader
+from carla_rl.review.run_reader import RunReader
 
 
 def request(base_url, path, method="GET", **headers):

@@ -18,9 +18,9 @@ from carla_rl.evaluation.envs import EvalEnvs
 from carla_rl.roads import catalog
 from carla_rl.runs.episode_archive import EpisodeArchive
 from carla_rl.sim.carla.address import Server
+from carla_rl.sim.config import PRESETS
 from carla_rl.sim.perspective import frame, perspective_of
 from carla_rl.sim.scene import START, Kind, bodies_at
-from carla_rl.sim.settings import PRESETS
 
 carla = pytest.importorskip("carla")
 

@@ -15,8 +15,8 @@ from carla_rl.roads import catalog
 from carla_rl.sim import vehicle
 from carla_rl.sim.scene import Kind, Light
 from carla_rl.sim.traffic import car_following, rules
+from carla_rl.sim.traffic.config import TrafficConfig
 from carla_rl.sim.traffic.lights import LightCycle
-from carla_rl.sim.traffic.settings import TrafficConfig
 
 FAULTS = ("car_collisions", "walker_collisions", "signals_run", "jams")
 

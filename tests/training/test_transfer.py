@@ -9,7 +9,7 @@ from safetensors.numpy import load_file
 from carla_rl import CarlaRLError, load_policy
 from carla_rl.env.config.files import load_task
 from carla_rl.sim import vehicle
-from carla_rl.sim.settings import VehicleConfig
+from carla_rl.sim.config import VehicleConfig
 
 OTHER = {
     "throttle": 0.75,

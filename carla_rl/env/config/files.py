@@ -11,7 +11,7 @@ from carla_rl.env.config.task import TaskConfig
 from carla_rl.env.registration import shipped_tasks
 from carla_rl.errors import CarlaRLError, unknown
 from carla_rl.settings import merge, read_toml
-from carla_rl.sim.settings import VehicleConfig
+from carla_rl.sim.config import VehicleConfig
 
 _WORKING_FOLDER = Path()
 

@@ -14,9 +14,9 @@ from carla_rl.env.tasks import ROUTE_TASK, TASK_KINDS
 from carla_rl.errors import unknown
 from carla_rl.roads.rule import RouteRule
 from carla_rl.settings import Settings, setting
+from carla_rl.sim.config import CHASE, LINCOLN, CameraConfig, RandomizationConfig, VehicleConfig, WeatherConfig
 from carla_rl.sim.scene import TICKS
-from carla_rl.sim.settings import CHASE, LINCOLN, CameraConfig, RandomizationConfig, VehicleConfig, WeatherConfig
-from carla_rl.sim.traffic.settings import TrafficConfig
+from carla_rl.sim.traffic.config import TrafficConfig
 
 if TYPE_CHECKING:
     from carla_rl.env.obs.base import Observation

@@ -8,8 +8,8 @@ from gymnasium import spaces
 from carla_rl.env.obs.base import Observation, Observer
 from carla_rl.env.state import EnvState
 from carla_rl.roads.town import Town
+from carla_rl.sim.config import CameraConfig
 from carla_rl.sim.scene import Scene
-from carla_rl.sim.settings import CameraConfig
 
 
 class CameraObservation(Observation):

@@ -17,9 +17,9 @@ from carla_rl.rendering.town import Camera, dot, draw_town, stroke
 from carla_rl.rendering.widgets import BAD, GOOD, MUTED, PANEL, RULE, TEXT, Chart, block, gauge, text
 from carla_rl.roads.graph import SPACING
 from carla_rl.runs.episode import Episode
+from carla_rl.sim.config import CHASE
 from carla_rl.sim.labels import SIMULATORS
 from carla_rl.sim.scene import STEP
-from carla_rl.sim.settings import CHASE
 
 # The layout, in pixels.
 WIDTH = 1280

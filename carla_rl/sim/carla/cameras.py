@@ -12,7 +12,7 @@ import numpy as np
 
 from carla_rl.errors import CarlaRLError
 from carla_rl.sim.carla.connection import ROLE_NAME, Connection
-from carla_rl.sim.settings import CameraConfig
+from carla_rl.sim.config import CameraConfig
 
 RGB_CAMERA = "sensor.camera.rgb"
 MAX_BUFFERED_IMAGES = 8  # of one camera

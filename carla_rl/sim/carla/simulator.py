@@ -18,8 +18,8 @@ from carla_rl.sim import contact
 from carla_rl.sim.carla import towns
 from carla_rl.sim.carla.address import Server
 from carla_rl.sim.carla.connection import Connection
+from carla_rl.sim.config import CameraConfig
 from carla_rl.sim.scene import STEP, TICKS, ActorCounts, EpisodeWeather, Kind, Light, Scene, bodies_at
-from carla_rl.sim.settings import CameraConfig
 
 if TYPE_CHECKING:
     from carla_rl.sim.carla.lights import LightController
