@@ -22,7 +22,7 @@ from carla_rl.sim.traffic.model import TrafficModel
 JAM_SECONDS = 180.0
 
 
-class Unattended:
+class TrafficOnlyWorld:
     """One world, whose ego is parked far from any road."""
 
     def __init__(self, town: str, settings: TrafficConfig, seed: int) -> None:
@@ -33,20 +33,20 @@ class Unattended:
         self.scene = self.simulator.scene
         ego = np.zeros((1, 1), START)
         ego["x"] = loaded.points["x"].max() + 1000
-        starts = self.model.populate(world, [np.random.default_rng(seed)], ego, np.zeros((1, 1), int))
+        starts = self.model.reset(world, [np.random.default_rng(seed)], ego, np.zeros((1, 1), int))
         self.simulator.place(world, starts, self.model.lights())
-        self.model.look(self.scene, world)
+        self.model.update(self.scene, world)
 
     def step(self) -> None:
         controls = self.model.controls(self.scene)
-        for change in self.model.turnover(self.scene):
+        for change in self.model.respawn(self.scene):
             self.simulator.replace(*change)
         self.simulator.step(controls, self.model.lights(STEP))
-        self.model.look(self.scene)
+        self.model.update(self.scene)
 
 
-def census(town: str, settings: TrafficConfig, seconds: float, seed: int = 0) -> dict[str, Any]:
-    world = Unattended(town, settings, seed)
+def measure_traffic(town: str, settings: TrafficConfig, seconds: float, seed: int = 0) -> dict[str, Any]:
+    world = TrafficOnlyWorld(town, settings, seed)
     bodies = world.scene.bodies[0]
     cars = world.model.cars[0]
     figures = {
@@ -87,7 +87,7 @@ if __name__ == "__main__":
     print("|---" * 9 + "|")
     for name in flags.towns:
         for density in flags.densities:
-            result = census(name, TrafficConfig(density=density, signals=True), 60 * flags.minutes, flags.seed)
+            result = measure_traffic(name, TrafficConfig(density=density, signals=True), 60 * flags.minutes, flags.seed)
             stuck += result.pop("jammed_at_end")
             print(f"| {name} | {' | '.join(f'{value:,.0f}' for value in result.values())} |", flush=True)
     sys.exit(stuck > 0)

@@ -52,7 +52,7 @@ def _measure(server: Server, blueprint: str) -> tuple[str, Measurements, Measure
     """Drives the server's car. Returns a description of it, the measurements to fit, and the held-out ones."""
     from carla_rl.sim import calibration
     from carla_rl.sim.carla.simulator import CarlaSimulator
-    from carla_rl.sim.labels import SIMULATORS
+    from carla_rl.sim.labels import SIMULATOR_LABELS
     from carla_rl.sim.scene import ActorCounts
 
     with tempfile.TemporaryDirectory() as folder:
@@ -62,7 +62,7 @@ def _measure(server: Server, blueprint: str) -> tuple[str, Measurements, Measure
             server, town=str(road_file), preferred_town="", blueprint=blueprint, actor_counts=ActorCounts()
         )
         with contextlib.closing(simulator):
-            description = f"{blueprint} on the {SIMULATORS[simulator.name]} at {server}"
+            description = f"{blueprint} on the {SIMULATOR_LABELS[simulator.name]} at {server}"
             print(f"Driving {description}.", flush=True)
             fit_data = calibration.measure(simulator, calibration.FIT_MANOEUVRES)
             held_out_data = calibration.measure(simulator, calibration.HELD_OUT_MANOEUVRES)

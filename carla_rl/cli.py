@@ -56,7 +56,7 @@ def add_trust_flag(parser: Parser) -> None:
     parser.add_argument("--trust-code", action="store_true", help="let a stored run import the modules that it names")
 
 
-def whole_number(minimum: int, maximum: int | None = None) -> Callable[[str], int]:
+def bounded_int(minimum: int, maximum: int | None = None) -> Callable[[str], int]:
     """An argparse type for whole numbers in a range, written as 100, 1e2 or 1_00."""
 
     def convert(text: str) -> int:

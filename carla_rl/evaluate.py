@@ -39,12 +39,12 @@ def _parser() -> cli.Parser:
     one_of("--env", metavar="GYM_ID", help="another Gymnasium environment, instead of a task")
     add("--town", metavar="NAME|FILE,...", help="towns to share the episodes among, instead of the task's")
     cli.add_simulator_flags(parser)
-    add("--episodes", metavar="N", type=cli.whole_number(1, 1_000_000), default=100, help="default: 100")
-    add("--seed", metavar="S", type=cli.whole_number(0, 2**53), default=0, help="picks the test episodes (default: 0)")
+    add("--episodes", metavar="N", type=cli.bounded_int(1, 1_000_000), default=100, help="default: 100")
+    add("--seed", metavar="S", type=cli.bounded_int(0, 2**53), default=0, help="picks the test episodes (default: 0)")
     add(
         "--videos",
         metavar="N",
-        type=cli.whole_number(0),
+        type=cli.bounded_int(0),
         default=0,
         help="record videos of this many episodes, failures first",
     )
@@ -59,7 +59,7 @@ def _parser() -> cli.Parser:
 
 def _setting_changes(flags: argparse.Namespace) -> dict[str, Any]:
     """Those of --town and --set, by group."""
-    from carla_rl.env.config.files import with_own_towns
+    from carla_rl.env.config.files import resolve_task_changes
     from carla_rl.former_names import with_current_names
     from carla_rl.settings import merge, parse_assignment
 
@@ -71,7 +71,7 @@ def _setting_changes(flags: argparse.Namespace) -> dict[str, Any]:
         if group not in ("task", "env", "timeouts") or not isinstance(values, dict):
             raise CarlaRLError(f"--set takes only task.*, env.* and timeouts.* settings here; got '{group}'.")
     if "task" in changes:
-        changes["task"] = with_own_towns(changes["task"])
+        changes["task"] = resolve_task_changes(changes["task"])
     return changes
 
 
@@ -90,7 +90,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     from carla_rl.evaluation.suites import make_suite
     from carla_rl.evaluation.summary import describe_in_full
     from carla_rl.fleet.config import SimulatorChoice
-    from carla_rl.fleet.selection import check_servers, choose_servers, first_free
+    from carla_rl.fleet.selection import check_servers, choose_servers, claim_first_free
     from carla_rl.runs.env_spec import TaskEnvSpec, named_env
     from carla_rl.runs.folder import RunPaths
     from carla_rl.runs.seeds import SeedSet
@@ -116,7 +116,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         servers = choose_servers(choice.sim, choice.servers, choice.timeouts) if task else []
         server = None
         if servers:
-            server = first_free(servers, stack)
+            server = claim_first_free(servers, stack)
             check_servers([server], say)
         suite = make_suite(env_spec, server, flags.episodes, heartbeat=lambda **_: None)
         stack.callback(suite.close)

@@ -18,17 +18,17 @@ def _list(args: argparse.Namespace) -> None:
     towns = catalog.known_towns()
     name_width = max(map(len, towns), default=0)
     for name, path in towns.items():
-        origin = "(ours)" if path.parent == catalog.own_folder() else path
+        origin = "(ours)" if path.parent == catalog.shipped_folder() else path
         print(f"{name:{name_width}}  {origin}")
 
 
 def _show(args: argparse.Namespace) -> None:
     from carla_rl.files import atomic
-    from carla_rl.review.town_summary import draw_map, survey
+    from carla_rl.review.town_summary import draw_map, summarise_town
     from carla_rl.roads import catalog
 
     town = catalog.load(args.town)
-    facts = survey(town)
+    facts = summarise_town(town)
     if args.png:
         from PIL import Image
 

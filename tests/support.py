@@ -16,7 +16,7 @@ from carla_rl import Expert
 from carla_rl.env.config.files import load_task
 from carla_rl.evaluation.envs import EvalEnvs
 from carla_rl.evaluation.metrics import summarise
-from carla_rl.fleet.control import taken_port
+from carla_rl.fleet.control import first_port_in_use
 from carla_rl.runs.seeds import SeedSet
 from carla_rl.sim.carla.address import Server
 
@@ -77,7 +77,7 @@ _ports = iter(range(_first_port, 32_700, 3))
 def free_port(servers=1):
     while True:
         ports = [next(_ports) for _ in range(servers)]
-        if not any(map(taken_port, ports)):
+        if not any(map(first_port_in_use, ports)):
             return ports[0]
 
 

@@ -6,8 +6,8 @@ import pytest
 import support
 
 PACKAGE = support.ROOT / "carla_rl"
-MOST_KERNEL_ARGUMENTS = 8
-MOST_FILES = 16
+MAX_KERNEL_ARGUMENTS = 8
+MAX_FILES = 16
 
 
 def _is_swap(node):
@@ -25,6 +25,10 @@ def _is_sequence(node):
     return is_text or isinstance(node, (ast.List, ast.Tuple, ast.JoinedStr))
 
 
+def _is_kernel(node):
+    return isinstance(node, ast.FunctionDef) and {"kernel", "inner"} & set(map(ast.unparse, node.decorator_list))
+
+
 def crowding(source):
     """The line and the fault of each crowded statement."""
     for node in ast.walk(ast.parse(source)):
@@ -34,9 +38,8 @@ def crowding(source):
         elif isinstance(node, ast.BinOp) and isinstance(node.op, ast.Mult):
             if _is_sequence(node.left) and _is_condition(node.right):
                 yield node.lineno, "sequence times a condition"
-        elif isinstance(node, ast.FunctionDef) and {"kernel", "inner"} & set(map(ast.unparse, node.decorator_list)):
-            if len(node.args.args) > MOST_KERNEL_ARGUMENTS:
-                yield node.lineno, "kernel with too many arguments"
+        elif _is_kernel(node) and len(node.args.args) > MAX_KERNEL_ARGUMENTS:
+            yield node.lineno, "kernel with too many arguments"
 
 
 @pytest.mark.parametrize(
@@ -64,7 +67,7 @@ def test_the_source_has_one_thought_a_line():
 
 def test_every_package_is_small_and_says_what_it_is_for():
     for marker in PACKAGE.rglob("__init__.py"):
-        assert len(list(marker.parent.glob("*.py"))) <= MOST_FILES, marker.parent
+        assert len(list(marker.parent.glob("*.py"))) <= MAX_FILES, marker.parent
         docstring = ast.get_docstring(ast.parse(marker.read_text()))
         assert docstring, marker
         assert not docstring.startswith("Internal"), marker

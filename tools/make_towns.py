@@ -360,7 +360,7 @@ TOWNS = (grid, village, ring, roundabout, lot)
 if __name__ == "__main__":
     for build in TOWNS:
         town = build()
-        path = catalog.own_folder() / f"{town.name}.xodr"
+        path = catalog.shipped_folder() / f"{town.name}.xodr"
         path.write_text(town.text())
         catalog.compile_to(path.with_suffix(".npz"), path.read_text(), str(path))
         print(f"wrote {path} and its compiled form")

@@ -66,7 +66,7 @@ class Field:
         return bool(self.bits)
 
     @property
-    def planes(self) -> tuple[int, ...]:
+    def chw_shape(self) -> tuple[int, ...]:
         """An image's channels, height and width."""
         size = self.shape[:2] if self.channels_last else self.shape[-2:]
         return (len(self.bits), *size)
@@ -74,7 +74,7 @@ class Field:
     @functools.cached_property
     def offsets(self) -> np.ndarray:
         """The byte at which each channel of a packed image begins, and where the last one ends."""
-        pixels = math.prod(self.planes[1:])
+        pixels = math.prod(self.chw_shape[1:])
         return np.cumsum([0, *self.bits]) * pixels // 8
 
     @property
@@ -92,14 +92,14 @@ class Field:
         values = np.ascontiguousarray(values, self.packed_dtype)
         if set(self.bits) <= {8}:  # a vector, or an image of whole bytes
             return values.reshape(len(values), self.packed_size)
-        channels = values.reshape(len(values), len(self.bits), math.prod(self.planes[1:]))
+        channels = values.reshape(len(values), len(self.bits), math.prod(self.chw_shape[1:]))
         return _pack_bits(channels.view(np.uint64), np.array(self.bits), self.offsets)
 
     def stacked(self, count: int) -> Field:
         """The field of `count` packed values that are concatenated."""
         if not self.is_image:
             return Field(self.name, (count * self.packed_size,))
-        channels, height, width = self.planes
+        channels, height, width = self.chw_shape
         return Field(self.name, (count * channels, height, width), self.bits * count)
 
 

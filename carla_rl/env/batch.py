@@ -41,7 +41,7 @@ class EnvBatch(EnvCore):
                 self.simulator.set_weather(randomizer.draw_weather(generators[world]))
         self._spawn(worlds, generators)
         if randomizer.has_own_car:
-            self.simulator.set_cars(worlds, randomizer.draw_cars([generators[world] for world in worlds]))
+            self.simulator.set_vehicle_parameters(worlds, randomizer.draw_cars([generators[world] for world in worlds]))
         self.begin_episodes(worlds)
 
     def _spawn(self, worlds: np.ndarray, generators: Sequence[np.random.Generator]) -> None:

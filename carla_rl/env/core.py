@@ -54,7 +54,7 @@ class EnvCore:
         self._reward_fn = kind.reward_fn()
 
         self.traffic: TrafficModel | None = None
-        if not task.traffic.is_still:
+        if not task.traffic.is_empty:
             itineraries, self._itinerary_index = self.route_set.itineraries(network_of(town).link_of_lane)
             self.traffic = TrafficModel(task.traffic, town, worlds, task.target_speed, itineraries)
 
@@ -91,7 +91,7 @@ class EnvCore:
             points.append(leader_points)
             starts.append(leaders)
         itinerary_index = self._itinerary_index[np.stack(points, 1)]
-        return self.traffic.populate(worlds, generators, np.stack(starts, 1), itinerary_index)
+        return self.traffic.reset(worlds, generators, np.stack(starts, 1), itinerary_index)
 
     def begin_episodes(self, worlds: np.ndarray) -> None:
         """Call once the scene shows these worlds at their starts."""
@@ -133,7 +133,7 @@ class EnvCore:
         self.kind.adapt_controls(state, controls[:, 0])
         if traffic is None:
             return StepCommand((), controls, None, clipped, pedal_and_steer)
-        return StepCommand(traffic.turnover(state.scene), controls, traffic.lights(STEP), clipped, pedal_and_steer)
+        return StepCommand(traffic.respawn(state.scene), controls, traffic.lights(STEP), clipped, pedal_and_steer)
 
     def process_scene(self, command: StepCommand) -> None:
         """The second half. Call once the scene shows the world STEP seconds after `command` was applied."""
@@ -164,7 +164,7 @@ class EnvCore:
         state = self.state
         self.route_set.locate(state.frenet, state.scene.bodies)
         if self.traffic:
-            self.traffic.look(state.scene, reset_worlds)
+            self.traffic.update(state.scene, reset_worlds)
             state.safe_speed[:] = self.traffic.cars["limit"][:, 0]
             state.clearance[:] = self.traffic.cars["clearance"][:, 0]
             np.minimum(state.frenet["target"], state.safe_speed, out=state.frenet["target"])

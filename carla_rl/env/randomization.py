@@ -18,20 +18,20 @@ class EpisodeRandomizer:
     def __init__(self, task: TaskConfig, evaluating: bool) -> None:
         config = RandomizationConfig() if evaluating else task.randomise
         self._weather = task.weather
-        self._car = vehicle.traits(task.vehicle)
+        self._car = vehicle.parameter_vector(task.vehicle)
         self._varies_car = config != RandomizationConfig()
         self.has_own_car = self._varies_car or task.vehicle != VehicleConfig()
         self.has_weather = task.weather != WeatherConfig() or bool(task.cameras(evaluating))
 
-        traits = list(VehicleConfig.model_fields)
+        parameters = list(VehicleConfig.model_fields)
         fractions = {"drag": config.drag, "steering_lag": config.lag, "shift_gap": 0.0}
-        spread = self._car * [fractions.get(name, config.gains) for name in traits]
+        spread = self._car * [fractions.get(name, config.gains) for name in parameters]
         self._lowest = self._car - spread
         self._highest = self._car + spread
-        self._highest[traits.index("shift_gap")] += config.shift_gap
+        self._highest[parameters.index("shift_gap")] += config.shift_gap
 
     def draw_cars(self, generators: Sequence[np.random.Generator]) -> np.ndarray:
-        """The `vehicle.traits` of a car for each generator."""
+        """The `vehicle.parameter_vector` of a car for each generator."""
         if not self._varies_car:
             return np.array([self._car for _ in generators])
         return np.array([generator.uniform(self._lowest, self._highest) for generator in generators])

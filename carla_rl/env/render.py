@@ -7,7 +7,7 @@ import numpy as np
 from carla_rl.env.core import EnvCore
 from carla_rl.env.state import EnvState
 from carla_rl.errors import CarlaRLError, unknown
-from carla_rl.rendering.window import MOST_WORLDS, Window
+from carla_rl.rendering.window import MAX_SHOWN_WORLDS, Window
 from carla_rl.roads.town import Town
 
 RENDER_MODES = ["human", "rgb_array"]
@@ -51,7 +51,7 @@ class Renderer:
         if self._window and self._window.is_open:
             frenet = core.state.frenet
             title = f"{core.task.name} in {core.town.name}: {frenet['speed'][0]:.1f} m/s"
-            self._window.show(self._draw(core, min(len(frenet), MOST_WORLDS)), title)
+            self._window.show(self._draw(core, min(len(frenet), MAX_SHOWN_WORLDS)), title)
 
     def _draw(self, core: EnvCore, worlds: int) -> tuple[np.ndarray, ...]:
         return tuple(draw_scene(core.town, core.state, world) for world in range(worlds))

@@ -11,7 +11,7 @@ from carla_rl.env.config.task import TaskConfig
 from carla_rl.errors import CarlaRLError
 from carla_rl.jit import inner
 from carla_rl.roads import routes
-from carla_rl.roads.graph import NARROWEST, SPACING
+from carla_rl.roads.graph import MIN_LANE_WIDTH, SPACING
 from carla_rl.roads.town import Town
 from carla_rl.sim.scene import POSE, START, Kind
 
@@ -116,7 +116,7 @@ def route_set_for(task: TaskConfig, town: Town) -> RouteSet:
     if not found:
         raise CarlaRLError(
             f"{town.name} has no road for the task {task.name}, which needs {task.routes}, in lanes "
-            f"{NARROWEST} m wide or more. Choose another town, or change the task's `routes` settings."
+            f"{MIN_LANE_WIDTH} m wide or more. Choose another town, or change the task's `routes` settings."
         )
     return RouteSet(task, found)
 

@@ -55,7 +55,7 @@ class Outputs:
             except OSError as error:
                 say(f"The episodes were not stored in {folder}: {error.strerror}. Give --out another folder.")
         if self.videos:
-            for path in result.film(self.videos, self._video_folder / name, about["caption"]):
+            for path in result.record_videos(self.videos, self._video_folder / name, about["caption"]):
                 say(f"Wrote {path}")
 
 

@@ -64,7 +64,7 @@ class EpisodeRecorder:
         columns = _select(state.columns(), worlds)
         self._steps.append(_Rows(columns, scene, _select(self._core.terms, worlds), _select(critic, worlds)))
         if len(worlds):
-            for name, images in state.scene.pictures.items():
+            for name, images in state.scene.images.items():
                 self._images.setdefault(name, []).append(jpeg.compress(images[0]))
 
     def episodes(self, numbers: Sequence[int]) -> Iterator[Episode]:

@@ -37,7 +37,9 @@ class EvalResult:
     rows: Callable[[], list[dict[str, Any]]]  # each episode's metrics
     steps: int
     config_hash: str  # equal for results whose scores can be compared
-    film: Callable[[int, Path, str], list[Path]]  # takes how many, the start of the files' paths, and a caption
+    record_videos: Callable[
+        [int, Path, str], list[Path]
+    ]  # takes how many, the start of the files' paths, and a caption
     episodes: Sequence[Episode] = ()  # of a driving task
 
     def store(self, path: Path, about: Mapping[str, Any], heartbeat: Callable[[], None] = lambda: None) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from carla_rl.sim.labels import SIMULATORS
+from carla_rl.sim.labels import SIMULATOR_LABELS
 
 _MEANS = (  # the key, its label and its format
     ("success_rate", "success", ".1%"),
@@ -31,7 +31,7 @@ def describe_endings(scores: Mapping[str, Any]) -> str:
 
 
 def describe_place(scores: Mapping[str, Any]) -> str:
-    return f" in {scores['town']} on the {SIMULATORS[scores['simulator']]}" if scores["town"] else ""
+    return f" in {scores['town']} on the {SIMULATOR_LABELS[scores['simulator']]}" if scores["town"] else ""
 
 
 def describe_in_full(scores: Mapping[str, Any]) -> str:

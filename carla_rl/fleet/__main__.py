@@ -19,7 +19,7 @@ from carla_rl.errors import CarlaRLError
 from carla_rl.fleet import control, launch_commands, record
 from carla_rl.fleet.gpus import installed_gpus
 from carla_rl.fleet.record import ServerEntry, ServerKind
-from carla_rl.sim.carla.address import PORTS
+from carla_rl.sim.carla.address import PORTS_PER_SERVER
 
 # The pause between starts. Unreal servers that start together contend for their caches.
 STAGGER_SECONDS = {"lite": 0.2, "unreal": 5.0, "docker": 5.0}
@@ -32,10 +32,10 @@ def _parser() -> cli.Parser:
     actions.add_parser("stop", help="stop the servers that `start` started", description="Stop our servers.")
     start = actions.add_parser("start", help="start servers", description=__doc__)
     add = start.add_argument
-    add("count", metavar="N", nargs="?", type=cli.whole_number(1, 1024), default=1, help="how many (default: 1)")
+    add("count", metavar="N", nargs="?", type=cli.bounded_int(1, 1024), default=1, help="how many (default: 1)")
     add(
         "--port",
-        type=cli.whole_number(1, PORT_LIMIT - PORTS),
+        type=cli.bounded_int(1, PORT_LIMIT - PORTS_PER_SERVER),
         default=2000,
         help="the first one's port (default: 2000)",
     )
@@ -44,7 +44,7 @@ def _parser() -> cli.Parser:
     kinds.add_argument("--docker", action="store_true", help="run carlasim/carla, or the image in CARLA_RL_IMAGE")
     add("--gpus", metavar="0,1", help="the GPUs to spread Unreal servers over (default: all)")
     add("--no-render", action="store_true", help="run Unreal without a renderer (-nullrhi)")
-    add("--timeout", metavar="S", type=cli.whole_number(1), default=300, help="seconds to wait for each (default: 300)")
+    add("--timeout", metavar="S", type=cli.bounded_int(1), default=300, help="seconds to wait for each (default: 300)")
     add("--dry-run", action="store_true", help="print the commands and start nothing")
     return parser
 
@@ -74,8 +74,8 @@ def _choose_gpus(flags: argparse.Namespace, kind: ServerKind) -> list[int]:
 def _plan(flags: argparse.Namespace, server_arguments: Sequence[str]) -> list[ServerEntry]:
     """An entry for each server to start. They take the GPUs in turn."""
     kind = _choose_kind(flags)
-    ports = range(flags.port, flags.port + PORTS * flags.count, PORTS)
-    if ports[-1] + PORTS > PORT_LIMIT:
+    ports = range(flags.port, flags.port + PORTS_PER_SERVER * flags.count, PORTS_PER_SERVER)
+    if ports[-1] + PORTS_PER_SERVER > PORT_LIMIT:
         raise CarlaRLError(f"{flags.count} servers do not fit above port {flags.port}. Choose a lower --port.")
     gpus = _choose_gpus(flags, kind)
     planned = []
@@ -124,12 +124,12 @@ def _remove_dead(entries: dict[int, ServerEntry]) -> None:
 def _check_ports_free(planned: Sequence[ServerEntry], running: dict[int, ServerEntry]) -> None:
     for entry in planned:
         for port in running:
-            if abs(port - entry.port) < PORTS:
+            if abs(port - entry.port) < PORTS_PER_SERVER:
                 raise CarlaRLError(
                     f"a server of ours already runs on port {port}. Run launch/stop_servers.sh first, or add "
-                    f"servers with --port {max(running) + PORTS}."
+                    f"servers with --port {max(running) + PORTS_PER_SERVER}."
                 )
-        taken = control.taken_port(entry.port)
+        taken = control.first_port_in_use(entry.port)
         if taken:
             raise CarlaRLError(f"port {taken} is in use by another program. Stop that, or choose another --port.")
 

@@ -18,7 +18,7 @@ import psutil
 from carla_rl.errors import CarlaRLError, RunError
 from carla_rl.fleet import record
 from carla_rl.fleet.record import ServerEntry
-from carla_rl.sim.carla.address import PORTS, Server
+from carla_rl.sim.carla.address import PORTS_PER_SERVER, Server
 
 TOKEN_VARIABLE = "CARLA_RL_SERVER_TOKEN"  # marks the processes of a server that we started
 GRACE_SECONDS = 5.0  # between SIGTERM and SIGKILL
@@ -29,9 +29,9 @@ SHORT_ID_LENGTH = 12  # of a container, as Docker prints it
 _BYTES_PER_UNIT = {"K": 1024, "M": 1024**2, "G": 1024**3, "T": 1024**4}  # of `docker stats`
 
 
-def taken_port(first_port: int) -> int | None:
+def first_port_in_use(first_port: int) -> int | None:
     """The first of a server's three ports that is in use. Unreal crashes if it finds one taken."""
-    for port in range(first_port, first_port + PORTS):
+    for port in range(first_port, first_port + PORTS_PER_SERVER):
         with socket.socket() as probe:
             probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
             try:
@@ -130,7 +130,7 @@ def stop(entry: ServerEntry) -> None:
 def _wait_for_exit(entry: ServerEntry) -> None:
     """Waits for the ports too, since a dying process loses its environment before its sockets."""
     deadline = time.monotonic() + GRACE_SECONDS
-    while (_group_processes(entry) or taken_port(entry.port)) and time.monotonic() < deadline:
+    while (_group_processes(entry) or first_port_in_use(entry.port)) and time.monotonic() < deadline:
         time.sleep(PROCESS_POLL_SECONDS)
 
 
@@ -155,12 +155,12 @@ def _start_error(entry: ServerEntry, problem: str) -> RunError:
     return RunError(f"the server on port {entry.port} {problem}. The end of {entry.log}:\n{tail}")
 
 
-def is_ours(server: Server) -> bool:
+def is_managed(server: Server) -> bool:
     """Whether we started it, and so may restart it."""
     return record.find(server) is not None
 
 
-def megabytes(server: Server) -> float:
+def memory_megabytes(server: Server) -> float:
     """The memory used by a server that we started; 0 for any other."""
     entry = record.find(server)
     if entry is None:
@@ -185,7 +185,7 @@ def _group_memory(entry: ServerEntry) -> float:
     return total
 
 
-def revive(server: Server, timeout: float, retries: int, cancelled: threading.Event) -> None:
+def restart_or_wait(server: Server, timeout: float, retries: int, cancelled: threading.Event) -> None:
     """Restarts a server that we started, with exponential back-off, or waits for any other to come back.
 
     Raises RunError after `timeout` seconds. Returns early if `cancelled` is set.
@@ -200,7 +200,7 @@ def revive(server: Server, timeout: float, retries: int, cancelled: threading.Ev
             with record.edit() as entries:
                 if entry.port not in entries:  # stop_servers.sh has run in the meantime
                     break
-                if taken_port(entry.port) and server.version() is not None:
+                if first_port_in_use(entry.port) and server.version() is not None:
                     del entries[entry.port]  # somebody has put their own server in its place
                     return
                 entry = start(entry)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 
 from carla_rl.errors import CarlaRLError, SimulatorError
 from carla_rl.fleet import control, record
-from carla_rl.sim.carla.address import Server, Timeouts, check_apart
+from carla_rl.sim.carla.address import Server, Timeouts, check_ports_disjoint
 from carla_rl.sim.carla.versions import check_version, release, require_client
 
 
@@ -20,7 +20,7 @@ def choose_servers(sim: str, addresses: Sequence[str], timeouts: Timeouts) -> li
         return []
     if addresses:
         servers = [Server.parse(address, timeouts) for address in addresses]
-        check_apart(servers)
+        check_ports_disjoint(servers)
         return servers
     entries = record.read()
     for entry in entries:
@@ -60,7 +60,7 @@ def check_renders(server: Server) -> None:
         )
 
 
-def first_free(servers: Sequence[Server], stack: contextlib.ExitStack) -> Server:
+def claim_first_free(servers: Sequence[Server], stack: contextlib.ExitStack) -> Server:
     """Claims the first server that no run is using, until `stack` closes."""
     for server in servers[:-1]:
         with contextlib.suppress(CarlaRLError):

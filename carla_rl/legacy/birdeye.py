@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from carla_rl.rendering.town import Camera, draw_town, fill, stroke
+from carla_rl.rendering.town import Camera, draw_polylines, draw_town, fill_polygons
 from carla_rl.roads.shapes import boxes
 from carla_rl.roads.town import LEVEL_GAP, Town
 from carla_rl.sim.scene import Kind
@@ -37,7 +37,7 @@ class BirdeyeRenderer:
             groups = [(bodies[1:][bodies["kind"][1:] == kind], colour) for kind, colour in OTHERS.items()]
             for group, colour in (*groups, (bodies[:1], EGO)):
                 red, green, blue = (round(part + (255 - part) * PALEST * age / len(past)) for part in colour)
-                fill(image, self._boxes(camera, group, ego), (red, green, blue))
+                fill_polygons(image, self._boxes(camera, group, ego), (red, green, blue))
         return image
 
     def outlines(self, bodies: np.ndarray, route: np.ndarray) -> np.ndarray:
@@ -46,7 +46,7 @@ class BirdeyeRenderer:
         camera = self._camera(bodies[0])
         self._route(image, camera, route, ROUTE)
         corners = self._boxes(camera, bodies[1:][bodies["kind"][1:] != Kind.NONE], bodies[0])
-        stroke(image, corners[:, [0, 1, 2, 3, 0]], OTHERS[Kind.VEHICLE], 1)
+        draw_polylines(image, corners[:, [0, 1, 2, 3, 0]], OTHERS[Kind.VEHICLE], 1)
         return image
 
     def _camera(self, ego: np.void) -> Camera:
@@ -56,7 +56,7 @@ class BirdeyeRenderer:
 
     def _route(self, image: np.ndarray, camera: Camera, route: np.ndarray, colour: tuple[int, int, int]) -> None:
         if len(route) > 1:
-            stroke(
+            draw_polylines(
                 image, camera.pixels(np.stack([route["x"], route["y"]], 1))[None], colour, ROUTE_WIDTH * camera.scale
             )
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from carla_rl.errors import CarlaRLError, unknown
 from carla_rl.settings import Settings, setting
-from carla_rl.sim.carla.address import PORTS, Server
+from carla_rl.sim.carla.address import PORTS_PER_SERVER, Server
 from carla_rl.sim.scene import STEP
 
 MANUTDMOON = ("Straight", "One_curve", "Curve", "Long", "Lane")
@@ -40,7 +40,7 @@ class Params(Settings):
 
     task_mode: str
     dt: float = setting(STEP, "", gt=0)
-    port: int | None = setting(None, "", ge=1, le=65536 - PORTS)
+    port: int | None = setting(None, "", ge=1, le=65536 - PORTS_PER_SERVER)
     host: str = "localhost"
     town: str | None = None
     ego_vehicle_filter: str = "vehicle.lincoln*"

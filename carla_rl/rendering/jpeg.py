@@ -20,7 +20,7 @@ def compress(image: np.ndarray) -> bytes:
     return encoded.tobytes()
 
 
-def expand(data: bytes) -> np.ndarray | None:
+def decompress(data: bytes) -> np.ndarray | None:
     """Decodes a JPEG to RGB, or to None if it is damaged."""
     import cv2
 

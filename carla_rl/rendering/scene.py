@@ -6,7 +6,7 @@ import math
 
 import numpy as np
 
-from carla_rl.rendering.town import Camera, Colour, dot, fill, stroke
+from carla_rl.rendering.town import Camera, Colour, draw_polylines, fill_circle, fill_polygons
 from carla_rl.roads.shapes import stop_line_outlines
 from carla_rl.roads.town import LEVEL_GAP, Signal, Town
 from carla_rl.sim.scene import Kind, Light
@@ -43,7 +43,7 @@ _OCTAGON = np.array([(math.cos(angle), math.sin(angle)) for angle in np.arange(0
 def draw_trail(image: np.ndarray, camera: Camera, bodies: np.ndarray) -> None:
     if len(bodies) > 1:
         line = camera.pixels(np.stack([bodies["x"], bodies["y"]], 1))
-        stroke(image, line[None], TRAIL, 0.2 * camera.scale)
+        draw_polylines(image, line[None], TRAIL, 0.2 * camera.scale)
 
 
 def draw_signals(image: np.ndarray, camera: Camera, town: Town, lights: np.ndarray, level: float) -> None:
@@ -51,11 +51,11 @@ def draw_signals(image: np.ndarray, camera: Camera, town: Town, lights: np.ndarr
     on_level = np.abs(town.stop_lines["z"] - level) < 2 * LEVEL_GAP
     for light, colour in LIGHTS.items():
         lines = town.stop_lines[(lights == light) & on_level]
-        fill(image, camera.pixels(stop_line_outlines(lines, 0.5)), colour)
+        fill_polygons(image, camera.pixels(stop_line_outlines(lines, 0.5)), colour)
         for sign in lines[lines["kind"] == Signal.STOP_SIGN]:
             centre = sign["x"], sign["y"]
-            fill(image, camera.pixels(0.95 * _OCTAGON + centre)[None], GOAL)
-            fill(image, camera.pixels(0.8 * _OCTAGON + centre)[None], colour)
+            fill_polygons(image, camera.pixels(0.95 * _OCTAGON + centre)[None], GOAL)
+            fill_polygons(image, camera.pixels(0.8 * _OCTAGON + centre)[None], colour)
 
 
 def draw_road_users(image: np.ndarray, camera: Camera, bodies: np.ndarray, ego_is_braking: bool) -> None:
@@ -68,7 +68,7 @@ def draw_road_users(image: np.ndarray, camera: Camera, bodies: np.ndarray, ego_i
         _draw_car(image, camera, car, ROAD_USERS[Kind.VEHICLE], braking=standing)
     for walker in others[others["kind"] == Kind.WALKER]:
         centre = camera.pixels(np.array([walker["x"], walker["y"]]))
-        dot(image, centre, WALKER_RADIUS * camera.scale, ROAD_USERS[Kind.WALKER])
+        fill_circle(image, centre, WALKER_RADIUS * camera.scale, ROAD_USERS[Kind.WALKER])
     _draw_car(image, camera, bodies[0], EGO, ego_is_braking)
 
 
@@ -78,7 +78,7 @@ def _draw_car(image: np.ndarray, camera: Camera, body: np.ndarray, colour: Colou
     axes = np.array([[cos, sin], [-sin, cos]]) * [[body["half_length"]], [body["half_width"]]]
 
     def draw_part(shapes: np.ndarray, paint: Colour) -> None:
-        fill(image, camera.pixels(shapes @ axes + (body["x"], body["y"])), paint)
+        fill_polygons(image, camera.pixels(shapes @ axes + (body["x"], body["y"])), paint)
 
     draw_part(_BODY[None], colour)
     draw_part(_WINDOWS, GLASS)

@@ -51,7 +51,7 @@ class Camera:
     up: float = -math.pi / 2
 
     @staticmethod
-    def over(town: Town, longest_side: int, margin: int = 12) -> Camera:
+    def fit(town: Town, longest_side: int, margin: int = 12) -> Camera:
         """A camera that shows the whole town. `longest_side` and `margin` are in pixels."""
         low = np.array([town.points["x"].min(), town.points["y"].min()])
         high = np.array([town.points["x"].max(), town.points["y"].max()])
@@ -73,19 +73,19 @@ def _fixed_point(pixels: np.ndarray) -> np.ndarray:
     return (pixels * 2**_SHIFT).round().astype(np.int32, order="C")
 
 
-def fill(image: np.ndarray, shapes: np.ndarray, colour: Colour) -> None:
+def fill_polygons(image: np.ndarray, shapes: np.ndarray, colour: Colour) -> None:
     """Fills convex polygons, (n, corners, 2) in pixels."""
     for shape in _fixed_point(shapes):
         cv2.fillConvexPoly(image, shape, colour, cv2.LINE_AA, _SHIFT)
 
 
-def stroke(image: np.ndarray, lines: np.ndarray, colour: Colour, width: float) -> None:
+def draw_polylines(image: np.ndarray, lines: np.ndarray, colour: Colour, width: float) -> None:
     """Draws open polylines, (n, points, 2) in pixels."""
     thickness = max(round(width), 1)
     cv2.polylines(image, list(_fixed_point(lines)), False, colour, thickness, cv2.LINE_AA, _SHIFT)
 
 
-def dot(image: np.ndarray, centre: np.ndarray, radius: float, colour: Colour) -> None:
+def fill_circle(image: np.ndarray, centre: np.ndarray, radius: float, colour: Colour) -> None:
     """Fills a circle, in pixels."""
     x, y = _fixed_point(centre).tolist()
     cv2.circle(image, (x, y), round(radius * 2**_SHIFT), colour, cv2.FILLED, cv2.LINE_AA, _SHIFT)
@@ -125,7 +125,7 @@ def _draw_ground_dots(image: np.ndarray, camera: Camera, radius: float) -> None:
     ys = offsets + camera.y // spacing * spacing
     points = np.stack(np.meshgrid(xs, ys), 2).reshape(-1, 1, 2)
     zero_length_lines = camera.pixels(points).repeat(2, 1)
-    stroke(image, zero_length_lines, GROUND_DOTS, 2)
+    draw_polylines(image, zero_length_lines, GROUND_DOTS, 2)
 
 
 def draw_town(town: Town, camera: Camera, level: float | None = None) -> np.ndarray:
@@ -143,9 +143,9 @@ def draw_town(town: Town, camera: Camera, level: float | None = None) -> np.ndar
         shapes = camera.pixels(layer.shapes[visible])
         if camera.scale < _PAINT_MIN_SCALE:  # from this far, paint is noise and asphalt too dark to make out
             if layer.colour in SURFACES.values():
-                fill(image, shapes, SURFACES[Surface.SIDEWALK])
+                fill_polygons(image, shapes, SURFACES[Surface.SIDEWALK])
         elif layer.shapes.shape[1] > 2:
-            fill(image, shapes, layer.colour)
+            fill_polygons(image, shapes, layer.colour)
         else:
-            stroke(image, shapes, layer.colour, _MARKING_WIDTH * camera.scale)
+            draw_polylines(image, shapes, layer.colour, _MARKING_WIDTH * camera.scale)
     return image

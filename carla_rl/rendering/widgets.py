@@ -10,13 +10,13 @@ import cv2
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from carla_rl.rendering.town import Colour, dot, stroke
+from carla_rl.rendering.town import Colour, draw_polylines, fill_circle
 
 Box = tuple[int, int, int, int]
 
 PANEL = (15, 20, 28)  # the background
-WELL = (25, 32, 43)  # the background of a chart or gauge
-RULE = (58, 68, 84)  # dividing lines
+CHART_BACKGROUND = (25, 32, 43)  # the background of a chart or gauge
+DIVIDER = (58, 68, 84)  # dividing lines
 TEXT = (236, 240, 245)
 MUTED = (142, 154, 172)
 GOOD = (74, 222, 128)
@@ -45,7 +45,9 @@ def _text_mask(string: str, size: int) -> np.ndarray:
     return np.asarray(mask, np.float32)[:, :, None] / 255
 
 
-def text(image: np.ndarray, x: int, y: int, string: str, size: int, colour: Colour = TEXT, align: float = 0.0) -> int:
+def draw_text(
+    image: np.ndarray, x: int, y: int, string: str, size: int, colour: Colour = TEXT, align: float = 0.0
+) -> int:
     """Draws text with its top at `y`, and returns the column at which it ends.
 
     With `align` 0 it starts at `x`, with 0.5 it is centred on it, and with 1 it ends there.
@@ -59,7 +61,7 @@ def text(image: np.ndarray, x: int, y: int, string: str, size: int, colour: Colo
     return left + width
 
 
-def block(image: np.ndarray, box: Box, colour: Colour, opacity: float = 1.0) -> None:
+def fill_rect(image: np.ndarray, box: Box, colour: Colour, opacity: float = 1.0) -> None:
     """Fills a rectangle."""
     x, y, width, height = box
     area = image[y : y + height, x : x + width]
@@ -68,15 +70,15 @@ def block(image: np.ndarray, box: Box, colour: Colour, opacity: float = 1.0) -> 
         area[:] = cv2.addWeighted(overlay, opacity, area, 1 - opacity, 0)
 
 
-def gauge(image: np.ndarray, box: Box, value: float, colour: Colour) -> None:
+def draw_gauge(image: np.ndarray, box: Box, value: float, colour: Colour) -> None:
     """Draws a bar that grows from the box's centre, for a value from -1 to 1."""
     x, y, width, height = box
     centre = x + width // 2
     length = round(abs(value) * (width // 2))
     left = centre if value > 0 else centre - length
-    block(image, box, WELL)
-    block(image, (left, y, length, height), colour)
-    block(image, (centre, y - 2, 1, height + 4), MUTED)  # the zero mark
+    fill_rect(image, box, CHART_BACKGROUND)
+    fill_rect(image, (left, y, length, height), colour)
+    fill_rect(image, (centre, y - 2, 1, height + 4), MUTED)  # the zero mark
 
 
 @dataclasses.dataclass(frozen=True)
@@ -99,21 +101,21 @@ class Chart:
         rows = y + height - _PADDING - fraction * (height - 2 * _PADDING)
         return np.stack([columns, rows], 1)
 
-    def draw_frame(self, image: np.ndarray) -> None:
+    def draw_background(self, image: np.ndarray) -> None:
         """Draws what is the same at every time step: the background, title, axis limits and reference."""
         x, y, _, height = self.box
         low, high = self.limits
         tick_right = x + _AXIS_WIDTH - _PADDING
-        block(image, self.box, WELL)
-        text(image, x, y - _TITLE_HEIGHT, self.title, _TITLE_FONT_SIZE, MUTED)
-        text(image, tick_right, y + 2, f"{high:g}", _TICK_FONT_SIZE, MUTED, align=1)
-        text(image, tick_right, y + height - 17, f"{low:g}", _TICK_FONT_SIZE, MUTED, align=1)
-        stroke(image, self._polyline(self.reference)[None], REFERENCE_LINE, 1)
+        fill_rect(image, self.box, CHART_BACKGROUND)
+        draw_text(image, x, y - _TITLE_HEIGHT, self.title, _TITLE_FONT_SIZE, MUTED)
+        draw_text(image, tick_right, y + 2, f"{high:g}", _TICK_FONT_SIZE, MUTED, align=1)
+        draw_text(image, tick_right, y + height - 17, f"{low:g}", _TICK_FONT_SIZE, MUTED, align=1)
+        draw_polylines(image, self._polyline(self.reference)[None], REFERENCE_LINE, 1)
 
     def draw(self, image: np.ndarray, time_step: int, label: str) -> None:
         """Draws the series so far, with `label` above the chart's right corner."""
         x, y, width, _ = self.box
         line = self._polyline(self.values)[: time_step + 1]
-        stroke(image, line[None], self.colour, 2)
-        dot(image, line[-1], 4, self.colour)
-        text(image, x + width, y - _TITLE_HEIGHT, label, _TITLE_FONT_SIZE, align=1)
+        draw_polylines(image, line[None], self.colour, 2)
+        fill_circle(image, line[-1], 4, self.colour)
+        draw_text(image, x + width, y - _TITLE_HEIGHT, label, _TITLE_FONT_SIZE, align=1)

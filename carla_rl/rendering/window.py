@@ -14,7 +14,7 @@ import numpy as np
 from carla_rl.errors import CarlaRLError
 from carla_rl.sim.scene import STEP
 
-MOST_WORLDS = 4  # of a vector environment that the window shows
+MAX_SHOWN_WORLDS = 4  # of a vector environment that the window shows
 
 
 def _has_display() -> bool:

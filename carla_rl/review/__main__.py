@@ -32,7 +32,7 @@ def _parser() -> cli.Parser:
     add = parser.add_argument
     add("runs", metavar="RUN", nargs="+", type=Path, help="a run, a folder of runs, or the --out of evaluate")
     port_help = f"default: the first free one from {DEFAULT_PORTS[0]}"
-    add("--port", metavar="P", type=cli.whole_number(0, 65_535), help=port_help)
+    add("--port", metavar="P", type=cli.bounded_int(0, 65_535), help=port_help)
     add("--no-browser", action="store_true", help="only print the address")
     add("--report", action="store_true", help="write each run's report.html, and exit")
     return parser

@@ -12,8 +12,8 @@ from carla_rl.env.config.files import load_task
 from carla_rl.env.registration import shipped_tasks
 from carla_rl.errors import CarlaRLError
 from carla_rl.rendering.scene import ROUTE
-from carla_rl.rendering.town import Camera, draw_town, fill, stroke
-from carla_rl.rendering.widgets import MUTED, text
+from carla_rl.rendering.town import Camera, draw_polylines, draw_town, fill_polygons
+from carla_rl.rendering.widgets import MUTED, draw_text
 from carla_rl.roads.shapes import boxes
 from carla_rl.roads.town import Signal, Town
 
@@ -21,7 +21,7 @@ MAP_SIDE = 1600
 MIN_TICK_PIXELS = 110
 
 
-def survey(town: Town) -> dict[str, Any]:
+def summarise_town(town: Town) -> dict[str, Any]:
     lanes = town.lanes[town.driving_lanes]
     stops = town.stop_lines
     return {
@@ -49,16 +49,16 @@ def _count_routes(name: str, town: Town) -> int:
 
 def draw_map(town: Town) -> np.ndarray:
     """Arrows show which way each lane runs; the ticks are CARLA's x and y."""
-    camera = Camera.over(town, MAP_SIDE, margin=70)
+    camera = Camera.fit(town, MAP_SIDE, margin=70)
     image = draw_town(town, camera)
     _draw_arrows(image, camera, town)
     for pixel, x in _ticks(camera.x, camera.width, camera.scale):
-        stroke(image, np.array([[(pixel, 0), (pixel, 8)]]), MUTED, 1)
-        text(image, pixel, 12, f"x {x:.0f}", 14, MUTED, align=0.5)
+        draw_polylines(image, np.array([[(pixel, 0), (pixel, 8)]]), MUTED, 1)
+        draw_text(image, pixel, 12, f"x {x:.0f}", 14, MUTED, align=0.5)
     for pixel, y in _ticks(camera.y, camera.height, camera.scale):
-        stroke(image, np.array([[(0, pixel), (8, pixel)]]), MUTED, 1)
-        text(image, 12, pixel - 9, f"y {y:.0f}", 14, MUTED)
-    text(image, camera.width - 16, camera.height - 44, town.name, 26, align=1)
+        draw_polylines(image, np.array([[(0, pixel), (8, pixel)]]), MUTED, 1)
+        draw_text(image, 12, pixel - 9, f"y {y:.0f}", 14, MUTED)
+    draw_text(image, camera.width - 16, camera.height - 44, town.name, 26, align=1)
     return image
 
 
@@ -72,7 +72,7 @@ def _draw_arrows(image: np.ndarray, camera: Camera, town: Town) -> None:
     size = max(1.1, 3 / camera.scale)
     corners = boxes(middles["x"], middles["y"], middles["yaw"], 1.5 * size, size)
     tips = corners[:, :2].mean(1)
-    fill(image, camera.pixels(np.stack([tips, corners[:, 2], corners[:, 3]], 1)), ROUTE)
+    fill_polygons(image, camera.pixels(np.stack([tips, corners[:, 2], corners[:, 3]], 1)), ROUTE)
 
 
 def _ticks(centre: float, pixels: int, scale: float) -> Iterator[tuple[int, float]]:

@@ -19,7 +19,7 @@ COMPILE_TIMEOUT_SECONDS = 1800
 GENERATED_MAP_NAME = "OpenDriveMap"  # what a CARLA server calls any map that it was given as text
 
 
-def own_folder() -> Path:
+def shipped_folder() -> Path:
     """Where the towns that ship with the package are."""
     return shipped("envs") / "towns"
 
@@ -31,7 +31,7 @@ def pulled_folder() -> Path:
 
 def _search_path() -> list[Path]:
     """The folders that hold towns: the shipped ones first, then CARLA_RL_MAPS, CARLA_ROOT and pulled ones."""
-    folders = [own_folder()]
+    folders = [shipped_folder()]
     folders += [Path(part).expanduser() for part in os.environ.get("CARLA_RL_MAPS", "").split(os.pathsep) if part]
     root = os.environ.get("CARLA_ROOT")
     if root:
@@ -91,7 +91,7 @@ def cache_path(text: str) -> Path:
 def from_text(text: str, name: str, source: str) -> Town:
     """The town of an OpenDRIVE text: shipped, cached, or compiled now. `source` names the text in errors."""
     digest = opendrive.digest(text)
-    for path in sorted(own_folder().glob("*.npz")):
+    for path in sorted(shipped_folder().glob("*.npz")):
         town = Town.load(path, path.stem)
         if town is not None and town.digest == digest:
             return town if name == GENERATED_MAP_NAME else dataclasses.replace(town, name=name)

@@ -14,7 +14,7 @@ from carla_rl.errors import CarlaRLError
 from carla_rl.roads.town import Surface, Town
 
 SPACING = 0.5  # metres between the points of a path
-NARROWEST = 2.4  # the least lane width that a car uses, m
+MIN_LANE_WIDTH = 2.4  # the least lane width that a car uses, m
 MIN_LANE_LENGTH = 0.01  # a shorter lane counts as this long, so that a search always advances
 MAX_ROUNDABOUT_LENGTH = 250.0
 MAX_RADIUS_SPREAD = 0.25  # of a roundabout, as a fraction of its mean radius; a square's is 0.36
@@ -50,7 +50,9 @@ class LaneGraph:
     def __init__(self, town: Town) -> None:
         self.town = town
         self.length: list[float] = town.lanes["length"].tolist()
-        self.lanes = [int(lane) for lane in town.driving_lanes if town.centre_line(lane)["width"].max() >= NARROWEST]
+        self.lanes = [
+            int(lane) for lane in town.driving_lanes if town.centre_line(lane)["width"].max() >= MIN_LANE_WIDTH
+        ]
         usable = set(self.lanes)
         self.successors = [[lane for lane in lanes if lane in usable] for lanes in town.successors]
         self.predecessors: list[list[int]] = [[] for _ in town.lanes]
@@ -150,9 +152,9 @@ class LaneGraph:
         """ROUTE_POINTs SPACING apart along consecutive lanes: the first stretch that is wide enough for a car."""
         length = max(self.total_length(lanes), 2.5 * SPACING)  # at least three points
         path = self.sample(lanes, np.arange(0.0, length, SPACING))
-        first_wide = np.argmax(path["width"] >= NARROWEST)
+        first_wide = np.argmax(path["width"] >= MIN_LANE_WIDTH)
         path = path[first_wide:]
-        narrow = np.flatnonzero(path["width"] < NARROWEST)
+        narrow = np.flatnonzero(path["width"] < MIN_LANE_WIDTH)
         if len(narrow):
             return path[: max(int(narrow[0]), 1)]
         return path

@@ -75,7 +75,7 @@ def by_rule(town: Town, rule: RouteRule) -> list[Route]:
     return list(itertools.islice(filter(None, routes), MAX_ROUTES))
 
 
-def passages(town: Town, approach: float) -> list[JunctionRoute]:
+def junction_routes(town: Town, approach: float) -> list[JunctionRoute]:
     """A route for every way through a junction that is no roundabout, beginning `approach` metres before it."""
     graph = LaneGraph(town)
     rule = RouteRule(min_length=approach, max_length=approach + MAX_JUNCTION_ROUTE)

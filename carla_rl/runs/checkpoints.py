@@ -13,7 +13,7 @@ from typing import Any
 from carla_rl.agents.replay.buffer import ReplayBuffer
 from carla_rl.errors import CarlaRLError
 from carla_rl.files import atomic, check_format
-from carla_rl.runs.replay_archive import DAMAGE, ReplayArchive
+from carla_rl.runs.replay_archive import READ_ERRORS, ReplayArchive
 
 FORMAT = 1
 _STATE = "state.json"
@@ -62,7 +62,7 @@ class Checkpoints:
         for path in paths:
             try:
                 return _read(path)
-            except DAMAGE:
+            except READ_ERRORS:
                 self._warn(f"{path} is damaged; trying the checkpoint before it.")
         if paths:
             raise CarlaRLError(
@@ -81,7 +81,7 @@ class Checkpoints:
             if len(kept) >= self._keep:
                 path.unlink()
                 continue
-            with contextlib.suppress(*DAMAGE):  # a damaged one does not count as kept
+            with contextlib.suppress(*READ_ERRORS):  # a damaged one does not count as kept
                 kept.append(_read(path))
         self._archive.prune([checkpoint.state["replay"] for checkpoint in kept])
 

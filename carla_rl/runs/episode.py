@@ -72,9 +72,9 @@ class Episode:
         rows = slice(step, step + 1)
         scene = Scene(self._bodies_at(step), self.states.scene.collided[rows], self.states.scene.lights[rows])
         for name, images in self.images.items():
-            image = jpeg.expand(images[step])
+            image = jpeg.decompress(images[step])
             if image is not None:
-                scene.pictures[name] = image[None]
+                scene.images[name] = image[None]
         columns = {name: column[rows] for name, column in self.states.columns().items()}
         return EnvState(self.states.route_set, scene, self._bodies_at(max(step - PAST_STEPS, 0)), **columns)
 

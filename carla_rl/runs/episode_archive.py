@@ -25,7 +25,7 @@ from carla_rl.roads.town import FORMAT as TOWN_FORMAT
 from carla_rl.roads.town import Town
 from carla_rl.runs import tables
 from carla_rl.runs.episode import OTHER, Episode
-from carla_rl.runs.replay_archive import DAMAGE
+from carla_rl.runs.replay_archive import READ_ERRORS
 from carla_rl.sim.scene import Scene
 
 FORMAT = 1
@@ -181,7 +181,7 @@ class EpisodeArchive:
         try:
             with zipfile.ZipFile(self.path) as file:
                 yield file
-        except (*DAMAGE, TypeError, IndexError):
+        except (*READ_ERRORS, TypeError, IndexError):
             raise CarlaRLError(f"{self.path} is damaged, or its town in towns/ is. Copy the folder again.") from None
 
     @property

@@ -18,7 +18,7 @@ import numpy as np
 from carla_rl.agents.replay.buffer import ReplayBuffer, Rows, Shard, transition_bytes
 from carla_rl.files import atomic
 
-DAMAGE = (OSError, EOFError, ValueError, KeyError, RuntimeError, zipfile.BadZipFile, zlib.error)
+READ_ERRORS = (OSError, EOFError, ValueError, KeyError, RuntimeError, zipfile.BadZipFile, zlib.error)
 """What reading a damaged zip file can raise."""
 
 SEGMENT_BYTES = 64 << 20  # before compression
@@ -113,7 +113,7 @@ class ReplayArchive:
             try:
                 with path.open("rb") as file, np.load(file, allow_pickle=False) as stored:
                     rows = dict(stored)
-            except DAMAGE:
+            except READ_ERRORS:
                 warn(f"{path} is missing or damaged; going on without its transitions.")
             else:
                 yield segment, rows

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from carla_rl import cli
 from carla_rl.server.wire import LATEST_PROTOCOL, PROTOCOLS
-from carla_rl.sim.carla.address import PORTS
+from carla_rl.sim.carla.address import PORTS_PER_SERVER
 from carla_rl.sim.carla.versions import client_version
 
 
@@ -21,14 +21,14 @@ def _parser() -> cli.Parser:
     add = parser.add_argument
     add(
         "--port",
-        type=cli.whole_number(1, 65536 - PORTS),
+        type=cli.bounded_int(1, 65536 - PORTS_PER_SERVER),
         default=2000,
         help="the RPC port; the next two are used too (default: 2000)",
     )
     add("--town", metavar="NAME|FILE", default="Grid", help="the town it starts in (default: Grid)")
     add("--host", default="127.0.0.1", help="the address to listen on; the protocol has no authentication")
     add("--client-version", choices=list(PROTOCOLS), help="the client version to serve (default: the installed one)")
-    add("--tick-ms", metavar="MS", type=cli.whole_number(0), default=0, help="make each tick take this long")
+    add("--tick-ms", metavar="MS", type=cli.bounded_int(0), default=0, help="make each tick take this long")
     add("--vehicle", metavar="FILE", type=Path, help="a vehicle file, for all its cars (default: the Lincoln)")
     return parser
 

@@ -126,7 +126,7 @@ class Bodies:
     def set_dynamics(self, slot: int, gains: Mapping[str, float], mass: float) -> None:
         """`gains` multiply the fields of the server's vehicle config that they name."""
         factors = [gains.get(name, 1.0) for name in VehicleConfig.model_fields]
-        vehicle.give_traits(self.motions, slot, vehicle.traits(self._vehicle_config) * factors)
+        vehicle.set_parameters(self.motions, slot, vehicle.parameter_vector(self._vehicle_config) * factors)
         self.states["mass"][slot] = max(mass, 1.0)
 
     def _origin_height(self, slot: int) -> float:
@@ -195,7 +195,7 @@ class Bodies:
 
     def _ground(self) -> np.ndarray:
         """(slots, 2): the height and slope under each body; NaN where there is no ground."""
-        ground = contact.ground_under(self._town, self.boxes, deepest=1000.0)
+        ground = contact.ground_under(self._town, self.boxes, max_depth=1000.0)
         if not self._has_terrain:
             return ground
         off_road = np.isnan(ground[:, 0])

@@ -14,9 +14,9 @@ from carla_rl.errors import CarlaRLError
 from carla_rl.roads import catalog
 from carla_rl.server import wire
 from carla_rl.server.world import SensorData, World
-from carla_rl.sim.carla.address import GENERATED
+from carla_rl.sim.carla.address import GENERATED_MAP_NAME
 from carla_rl.sim.config import CameraConfig, VehicleConfig
-from carla_rl.sim.perspective import Air, perspective_of
+from carla_rl.sim.perspective import Atmosphere, renderer_for
 
 ASYNCHRONOUS_TICK_SECONDS = 0.05  # the wall-clock period of ticks in asynchronous mode
 IDLE_SECONDS = 1.0  # how long to wait for a request in synchronous mode, when nothing is due
@@ -102,7 +102,9 @@ class Engine:
 
         # Unreal lists CARLA's towns and not ours, so a client has to send ours.
         first_map = catalog.find(town)
-        self.maps = {name: path for name, path in catalog.known_towns().items() if path.parent != catalog.own_folder()}
+        self.maps = {
+            name: path for name, path in catalog.known_towns().items() if path.parent != catalog.shipped_folder()
+        }
         self.maps[first_map.stem] = first_map
         self.load_episode(first_map.stem)
         self._compile_camera()
@@ -110,7 +112,7 @@ class Engine:
     def _compile_camera(self) -> None:
         """Draws one image now. In a tick, compiling the kernels could outlast a client's time-out."""
         world = self.world
-        perspective_of(world.town).from_ego(CameraConfig(), world.bodies.boxes, world.lights.states_by_stop_line())
+        renderer_for(world.town).draw_from_ego(CameraConfig(), world.bodies.boxes, world.lights.states_by_stop_line())
 
     def load_episode(self, map_name: str) -> None:
         """Replaces the world with an empty one on this map."""
@@ -125,7 +127,7 @@ class Engine:
 
     def _find_opendrive(self, map_name: str) -> tuple[str, str]:
         """The map's text, and its source for error messages."""
-        if map_name == GENERATED and self.client_opendrive is not None:
+        if map_name == GENERATED_MAP_NAME and self.client_opendrive is not None:
             return self.client_opendrive, "that the client sent"
         for name in (map_name, map_name.removesuffix("_Opt")):  # a layered town has the same roads
             if name in self.maps:
@@ -180,7 +182,7 @@ class Engine:
 
         air = None
         if not self.settings.no_rendering_mode:
-            air = Air(self.weather.cloudiness, self.weather.sun_altitude_angle, self.weather.fog_density)
+            air = Atmosphere(self.weather.cloudiness, self.weather.sun_altitude_angle, self.weather.fog_density)
         measurements = list(self.world.measure(dt, air, self.has_subscriber))
         for data in collision_events + measurements:
             self._queue_sensor_data(data, now)

@@ -14,7 +14,7 @@ import numpy as np
 from carla_rl.roads.town import Town
 from carla_rl.server import blueprints, wire
 from carla_rl.server.actor import Actor
-from carla_rl.sim.perspective import Air, perspective_of
+from carla_rl.sim.perspective import Atmosphere, renderer_for
 from carla_rl.sim.vehicle import GRAVITY
 
 MAX_IMAGE_SIDE = 4096  # pixels
@@ -28,7 +28,7 @@ class SensorInput(NamedTuple):
     yaw_rate: float  # of the body that it is attached to, in radians a second
     boxes: np.ndarray  # a BODY for each slot
     light_states: np.ndarray  # by stop line
-    air: Air | None  # None while rendering is off
+    air: Atmosphere | None  # None while rendering is off
 
 
 class Sensor(abc.ABC):
@@ -135,7 +135,7 @@ class RgbCamera(Sensor):
         self._width = int(self._attribute("image_size_x", 1, MAX_IMAGE_SIDE))
         self._height = int(self._attribute("image_size_y", 1, MAX_IMAGE_SIDE))
         self._fov = self._attribute("fov", 1, 179)
-        self._perspective = perspective_of(town)
+        self._perspective = renderer_for(town)
 
     def measure(self, inputs: SensorInput) -> bytes:
         bgra = np.full((self._height, self._width, 4), 255, np.uint8)

@@ -17,9 +17,9 @@ from carla_rl.server.deferred_controls import AckermannControl, DeferredControls
 from carla_rl.server.sensors import SENSOR_CLASSES, Sensor, SensorInput
 from carla_rl.server.traffic_lights import TrafficLights
 from carla_rl.server.wire import RpcError
-from carla_rl.sim.carla.address import GENERATED
+from carla_rl.sim.carla.address import GENERATED_MAP_NAME
 from carla_rl.sim.config import VehicleConfig
-from carla_rl.sim.perspective import Air, frame
+from carla_rl.sim.perspective import Atmosphere, frame
 from carla_rl.sim.scene import Kind
 
 SPAWN_HEIGHT = 0.5  # of a spawn point above the road, in metres
@@ -45,7 +45,7 @@ class World:
         self.opendrive = opendrive
         self.town = town
         self.spectator = Actor(next(actor_ids), [0, "spectator", []])
-        self.bodies = Bodies(town, has_terrain=map_name != GENERATED, vehicle_config=vehicle_config)
+        self.bodies = Bodies(town, has_terrain=map_name != GENERATED_MAP_NAME, vehicle_config=vehicle_config)
         self.lights = TrafficLights(town, actor_ids)
         self.controls = DeferredControls(self.bodies)
         self._periodic_sensors: dict[int, Sensor] = {}
@@ -66,7 +66,7 @@ class World:
 
     def spawn_points(self) -> list[wire.Transform]:
         """The middle of each driving lane that is long enough and outside junctions."""
-        height = GENERATED_SPAWN_HEIGHT if self.map_name == GENERATED else SPAWN_HEIGHT
+        height = GENERATED_SPAWN_HEIGHT if self.map_name == GENERATED_MAP_NAME else SPAWN_HEIGHT
         lanes = self.town.lanes
         points = []
         for lane in self.town.driving_lanes:
@@ -156,7 +156,7 @@ class World:
                 event = [self.actors[sensor.parent_id].serialize(), other, normal_impulse]
                 yield SensorData(sensor, wire.COLLISION_SENSOR, msgpack.packb(event))
 
-    def measure(self, dt: float, air: Air | None, has_subscriber: Callable[[int], bool]) -> Iterator[SensorData]:
+    def measure(self, dt: float, air: Atmosphere | None, has_subscriber: Callable[[int], bool]) -> Iterator[SensorData]:
         """After a tick, the measurements of the periodic sensors that are due and that a client listens to."""
         boxes = self.bodies.boxes
         for actor_id, sensor in self._periodic_sensors.items():

@@ -19,8 +19,8 @@ class BuiltinSimulator:
     """A `Simulator` that needs no server.
 
     A collision stops the ego and the body that it hits. Other bodies are trusted to keep apart, and would pass through
-    one another. `spare` adds slots after those of `actor_counts`: a body that a caller writes there stands still, and
-    can be hit.
+    one another. `extra_slots` adds slots after those of `actor_counts`: a body that a caller writes there stands
+    still, and can be hit.
     """
 
     name = "builtin"
@@ -31,7 +31,7 @@ class BuiltinSimulator:
         worlds: int,
         blueprint: str = LINCOLN,
         actor_counts: ActorCounts | None = None,
-        spare: int = 0,
+        extra_slots: int = 0,
         ticks: int = TICKS,
     ) -> None:
         if not fnmatch.filter([*vehicle.BLUEPRINTS, "vehicle", "lincoln"], blueprint):
@@ -45,7 +45,7 @@ class BuiltinSimulator:
         self._ticks = ticks
         self._has_elevation = np.ptp(town.points["z"]) > 0
         self.town = town
-        self.scene = Scene.empty(town, worlds, self._actor_counts.size + spare)
+        self.scene = Scene.empty(town, worlds, self._actor_counts.size + extra_slots)
         self.motions = np.zeros(self.scene.bodies.shape, vehicle.MOTION)
 
     def place(self, worlds: np.ndarray, starts: np.ndarray, lights: np.ndarray | None = None) -> np.ndarray:
@@ -114,8 +114,8 @@ class BuiltinSimulator:
                 body["yaw_rate"] = 0
                 self.motions["speed"][world, slot] = 0
 
-    def set_cars(self, worlds: np.ndarray, traits: np.ndarray) -> None:
-        vehicle.give_traits(self.motions, (worlds, 0), traits)
+    def set_vehicle_parameters(self, worlds: np.ndarray, parameters: np.ndarray) -> None:
+        vehicle.set_parameters(self.motions, (worlds, 0), parameters)
 
     def set_weather(self, weather: EpisodeWeather) -> None:
         """Does nothing: the built-in simulator has no weather."""

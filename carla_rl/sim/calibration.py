@@ -140,7 +140,7 @@ class Measurements:
         simulator = self._simulator
         worlds = np.arange(len(self._start_speeds))
         simulator.place(worlds, _starts(self._start_speeds))
-        simulator.set_cars(worlds, parameters)
+        simulator.set_vehicle_parameters(worlds, parameters)
         predicted = np.array([_step(simulator, controls) for controls in self._controls])
         residuals = predicted - self._responses
         return residuals[np.isfinite(residuals[:, :, 0])]
@@ -149,7 +149,7 @@ class Measurements:
         return (self._residuals(parameters) * (1, YAW_RATE_WEIGHT)).ravel()
 
     def rms_errors(self, config: VehicleConfig) -> RmsErrors:
-        mean_squares = np.square(self._residuals(vehicle.traits(config))).mean(0)
+        mean_squares = np.square(self._residuals(vehicle.parameter_vector(config))).mean(0)
         speed, yaw_rate = np.sqrt(mean_squares).tolist()
         return RmsErrors(speed, yaw_rate)
 
@@ -158,7 +158,7 @@ class Measurements:
         bounds = _parameter_bounds()
         fits = []
         for gearing in GEARING_GUESSES:
-            guess = vehicle.traits(VehicleConfig(shift_gap=SHIFT_GAP_GUESS, gearing=gearing))
+            guess = vehicle.parameter_vector(VehicleConfig(shift_gap=SHIFT_GAP_GUESS, gearing=gearing))
             fits.append(least_squares(self._weighted_residuals, guess, bounds=bounds, diff_step=0.02, max_nfev=30))
         best = min(fits, key=lambda fit: fit.cost)
         values = dict(zip(VehicleConfig.model_fields, best.x.round(3).tolist(), strict=True))

@@ -15,13 +15,13 @@ LANE_MARGIN = 1.0  # m; the ground of a lane reaches this far beyond its edges
 MIN_SQUARED_LENGTH = 0.04  # m²; keeps the slope of a very short lane segment finite
 
 
-def ground_under(town: Town, bodies: np.ndarray, deepest: float = LEVEL_GAP) -> np.ndarray:
+def ground_under(town: Town, bodies: np.ndarray, max_depth: float = LEVEL_GAP) -> np.ndarray:
     """The road's height, and its slope along the body's heading, under each body: shape (bodies, 2).
 
-    Both are NaN where there is no road within `deepest` metres below the body.
+    Both are NaN where there is no road within `max_depth` metres below the body.
     """
     candidate_ranges = town.ground.near(bodies["x"].copy(), bodies["y"].copy())
-    return _ground_under(bodies, candidate_ranges, town.ground.items, town.points, LEVEL_GAP, deepest)
+    return _ground_under(bodies, candidate_ranges, town.ground.items, town.points, LEVEL_GAP, max_depth)
 
 
 @kernel

@@ -1,3 +1,3 @@
 """The display name of each simulator. Only Unreal's results may be called CARLA's."""
 
-SIMULATORS = {"builtin": "built-in simulator", "lite": "lite server", "carla": "CARLA server"}
+SIMULATOR_LABELS = {"builtin": "built-in simulator", "lite": "lite server", "carla": "CARLA server"}

@@ -62,7 +62,7 @@ class MultiEgoSimulator:
         wrapped_world, agent = divmod(world, self._num_agents)
         self._wrapped.replace(wrapped_world, self._wrapped_slots[agent, slot], start)
 
-    def set_cars(self, worlds: np.ndarray, traits: np.ndarray) -> None:
+    def set_vehicle_parameters(self, worlds: np.ndarray, parameters: np.ndarray) -> None:
         """Does nothing: every agent drives the default Lincoln."""
 
     def set_weather(self, weather: EpisodeWeather) -> None:

@@ -88,7 +88,7 @@ SKY_INVERSE_DEPTH = 0.02
 GRASS_INVERSE_DEPTH = -0.5
 
 
-class Air(NamedTuple):
+class Atmosphere(NamedTuple):
     """The weather parameters that affect an image, in CARLA's units. The defaults are ClearNoon's."""
 
     cloudiness: float = 5.0
@@ -96,7 +96,7 @@ class Air(NamedTuple):
     fog_density: float = 2.0
 
 
-CLEAR = Air()
+CLEAR = Atmosphere()
 
 
 class _Lighting(NamedTuple):
@@ -158,7 +158,7 @@ class PerspectiveRenderer:
         fov: float,
         bodies: np.ndarray,
         lights: np.ndarray,
-        air: Air = CLEAR,
+        air: Atmosphere = CLEAR,
     ) -> np.ndarray:
         """Returns uint8 (height, width, 3) in RGB, of one world's bodies and lights.
 
@@ -185,7 +185,7 @@ class PerspectiveRenderer:
         _shade(image, colour_buffer, depth_buffer, pose, focal, lighting.palette, lighting.haze, lighting.visibility)
         return image
 
-    def from_ego(self, camera: CameraConfig, bodies: np.ndarray, lights: np.ndarray) -> np.ndarray:
+    def draw_from_ego(self, camera: CameraConfig, bodies: np.ndarray, lights: np.ndarray) -> np.ndarray:
         """The image from a camera on the first of these bodies."""
         x, y, z, yaw, slope, *_ = bodies[0].item()
         ego_pose = frame((x, y, z), math.atan(slope), yaw)
@@ -194,7 +194,7 @@ class PerspectiveRenderer:
 
 
 @functools.lru_cache(maxsize=4)
-def perspective_of(town: Town) -> PerspectiveRenderer:
+def renderer_for(town: Town) -> PerspectiveRenderer:
     """The cached renderer of a town."""
     return PerspectiveRenderer(town)
 
@@ -218,7 +218,7 @@ def _road_layers(town: Town) -> Iterator[tuple[np.ndarray, np.ndarray, int]]:
 
 
 @functools.lru_cache(maxsize=8)
-def _lighting(air: Air) -> _Lighting:
+def _lighting(air: Atmosphere) -> _Lighting:
     cloud = min(max(air.cloudiness / 100, 0.0), 1.0)
     fog = min(max(air.fog_density / 100, 0.0), 1.0)
     sunlight = float(np.interp(air.sun_altitude, (-10, 5, 40), (0.2, 0.65, 1.0)))  # night, dusk and day

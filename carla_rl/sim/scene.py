@@ -114,7 +114,7 @@ class Scene:
     collided: np.ndarray  # int8 (worlds,): the Kind that the ego touched during the last step
     lights: np.ndarray  # int8 (worlds, the town's stop lines): a Light
     ego_collisions: np.ndarray | None = None  # int8 (egos,): `collided` for each ego, from a server's sensors
-    pictures: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
+    images: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
     """uint8 (worlds, height, width, 3) in RGB, from each camera on a server. Elsewhere they are drawn when needed."""
 
     @staticmethod
@@ -157,8 +157,8 @@ class Simulator(Protocol):
     def replace(self, world: int, slot: int, start: np.void) -> None:
         """Removes a car during an episode, and spawns a new one at rest unless the START is empty."""
 
-    def set_cars(self, worlds: np.ndarray, traits: np.ndarray) -> None:
-        """After `place`, sets the vehicle parameters (`vehicle.traits`) of these worlds' egos. A server ignores it."""
+    def set_vehicle_parameters(self, worlds: np.ndarray, parameters: np.ndarray) -> None:
+        """After `place`, gives these worlds' egos a `vehicle.parameter_vector` each. A server ignores it."""
 
     def set_weather(self, weather: EpisodeWeather) -> None:
         """Sets the weather for the next `place`. Only a server has weather."""

@@ -68,14 +68,14 @@ Each `more_*` field is how far that parameter of VehicleConfig exceeds its defau
 """
 
 
-def traits(config: VehicleConfig) -> np.ndarray:
+def parameter_vector(config: VehicleConfig) -> np.ndarray:
     """A car's parameters as a vector, in the order of VehicleConfig's fields."""
     return np.array(list(config.as_dict().values()))
 
 
-def give_traits(motions: np.ndarray, index: object, parameters: np.ndarray) -> None:
-    """Sets the parameters of the cars `motions[index]`, from one vector of `traits` or from one for each."""
-    offsets = parameters - traits(VehicleConfig())
+def set_parameters(motions: np.ndarray, index: object, parameters: np.ndarray) -> None:
+    """Sets the parameters of the cars `motions[index]`, from one vector of `parameters` or from one for each."""
+    offsets = parameters - parameter_vector(VehicleConfig())
     for name, column in zip(_OFFSET_FIELDS, offsets.T, strict=True):
         motions[name][index] = column  # type: ignore[call-overload]
 

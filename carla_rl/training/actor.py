@@ -10,7 +10,7 @@ import numpy as np
 from carla_rl.agents import serialization
 from carla_rl.agents.policy.exploration import Explorer
 from carla_rl.agents.policy.history import History
-from carla_rl.agents.policy.policy import blank_network, load_arrays
+from carla_rl.agents.policy.policy import load_weights, make_inference_network
 from carla_rl.agents.replay.buffer import Shard
 from carla_rl.agents.shared_memory import VersionedBuffer
 from carla_rl.agents.spaces import Packed
@@ -49,7 +49,7 @@ class Actor:
         self._shard = shard
         self._policy = policy
         self._training = training
-        self._network = blank_network(config.policy_spec)
+        self._network = make_inference_network(config.policy_spec)
         self._policy_version = 0  # of the buffer that the network was loaded from
         self._policy_updates = 0  # the learner's update count behind those weights
         self._env: Vector | None = None
@@ -90,7 +90,7 @@ class Actor:
         was_reset = self._done  # where the last step ended an episode, this one only reset the environment
         self._shard.append(packed, actions, rewards, terminated, linked=~was_reset, version=self._policy_updates)
         self._history.push(packed, was_reset)
-        self._explorer.restart(was_reset)
+        self._explorer.reset(was_reset)
         self._done = terminated | truncated
         self._returns += rewards
         just_ended = self._done & ~was_reset
@@ -125,11 +125,11 @@ class Actor:
     def _select_actions(self) -> np.ndarray:
         in_random_warmup = self._config.random_warmup and self._training.warming_up
         if in_random_warmup or not self._policy.version:
-            return self._explorer.at_random()
+            return self._explorer.random_actions()
         if self._policy.version != self._policy_version:
             self._policy_version, data = self._policy.read()
             arrays, notes = serialization.decode("policy", data, "the learner's policy")
-            load_arrays(self._network, arrays)
+            load_weights(self._network, arrays)
             self._policy_updates = notes["updates"]
         return self._explorer.act(self._network, self._history.stacked(), self._training.progress)
 
@@ -141,7 +141,7 @@ class Actor:
         if env_state is None:
             return None
         env_arrays, generators = env_state
-        arrays = [*env_arrays, *self._history.frames.values(), self._done, self._returns, self._explorer.drift]
+        arrays = [*env_arrays, *self._history.frames.values(), self._done, self._returns, self._explorer.noise_state]
         signature = {
             **self._config.env_spec.notes(),
             "town": ready_message(self._env).digest,

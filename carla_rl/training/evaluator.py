@@ -73,7 +73,7 @@ class Evaluator:
         try:
             if not final:
                 stem = self._paths.videos / self._archive_path(step).stem
-                evaluation.film(settings.videos, stem, self._caption(step))
+                evaluation.record_videos(settings.videos, stem, self._caption(step))
             elif settings.final_videos:
                 videos = self._record_best(best["step"], evaluation if best is scores else None)
                 for stale in set(self._paths.videos.glob("best-*.mp4")) - set(videos):
@@ -138,7 +138,7 @@ class Evaluator:
                 episodes = archive.episodes(archive.worst_first()[:count])
                 return record(episodes, count, stem, caption, self._heartbeat)
             evaluation = self._suite.evaluate(lambda env: load_policy(self._paths.best), self._first_seed)
-        return evaluation.film(count, stem, caption)
+        return evaluation.record_videos(count, stem, caption)
 
     def _archive_path(self, step: int) -> Path:
         return self._paths.episodes / f"step-{step:09d}.zip"

@@ -15,7 +15,7 @@ from carla_rl import __version__
 from carla_rl.evaluation.summary import describe_scores
 from carla_rl.runs.folder import RunFolder
 from carla_rl.runs.metrics import MetricsWriter
-from carla_rl.sim.labels import SIMULATORS
+from carla_rl.sim.labels import SIMULATOR_LABELS
 from carla_rl.training.display import Display
 from carla_rl.training.rate_limiter import RateLimiter
 from carla_rl.training.runtime.messages import Evaluated, MetricValues, Ready
@@ -113,7 +113,7 @@ class RunLogger:
         self.record["simulator"] = message.simulator
         if message.town:
             self.record["towns"][message.town] = message.digest
-            self.say(f"Driving in {message.town} on the {SIMULATORS[message.simulator]}.")
+            self.say(f"Driving in {message.town} on the {SIMULATOR_LABELS[message.simulator]}.")
 
     def log_evaluation(self, message: Evaluated) -> None:
         scores = message.scores

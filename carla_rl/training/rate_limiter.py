@@ -203,6 +203,6 @@ class OnPolicyRateLimiter(RateLimiter):
         version = self._shared.updates
         collected = 0
         for shard in self._shared.replay.shards:
-            _, valid = shard.made_by(version)
+            _, valid = shard.cells_of_version(version)
             collected += int(np.count_nonzero(valid))
         return self._rollout_steps - collected

@@ -90,7 +90,7 @@ def test_exploration_noise_has_its_std_and_correlation_and_decays(kind, correlat
     *_, before, after = (explorer.act(algorithm.policy, observations, progress=0.0)[:, 0] - plain for _ in range(30))
     assert after.std() == pytest.approx(0.1 / np.sqrt(1 - correlation**2), rel=0.05)
     assert np.corrcoef(before, after)[0, 1] == pytest.approx(correlation, abs=0.05)
-    explorer.restart(np.ones(5000, bool))
+    explorer.reset(np.ones(5000, bool))
     assert explorer.act(algorithm.policy, observations, progress=0.5).std() == pytest.approx(0.06, rel=0.05)
 
 

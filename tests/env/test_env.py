@@ -159,7 +159,7 @@ def test_crashing_early_and_standing_still_return_less_than_mediocre_driving(tas
 
 
 def with_obstacle(half_size, **changes):
-    simulator = BuiltinSimulator(catalog.load("Ring"), worlds=1, spare=1)
+    simulator = BuiltinSimulator(catalog.load("Ring"), worlds=1, extra_slots=1)
     obstacle = simulator.scene.bodies[0, 1]
     obstacle["kind"] = Kind.VEHICLE
     obstacle["half_length"] = half_size

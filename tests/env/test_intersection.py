@@ -116,30 +116,30 @@ def test_replay_holds_only_cars_in_play_and_keeps_each_junctions_cars_together(t
 
 def game(rng, count=256):
     """One step. Each agent has a cue, and is paid if its action is half its cue, less what the other's is off by."""
-    cues, actions, seat = *rng.uniform(-1, 1, (2, 2, count)).astype("f4"), rng.integers(2, size=count)
-    seen = [{"observation": np.stack([cues[i], seat == i, seat != i], 1).astype("f4")} for i in range(2)]
+    cues, actions, agent_index = *rng.uniform(-1, 1, (2, 2, count)).astype("f4"), rng.integers(2, size=count)
+    seen = [{"observation": np.stack([cues[i], agent_index == i, agent_index != i], 1).astype("f4")} for i in range(2)]
     theirs = {"observation": seen[1]["observation"][:, None]}
-    sign = 1 - 2 * seat  # the two seats want opposite things
+    sign = 1 - 2 * agent_index  # the two agents want opposite things
     reward = -np.abs(actions[0] - sign * cues[0] / 2) - actions[1]
     others = {"observation": theirs, "action": actions[1][:, None, None], "next_observation": theirs}
     return Transitions(seen[0], actions[0][:, None], reward, np.ones(count, bool), seen[0], np.ones(count), others)
 
 
 @pytest.mark.parametrize("separate", [False, True])
-def test_central_critics_learn_what_the_others_action_does_and_each_seat_its_own_policy(separate):
+def test_central_critics_learn_what_the_others_action_does_and_each_agent_its_own_policy(separate):
     made = agent("maddpg", PAIR, learning_rate=1e-2, network={"width": 32, "separate": separate})
     rng = np.random.default_rng(0)
     for update in range(500):
         learn(made, game(rng), update / 500)
     cues = torch.linspace(-0.9, 0.9, 19)
-    for seat in range(2):
-        seen = torch.stack([cues, torch.full((19,), 1.0 - seat), torch.full((19,), float(seat))], 1)
-        assert (made.policy(Inputs((), seen))[:, 0] - (1 - 2 * seat) * cues / 2).abs().mean() < 0.07
+    for agent_index in range(2):
+        seen = torch.stack([cues, torch.full((19,), 1.0 - agent_index), torch.full((19,), float(agent_index))], 1)
+        assert (made.policy(Inputs((), seen))[:, 0] - (1 - 2 * agent_index) * cues / 2).abs().mean() < 0.07
     q, _ = made.estimate(torch.tensor([[0.0, 1, 0], [0.8, 0, 1]]), torch.tensor([[0.0], [-0.4]]))
     assert q.tolist() == pytest.approx([0.4, 0], abs=0.1)
 
 
-def test_the_target_takes_the_others_target_actions_and_ignores_an_empty_seat():
+def test_the_target_takes_the_others_target_actions_and_ignores_an_absent_agent():
     made = agent("maddpg", PAIR, gamma=0.9)
     rng = np.random.default_rng(0)
     with torch.no_grad():

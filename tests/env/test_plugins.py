@@ -15,7 +15,7 @@ def task_with(folder, code, extra='[reward]\nextra = [{ term = "mine" }]'):
     return folder / "task.toml"
 
 
-def test_functions_registered_in_the_program_see_the_moment():
+def test_functions_registered_in_the_program_see_the_step_context():
     @carla_rl.register_reward
     def offset(state):
         state.speed[:] = 99  # its own copy

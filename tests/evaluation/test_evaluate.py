@@ -96,7 +96,7 @@ def test_a_policy_keeps_its_observation_on_another_task_and_refuses_one_that_doe
         policy(reset)
 
 
-def test_damaged_and_foreign_policy_files_are_told_apart(finished_run, tmp_path, monkeypatch):
+def test_damaged_and_unrelated_policy_files_are_told_apart(finished_run, tmp_path, monkeypatch):
     good = (finished_run / "policies" / "best.safetensors").read_bytes()
     arrays, notes = serialization.decode("policy", good, "")
     torch.save({"a": torch.zeros(1)}, tmp_path / "pickled")

@@ -22,11 +22,11 @@ QUICK = ("Straight", "Curve", "Junction")
 
 
 @pytest.mark.parametrize("name", shipped_policies())
-def test_it_is_small_and_learnt_the_shipped_task(name):
+def test_it_is_small_and_was_trained_on_the_shipped_task(name):
     assert shipped_policies()[name].stat().st_size < 2e6
-    learnt = load_policy(name.lower()).task
-    assert load_task(name, learnt) == load_task(
-        name, {"obs": learnt["obs"], "budget_multiplier": learnt["budget_multiplier"]}
+    trained_on = load_policy(name.lower()).task
+    assert load_task(name, trained_on) == load_task(
+        name, {"obs": trained_on["obs"], "budget_multiplier": trained_on["effort"]}
     )
     assert any(row[0] == name for row in ROWS)
 

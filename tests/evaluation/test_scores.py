@@ -29,7 +29,7 @@ def test_completion_pays_the_per_cent_of_the_route_and_less_for_faults():
     assert sum(paid("Navigate", lambda env: lambda _: (-1, 0), "completion")[0][-20:]) == 0
 
 
-def test_the_ancestors_rewards_follow_their_formulas():
+def test_the_legacy_rewards_follow_their_formulas():
     def swerving(env):
         return lambda _: (0.6, 0.05)
 

@@ -101,7 +101,7 @@ def test_docker_containers_get_a_gpu_and_a_log_and_are_stopped_by_id(tools):
         assert f"--net=host --runtime=nvidia --env=NVIDIA_VISIBLE_DEVICES={i} " in line
         assert f" bash CarlaUE4.sh -carla-rpc-port={port + 3 * i} -RenderOffScreen" in line
         support.wait_for(lambda entry=entry: "listening" in entry.log.read_text())
-    assert control.megabytes(entries[0].server) == pytest.approx(1610.6, abs=0.1)
+    assert control.memory_megabytes(entries[0].server) == pytest.approx(1610.6, abs=0.1)
     main(["stop"])
     for entry in entries:
         assert f"rm --force {entry.container}" in (tools / "calls").read_text()
@@ -115,7 +115,7 @@ def test_one_server_that_crashes_on_start_is_reported_and_takes_the_rest_down(un
     with pytest.raises(RunError, match=rf"(?s)port {port + 3} exited while starting.*Signal 11"):
         main(["start", "2", "--port", str(port)])
     assert record.read() == []
-    assert control.taken_port(port) is None
+    assert control.first_port_in_use(port) is None
 
 
 def test_a_dry_run_prints_the_commands_and_starts_nothing(unreal, capsys):

@@ -1,4 +1,4 @@
-"""The ancestors' dictionaries, as they stand, and loops in their own forms."""
+"""The originals' dictionaries, as they stand, and loops in their own forms."""
 
 import subprocess
 import sys
@@ -70,7 +70,7 @@ def test_test_mode_cycles_longs_routes_and_every_task_mode_opens(real_map):
 
 
 @pytest.mark.parametrize(("action", "ending"), [((-1, 0), "blocked"), ((1, 0), "too_fast"), ((0.5, 0.1), "off_route")])
-def test_the_ancestors_failures_pay_minus_500(action, ending):
+def test_the_legacy_failures_pay_minus_500(action, ending):
     env = gym.make("carla-v0", params=MOON | HERE)
     _, rewards, infos = support.drive(env, lambda _: action, 0)
     assert (rewards[-1], infos[-1]["ending"], infos[-1]["terminated"]) == (-500, ending, True)

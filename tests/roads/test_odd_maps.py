@@ -59,7 +59,7 @@ def test_a_lane_that_appears_and_merges_is_used_only_where_the_car_fits(tmp_path
     found = routes.by_rule(catalog.load(path), RouteRule(min_length=150))
     assert any(route.points["y"].max() > 5 for route in found)
     for route in found:
-        assert route.points["width"].min() >= graph.NARROWEST
+        assert route.points["width"].min() >= graph.MIN_LANE_WIDTH
         assert np.abs(np.diff(route.points["y"])).max() < 0.03
     assert expert_drives(path)
     assert expert_drives(path, "Lane")

@@ -27,7 +27,7 @@ def test_shipped_town_is_what_its_source_compiles_to(name, tmp_path):
     pytest.importorskip("carla")
     catalog.compile_to(tmp_path / "fresh.npz", catalog.read(catalog.find(name)), name)
     fresh = Town.load(tmp_path / "fresh.npz", name)
-    shipped = Town.load(catalog.own_folder() / f"{name}.npz", name)
+    shipped = Town.load(catalog.shipped_folder() / f"{name}.npz", name)
     assert fresh.digest == shipped.digest
     assert np.array_equal(fresh.links, shipped.links)
     assert np.allclose(fresh.lanes["length"], shipped.lanes["length"], atol=0.01)

@@ -19,7 +19,7 @@ from carla_rl.roads import catalog
 from carla_rl.runs.episode_archive import EpisodeArchive
 from carla_rl.sim.carla.address import Server
 from carla_rl.sim.config import PRESETS
-from carla_rl.sim.perspective import frame, perspective_of
+from carla_rl.sim.perspective import frame, renderer_for
 from carla_rl.sim.scene import START, Kind, bodies_at
 
 carla = pytest.importorskip("carla")
@@ -31,7 +31,7 @@ def test_a_walker_appears_where_carlas_own_projection_puts_it(yaw, pitch, roll, 
     middle = camera.transform(carla.Location(15, 15 * lateral, 1))
     walker = bodies_at(np.array([(middle.x, middle.y, middle.z - 0.93, 0, 0, 0, Kind.WALKER)], START))
     pose = frame((100, 0, 30), *np.radians([pitch, yaw, roll]))
-    renderer = perspective_of(catalog.load("Ring"))
+    renderer = renderer_for(catalog.load("Ring"))
     assert pose == pytest.approx(np.array(camera.get_matrix()), abs=1e-5)
     no_lights = np.zeros(0, np.int8)
     shown = renderer.draw(pose, (320, 240), fov, walker, no_lights)
@@ -64,7 +64,9 @@ def test_each_image_from_a_server_is_that_of_its_own_tick(lite):
                 earlier = observation
                 observation = env.step(expert() + np.array([0, 0.1], np.float32))[0]
                 scene = core.state.scene
-                drawn = perspective_of(core.simulator.town).from_ego(core.task.camera, scene.bodies[0], scene.lights[0])
+                drawn = renderer_for(core.simulator.town).draw_from_ego(
+                    core.task.camera, scene.bodies[0], scene.lights[0]
+                )
                 expected = drawn.transpose(2, 0, 1).astype(float)
                 error = np.abs(observation["camera"] - expected).mean()
                 stale_error = np.abs(earlier["camera"] - expected).mean()
@@ -99,7 +101,7 @@ def test_weather_names_are_carlas_and_need_a_server():
 
 
 def test_only_the_worst_episodes_keep_their_images(lite, monkeypatch):
-    monkeypatch.setattr(rollouts, "MOST_PICTURED", 2)
+    monkeypatch.setattr(rollouts, "MAX_EPISODES_WITH_IMAGES", 2)
     task = load_task("Straight", {"obs": "camera", "max_steps": 5})
     with contextlib.closing(EvalEnvs(task, Server.parse(lite().address), 5)) as envs:
         episodes = sorted(envs.drive(Expert, 0), key=lambda each: each.rank)
@@ -115,7 +117,7 @@ def test_a_run_on_a_servers_camera_records_its_own_images_with_the_chase_camera(
         image = next(container.decode(video=0)).to_ndarray(format="rgb24")
     assert 10 < image[:360, 300:800].mean() < 60  # a redrawn one would be in daylight
     (stored,) = EpisodeArchive(next(tmp_path.glob("run/episodes/*.zip"))).episodes([0])
-    assert {name: each.shape for name, each in stored.at(0).scene.pictures.items()} == {
+    assert {name: each.shape for name, each in stored.at(0).scene.images.items()} == {
         "front": (1, 48, 96, 3),
         "chase": (1, 360, 800, 3),
     }

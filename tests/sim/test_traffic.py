@@ -7,7 +7,7 @@ import support
 import xodr
 from gymnasium.utils.env_checker import data_equivalence
 
-from benchmarks.traffic import Unattended, census
+from benchmarks.traffic import TrafficOnlyWorld, measure_traffic
 from carla_rl import CarlaRLError, Expert
 from carla_rl.env.config.task import CHANNELS
 from carla_rl.env.expert import Heedless
@@ -28,7 +28,7 @@ def shows(observation, channel):
 @pytest.mark.parametrize("town", ["Grid", "Ring", "Roundabout", "Village", "Town10HD"])
 def test_traffic_flows_without_collisions_or_jams(town, real_map):
     name_or_path = real_map(town) if "Town" in town else town
-    result = census(name_or_path, TrafficConfig(vehicles=50, walkers=100, signals=True), 300)
+    result = measure_traffic(name_or_path, TrafficConfig(vehicles=50, walkers=100, signals=True), 300)
     assert [result[fault] for fault in FAULTS] == [0] * 4
     assert result["cars"] == 50
     assert result["km"] > 50 * 300 * 1.5 / 1000
@@ -39,10 +39,10 @@ def test_the_benchmark_counts_collisions_and_jams(monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(car_following, "limit_speeds", lambda worlds, bodies, cars, *_: cars["limit"].fill(np.inf))
         patch.setattr(rules, "obey", lambda *_: None)
-        unguarded = census("Grid", settings, 90)
+        unguarded = measure_traffic("Grid", settings, 90)
     assert min(unguarded["car_collisions"], unguarded["walker_collisions"]) > 0
     monkeypatch.setattr(LightCycle, "states", lambda self, clock: np.zeros((1, len(self._line_groups)), np.int8))
-    assert census("Grid", TrafficConfig(vehicles=10, signals=True), 300)["jammed_at_end"] == 10
+    assert measure_traffic("Grid", TrafficConfig(vehicles=10, signals=True), 300)["jammed_at_end"] == 10
 
 
 def test_drivers_differ_in_speed_and_gap_and_queue_behind_the_ego():
@@ -63,7 +63,7 @@ def test_drivers_differ_in_speed_and_gap_and_queue_behind_the_ego():
 
 def test_walkers_keep_to_the_sidewalks_unless_they_cross():
     for every, crossing in ((1e9, False), (20, True)):
-        world = Unattended("Grid", TrafficConfig(walkers=40, crossing_every=every), 0)
+        world = TrafficOnlyWorld("Grid", TrafficConfig(walkers=40, crossing_every=every), 0)
         town = world.simulator.town
         walkers = world.scene.bodies[0, 1:]
         nearest = []
@@ -129,7 +129,7 @@ def test_a_stop_sign_is_drawn_obeyed_and_scored(tmp_path):
     assert infos[-1]["is_success"]
     assert support.drive(env, Heedless(env), 0)[2][-1]["ending"] == "red_light"
 
-    others = census(path, TrafficConfig(vehicles=6, signals=True), 200)
+    others = measure_traffic(path, TrafficConfig(vehicles=6, signals=True), 200)
     assert [others[fault] for fault in FAULTS] == [0] * 4
     assert others["km"] > 5  # so they came back from the dead ends
     listed = 'task.listed_routes=[{town="map", start=[100,1.75,0], goal=[300,1.75,0]}]'
@@ -201,14 +201,14 @@ def test_an_ego_that_waits_before_a_junction_holds_nobody_up():
 
 
 def test_a_stuck_car_respawns():
-    world = Unattended("Ring", TrafficConfig(vehicles=3), 0)
+    world = TrafficOnlyWorld("Ring", TrafficConfig(vehicles=3), 0)
     stuck_body = world.scene.bodies[0, 1].copy()
     for _ in range(152):
         world.simulator.motions["speed"][0, 1] = 0
         world.simulator.scene.bodies[0, 1] = stuck_body
         world.scene.bodies["vx"][0, 1] = world.scene.bodies["vy"][0, 1] = 0
-        world.model.look(world.scene)
-        changes = world.model.turnover(world.scene)
+        world.model.update(world.scene)
+        changes = world.model.respawn(world.scene)
         if changes:
             break
     assert [slot for _, slot, start in changes if start["kind"]] == [1]

@@ -96,7 +96,7 @@ def test_odd_spaces_and_options_are_read_correctly(capsys):
     actions = gym.spaces.Box(-0.1, 0.1, (1,), np.float64)
     for shape, planes in {(10, 10, 16): (16, 10, 10), (4, 84, 84): (4, 84, 84), (96, 64, 3): (3, 96, 64)}.items():
         space_spec = SpaceSpec.of(gym.spaces.Box(0, 255, shape, np.uint8), actions, {})
-        assert space_spec.fields[0].planes == planes
+        assert space_spec.fields[0].chw_shape == planes
     assert all(action in actions for action in space_spec.to_env(np.array([[-1.0], [1.0]])))
     with pytest.raises(CarlaRLError, match="empty Dict"):
         SpaceSpec.of(gym.spaces.Dict(), actions, {})

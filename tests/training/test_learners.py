@@ -15,7 +15,7 @@ from support import TINY, settings
 
 from carla_rl.agents.algorithms import ALGORITHMS
 from carla_rl.agents.distributed import DistributedContext
-from carla_rl.agents.replay.buffer import combine
+from carla_rl.agents.replay.buffer import concatenate_transitions
 from carla_rl.agents.spaces import Field
 
 LAYOUT = space_spec_of(Field("image", (1, 8, 8), (8,)), Field("state", (3,)))
@@ -30,7 +30,7 @@ def trained(distributed, device):
         rng = np.random.default_rng(0)
         for _ in range(6):
             own_rows = np.arange(32) * distributed.size // 32 == distributed.rank
-            learn(algorithm, combine([random_transitions(LAYOUT, rng, 32)], own_rows))
+            learn(algorithm, concatenate_transitions([random_transitions(LAYOUT, rng, 32)], own_rows))
         states.update({f"{algo}.{name}": value.clone() for name, value in algorithm.snapshot().items()})
     return states
 

@@ -38,22 +38,22 @@ def test_an_upshift_cuts_the_drive_for_its_gap_at_its_speed():
 
 
 def test_a_randomised_car_spans_its_bounds_by_the_seed_and_only_in_training():
-    def traits(mode, seed):
+    def parameters(mode, seed):
         spread = {"gains": 0.3, "lag": 0.5, "drag": 0.2, "shift_gap": 0.4}
         envs = gym.make_vec(
             "CarlaRL/Curve-v0", 300, obs="vector", mode=mode, vehicle={"throttle": 0.5}, randomise=spread
         )
         envs.reset(seed=seed)
         motions = envs.core.simulator.motions[:, 0]
-        return np.stack([motions[f"more_{name}"] for name in VehicleConfig.model_fields], 1) + vehicle.traits(
+        return np.stack([motions[f"more_{name}"] for name in VehicleConfig.model_fields], 1) + vehicle.parameter_vector(
             VehicleConfig()
         )
 
-    drawn = traits("train", 0)
+    drawn = parameters("train", 0)
     assert drawn.min(0) == pytest.approx([0.35, 0.7, 0.8, 0.7, 0.075, 0, 0.7], abs=0.02)
     assert drawn.max(0) == pytest.approx([0.65, 1.3, 1.2, 1.3, 0.225, 0.4, 1.3], abs=0.02)
-    assert np.array_equal(drawn, traits("train", 0))
-    assert np.allclose(traits("eval", 0), vehicle.traits(VehicleConfig(throttle=0.5)))
+    assert np.array_equal(drawn, parameters("train", 0))
+    assert np.allclose(parameters("eval", 0), vehicle.parameter_vector(VehicleConfig(throttle=0.5)))
 
 
 def test_a_task_takes_the_values_of_a_vehicle_file_beside_it_and_names_a_bad_one(tmp_path):

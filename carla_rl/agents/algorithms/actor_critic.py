@@ -91,7 +91,7 @@ class ActorCritic(Algorithm[Batch]):
         self.target_critics = copy.deepcopy(self.critics).requires_grad_(False)
 
     def make_critics(self) -> Critics:
-        input_size = self.policy.encoder.size + self.policy_spec.space_spec.actions
+        input_size = self.policy.encoder.features_dim + self.policy_spec.space_spec.actions
         return Critics(self.NUM_CRITICS, input_size, self.CRITIC_OUTPUTS, self.policy_spec.network)
 
     def make_optimizers(self) -> None:
@@ -146,7 +146,7 @@ class ActorCritic(Algorithm[Batch]):
         """One step of the actor. Returns scalars to log."""
 
     def update(self, batch: Batch) -> UpdateInfo:
-        self.policy.encoder.observe(batch.observation, self.distributed)
+        self.policy.encoder.update_normalizer(batch.observation, self.distributed)
         with torch.set_grad_enabled(not self.critic_is_warming_up):
             features, next_features = self.encode(batch)
 

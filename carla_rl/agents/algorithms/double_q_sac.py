@@ -19,7 +19,7 @@ class DoubleQSAC(SoftActorCritic):
     def build(self) -> None:
         super().build()
         spec = self.policy_spec
-        self.second_actor = GaussianActor(self.policy.encoder.size, spec.space_spec.actions, spec.network)
+        self.second_actor = GaussianActor(self.policy.encoder.features_dim, spec.space_spec.actions, spec.network)
         self.second_target = copy.deepcopy(self.second_actor).requires_grad_(False)
 
     def make_optimizers(self) -> None:

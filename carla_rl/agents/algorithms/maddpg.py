@@ -50,7 +50,7 @@ class MADDPG(DeterministicActorCritic):
         space_spec = self.policy_spec.space_spec
         network = self.policy_spec.network
         num_critics = space_spec.agents if network.separate else 1
-        input_size = space_spec.agents * (self.policy.encoder.size + space_spec.actions)
+        input_size = space_spec.agents * (self.policy.encoder.features_dim + space_spec.actions)
         return Critics(num_critics, input_size, 1, network)
 
     def make_sampler(self, n_step: NStepSampler, make_goal_reward_fn: GoalRewardFactory) -> JointSampler:
@@ -103,7 +103,7 @@ class MADDPG(DeterministicActorCritic):
         return torch.cat([own_features, others.reshape(len(own_features), -1)], 1)
 
     def _own_features(self, joint: Tensor) -> Tensor:
-        return joint[:, : self.policy.encoder.size]
+        return joint[:, : self.policy.encoder.features_dim]
 
     def _own_q(self, critics: Critics, joint: Tensor, action: Tensor) -> Tensor:
         """(1, batch): from the critic of each row's agent."""

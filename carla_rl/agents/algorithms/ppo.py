@@ -56,7 +56,7 @@ class PPO(Algorithm[Minibatch]):
 
     def build(self) -> None:
         self.policy = PolicyNetwork(self.policy_spec)
-        self.critics = Critics(1, self.policy.encoder.size, 1, self.policy_spec.network)
+        self.critics = Critics(1, self.policy.encoder.features_dim, 1, self.policy_spec.network)
         self.register_buffer("moments", torch.tensor([0.0, 1.0], dtype=torch.float64))
 
     def make_optimizers(self) -> None:

@@ -105,7 +105,7 @@ class PolicyNetwork(nn.Module):
     def __init__(self, policy_spec: PolicySpec) -> None:
         super().__init__()
         self.encoder = Encoder(policy_spec)
-        self.actor = _make_actor(policy_spec, self.encoder.size)
+        self.actor = _make_actor(policy_spec, self.encoder.features_dim)
 
     def forward(self, inputs: Inputs) -> Tensor:
         """The deterministic action, (batch, action_dim), from -1 to 1."""

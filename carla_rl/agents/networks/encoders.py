@@ -134,18 +134,18 @@ class Encoder(nn.Module):
         config = policy_spec.network
         observation = policy_spec.observation
         self.images = nn.ModuleList(
-            ImageEncoder(field.planes, config, observation.history) for field in input_spec.image_fields
+            ImageEncoder(field.chw_shape, config, observation.history) for field in input_spec.image_fields
         )
         vector_dim = sum(field.packed_size for field in input_spec.vector_fields)
         # `normaliser`, in this spelling, is a state_dict key of stored policies.
         self.normaliser = RunningNormalizer(vector_dim) if observation.normalise else None
-        self.size = len(self.images) * config.features + vector_dim
+        self.features_dim = len(self.images) * config.features + vector_dim
         self._goal_offsets: tuple[int, int] | None = None
         if observation.goal_frame:
             self._goal_offsets = (input_spec.vector_offset(ACHIEVED), input_spec.vector_offset(DESIRED))
-            self.size += GOAL_FEATURES_DIM
+            self.features_dim += GOAL_FEATURES_DIM
 
-    def observe(self, inputs: Inputs, distributed: DistributedContext) -> None:
+    def update_normalizer(self, inputs: Inputs, distributed: DistributedContext) -> None:
         """Updates the normalizer's statistics with a training batch."""
         if self.normaliser is not None:
             self.normaliser.update(inputs.numbers, distributed)

@@ -31,7 +31,7 @@ class Inputs(NamedTuple):
     numbers: torch.Tensor  # (n, size): the vector fields, concatenated
 
 
-def upload(array: np.ndarray, device: torch.device) -> torch.Tensor:
+def to_device(array: np.ndarray, device: torch.device) -> torch.Tensor:
     """The array as a tensor on `device`. A copy to a GPU goes through pinned memory, and is not waited for."""
     tensor = torch.from_numpy(array)
     if device.type == "cuda":
@@ -46,18 +46,18 @@ def to_inputs(space_spec: SpaceSpec, packed: Packed, device: torch.device) -> In
         if device.type == "cpu":
             images.append(PackedImage(field, packed[field.name]))
         else:
-            images.append(unpack_on_device(field, upload(packed[field.name], device)))
+            images.append(unpack_on_device(field, to_device(packed[field.name], device)))
     batch_size = len(packed[space_spec.fields[0].name])
     vectors = [np.empty((batch_size, 0), np.float32)]  # so that there is something to concatenate
     vectors += [packed[field.name] for field in space_spec.vector_fields]
-    return Inputs(tuple(images), upload(np.concatenate(vectors, axis=1), device))
+    return Inputs(tuple(images), to_device(np.concatenate(vectors, axis=1), device))
 
 
 def unpack_on_device(field: Field, packed: torch.Tensor) -> torch.Tensor:
     """Unpacks where the bytes already are, so that only packed frames are copied to a GPU."""
     channels = []
     offsets = field.offsets
-    _, height, width = field.planes
+    _, height, width = field.chw_shape
     for channel, depth in enumerate(field.bits):
         max_level = (1 << depth) - 1
         shifts = torch.arange(0, 8, depth, dtype=torch.uint8, device=packed.device)
@@ -69,7 +69,7 @@ def unpack_on_device(field: Field, packed: torch.Tensor) -> torch.Tensor:
 
 def unpack_on_cpu(field: Field, packed: np.ndarray) -> torch.Tensor:
     """Float (n, channels, height, width), from 0 to 1, with the channels last in memory."""
-    channels, height, width = field.planes
+    channels, height, width = field.chw_shape
     if set(field.bits) == {8}:
         writable = np.require(packed, requirements="W")
         images = torch.from_numpy(writable).reshape(-1, channels, height, width)

@@ -28,7 +28,7 @@ NIBBLE_VALUES = 16
 
 def supports(field: Field, filters: int) -> bool:
     """Whether `convolve` can take this image: at most 4 bits a pixel, in whole patches and whole 32-bit words."""
-    _, height, width = field.planes
+    _, height, width = field.chw_shape
     return filters % LANES == 0 and max(field.bits) <= 4 and height % PATCH_SIZE == 0 and width % 32 == 0
 
 
@@ -40,7 +40,7 @@ def convolve(field: Field, packed: np.ndarray, weight: Tensor, bias: Tensor) -> 
 class _SparseConv(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, field: Field, packed: np.ndarray, weight: Tensor, bias: Tensor) -> Tensor:
-        _, height, width = field.planes
+        _, height, width = field.chw_shape
         filters = len(bias)
         bits = np.array(field.bits)
         table = _zero_table(field, filters)

@@ -19,27 +19,29 @@ class Explorer:
         self._policy_spec = policy_spec
         self._config = config
         self.generator = torch.Generator().manual_seed(seed)
-        self.drift = np.zeros((worlds, policy_spec.space_spec.actions), np.float32)  # the Ornstein-Uhlenbeck state
+        self.noise_state = np.zeros(
+            (worlds, policy_spec.space_spec.actions), np.float32
+        )  # the Ornstein-Uhlenbeck state
 
-    def at_random(self) -> np.ndarray:
+    def random_actions(self) -> np.ndarray:
         """Uniform random actions, (worlds, action_dim)."""
-        uniform = torch.rand(self.drift.shape, generator=self.generator)
+        uniform = torch.rand(self.noise_state.shape, generator=self.generator)
         return (2 * uniform - 1).numpy()
 
     @torch.inference_mode()
     def act(self, network: PolicyNetwork, observations: Packed, progress: float) -> np.ndarray:
         """Exploring actions, (worlds, action_dim). Added noise decays as `progress` goes from 0 to 1."""
         features = network.encoder(to_inputs(self._policy_spec.inputs, observations, CPU))
-        noise = torch.randn(self.drift.shape, generator=self.generator)
+        noise = torch.randn(self.noise_state.shape, generator=self.generator)
         if isinstance(network.actor, GaussianActor):
             actions, _ = network.actor.sample(features, noise)
             return actions.numpy()
         config = self._config
         correlation = 1 - config.theta if config.kind == "ou" else 0.0
         std = config.std * (1 - progress * (1 - config.final_fraction))
-        self.drift[:] = correlation * self.drift + std * noise.numpy()
-        return np.clip(network.actor(features).numpy() + self.drift, -1, 1)
+        self.noise_state[:] = correlation * self.noise_state + std * noise.numpy()
+        return np.clip(network.actor(features).numpy() + self.noise_state, -1, 1)
 
-    def restart(self, worlds: np.ndarray) -> None:
+    def reset(self, worlds: np.ndarray) -> None:
         """Resets the noise of the worlds whose episodes have ended."""
-        self.drift[worlds] = 0
+        self.noise_state[worlds] = 0

@@ -41,7 +41,7 @@ class _ExportedPolicy(nn.Module):
 
     def _preprocess_image(self, field: Field, raw: Tensor) -> Tensor:
         """The environment's uint8 images as float (batch, history * channels, height, width), from 0 to 1."""
-        channels, height, width = field.planes
+        channels, height, width = field.chw_shape
         pixels = raw.float().reshape(-1, *field.shape)
         if field.channels_last:
             pixels = pixels.movedim(3, 1)

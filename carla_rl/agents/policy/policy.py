@@ -90,19 +90,19 @@ def decode_policy(data: bytes, source: str) -> Policy:
     arrays, notes = serialization.decode("policy", data, source)
     try:
         policy_spec = PolicySpec.from_notes(notes)
-        network = blank_network(policy_spec)
-        load_arrays(network, arrays)
+        network = make_inference_network(policy_spec)
+        load_weights(network, arrays)
     except (KeyError, TypeError, ValueError, RuntimeError, CarlaRLError):
         raise CarlaRLError(f"{source} is damaged: its weights do not fit its description. Copy it again.") from None
     return Policy(network, policy_spec, notes)
 
 
-def blank_network(policy_spec: PolicySpec) -> PolicyNetwork:
+def make_inference_network(policy_spec: PolicySpec) -> PolicyNetwork:
     """A network for inference only, to load weights into."""
     with torch.random.fork_rng(devices=[]):  # initial weights must not use up the caller's random numbers
         return PolicyNetwork(policy_spec).requires_grad_(False)
 
 
-def load_arrays(network: PolicyNetwork, arrays: Mapping[str, np.ndarray]) -> None:
+def load_weights(network: PolicyNetwork, arrays: Mapping[str, np.ndarray]) -> None:
     """Loads a state_dict of numpy arrays."""
     network.load_state_dict({name: torch.tensor(array) for name, array in arrays.items()})

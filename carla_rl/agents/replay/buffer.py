@@ -26,7 +26,7 @@ Rows = dict[str, np.ndarray]
 
 These are also the array names in a checkpoint's replay files."""
 
-LEAST_ROWS = 8
+MIN_ROWS = 8
 CACHE_LINE = 64  # bytes; each array of a shard is aligned to it
 
 
@@ -162,7 +162,7 @@ class Shard:
     def _steps_through(self, row: int) -> int:
         return int(self._cumulative_steps[row % self.rows])
 
-    def made_by(self, version: int) -> tuple[np.ndarray, np.ndarray]:
+    def cells_of_version(self, version: int) -> tuple[np.ndarray, np.ndarray]:
         """The rows that can be sampled, and which of their cells end a transition of that version of the policy."""
         head = self.head
         rows = np.arange(self.oldest + 1, head)
@@ -220,7 +220,7 @@ class Shard:
         world = rng.integers(self.worlds, size=candidates)
         chosen = np.flatnonzero(self.linked[row % self.rows, world])[:count]
         transitions, valid = sampler.transitions_at(self, row[chosen], world[chosen], rng)
-        return combine([transitions], valid)
+        return concatenate_transitions([transitions], valid)
 
     def observations(self, row: np.ndarray, world: np.ndarray, steps_back: Sequence[int]) -> tuple[Packed, np.ndarray]:
         """The stacked observations at these cells, and the earliest row that was read for each."""
@@ -240,7 +240,7 @@ class ReplayBuffer:
     """About `capacity` transitions, in one shard for each of `actors` that step `worlds` worlds each."""
 
     def __init__(self, space_spec: SpaceSpec, capacity: int, actors: int, worlds: int) -> None:
-        rows = max(math.ceil(capacity / (actors * worlds)), LEAST_ROWS)
+        rows = max(math.ceil(capacity / (actors * worlds)), MIN_ROWS)
         self.shards = [Shard(space_spec, rows, worlds) for _ in range(actors)]
 
     @property
@@ -265,10 +265,10 @@ class ReplayBuffer:
                     part = shard.sample(share, rng, sampler)
                     parts.append(part)
                     missing -= len(part.reward)
-        return combine(parts)
+        return concatenate_transitions(parts)
 
 
-def combine(parts: Sequence[Transitions], keep: np.ndarray | None = None) -> Transitions:
+def concatenate_transitions(parts: Sequence[Transitions], keep: np.ndarray | None = None) -> Transitions:
     """Concatenates batches, and selects from the result by a boolean mask."""
     if len(parts) == 1 and (keep is None or keep.all()):
         return parts[0]

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from carla_rl.agents.config import AgentConfig, PriorityConfig
 from carla_rl.agents.distributed import set_device
-from carla_rl.agents.networks.inputs import Inputs, to_inputs, upload
+from carla_rl.agents.networks.inputs import Inputs, to_device, to_inputs
 from carla_rl.agents.replay.buffer import ReplayBuffer, Transitions, TransitionSampler
 from carla_rl.agents.replay.prioritized import PrioritizedReplay
 from carla_rl.agents.spaces import SpaceSpec
@@ -80,17 +80,17 @@ def to_batch(
     device: torch.device,
     weight: np.ndarray | None = None,
 ) -> Batch:
-    def to_device(array: np.ndarray) -> Tensor:
-        return upload(array.astype(np.float32), device)
+    def as_float(array: np.ndarray) -> Tensor:
+        return to_device(array.astype(np.float32), device)
 
     discount = settings.gamma**transitions.span * ~transitions.terminated
     if weight is None:
         weight = np.ones(len(discount))
     return Batch(
-        action=to_device(transitions.action),
-        reward=to_device(settings.reward_scale * transitions.reward),
-        discount=to_device(discount),
-        weight=to_device(weight),
+        action=as_float(transitions.action),
+        reward=as_float(settings.reward_scale * transitions.reward),
+        discount=as_float(discount),
+        weight=as_float(weight),
         observation=to_inputs(space_spec, transitions.observation, device),
         next_observation=to_inputs(space_spec, transitions.next_observation, device),
         others=_other_agents(transitions.others, space_spec, device) if transitions.others else None,
@@ -105,7 +105,7 @@ def _other_agents(arrays: Mapping[str, Any], space_spec: SpaceSpec, device: torc
         packed = {name: merge_agent_axis(values) for name, values in arrays[key].items()}
         return to_inputs(space_spec, packed, device)
 
-    action = upload(merge_agent_axis(arrays["action"]), device)
+    action = to_device(merge_agent_axis(arrays["action"]), device)
     return OtherAgents(inputs("observation"), action, inputs("next_observation"))
 
 

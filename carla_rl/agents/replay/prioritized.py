@@ -8,7 +8,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from carla_rl.agents.config import PriorityConfig
-from carla_rl.agents.replay.buffer import ReplayBuffer, Transitions, TransitionSampler, combine
+from carla_rl.agents.replay.buffer import ReplayBuffer, Transitions, TransitionSampler, concatenate_transitions
 from carla_rl.jit import kernel
 
 EPSILON = 1e-3  # added to each TD error, so that every transition can still be drawn
@@ -54,7 +54,7 @@ class PrioritizedReplay:
                 transitions, valid = sampler.transitions_at(shard, rows[in_shard], worlds[in_shard], rng)
                 kept = in_shard[valid]
                 dropped = in_shard[~valid]
-                parts.append(combine([transitions], valid))
+                parts.append(concatenate_transitions([transitions], valid))
                 cells.append(drawn_cells[kept])
                 priorities.append(self._tree[self._first_leaf + leaves[kept]])
                 _set_leaves(self._tree, leaves[dropped], np.zeros(len(dropped)))
@@ -62,7 +62,7 @@ class PrioritizedReplay:
         beta = self._config.beta + progress * (1 - self._config.beta)
         weights = np.concatenate(priorities) ** -beta
         weights = (weights / weights.max()).astype(np.float32)
-        return combine(parts), weights, np.concatenate(cells)
+        return concatenate_transitions(parts), weights, np.concatenate(cells)
 
     def update(self, cells: np.ndarray, td_errors: np.ndarray) -> None:
         """Sets the priorities of the cells that `sample` returned."""

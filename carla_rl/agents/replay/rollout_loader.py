@@ -12,7 +12,7 @@ from torch import Tensor
 from carla_rl.agents.config import AgentConfig
 from carla_rl.agents.distributed import DistributedContext
 from carla_rl.agents.networks.actors import PolicyNetwork
-from carla_rl.agents.networks.inputs import Inputs, to_inputs, upload
+from carla_rl.agents.networks.inputs import Inputs, to_device, to_inputs
 from carla_rl.agents.policy.spec import PolicySpec
 from carla_rl.agents.replay.buffer import ReplayBuffer, Shard
 from carla_rl.agents.spaces import Packed
@@ -112,7 +112,7 @@ class RolloutLoader:
         device = algorithm.device
         distributed = algorithm.distributed
         rollout = self._read_rollout()
-        algorithm.update_return_statistics(upload(rollout.target, device))
+        algorithm.update_return_statistics(to_device(rollout.target, device))
 
         rng = np.random.default_rng([algorithm.seed, algorithm.updates])
         shape = (self._minibatches_per_epoch, distributed.size, self._settings.batch_size // distributed.size)
@@ -121,14 +121,14 @@ class RolloutLoader:
             for indices in order[:, distributed.rank]:
                 yield Minibatch(
                     self._inputs(rollout.observation, indices),
-                    upload(rollout.action[indices], device),
-                    upload(rollout.log_prob[indices], device),
-                    upload(rollout.advantage[indices], device),
-                    upload(rollout.target[indices], device),
+                    to_device(rollout.action[indices], device),
+                    to_device(rollout.log_prob[indices], device),
+                    to_device(rollout.advantage[indices], device),
+                    to_device(rollout.target[indices], device),
                 )
         # Only after the round, or the ratios would compare two normalisations.
         samples = self._inputs(rollout.observation, order.ravel()[:NORMALISER_SAMPLES])
-        algorithm.policy.encoder.observe(samples, distributed)
+        algorithm.policy.encoder.update_normalizer(samples, distributed)
 
     def _inputs(self, observations: Packed, indices: np.ndarray | slice) -> Inputs:
         selected = {name: values[indices] for name, values in observations.items()}
@@ -150,7 +150,7 @@ class RolloutLoader:
     def _read_shard(self, shard: Shard) -> _Rollout | None:
         """The steps of this shard that the current weights collected, if there are any."""
         settings = self._settings
-        rows, valid = shard.made_by(self._algorithm.updates)
+        rows, valid = shard.cells_of_version(self._algorithm.updates)
         used = np.flatnonzero(valid.any(1))
         if not len(used):
             return None
@@ -186,7 +186,7 @@ class RolloutLoader:
         values = []
         for first in range(0, len(actions), CHUNK_SIZE):
             chunk = slice(first, first + CHUNK_SIZE)
-            action = upload(actions[chunk], self._algorithm.device)
+            action = to_device(actions[chunk], self._algorithm.device)
             log_prob, value = self._algorithm.evaluate_actions(self._inputs(observations, chunk), action)
             log_probs.append(log_prob)
             values.append(value)

@@ -44,7 +44,7 @@ def load_task(task: TaskConfig | str | os.PathLike[str], changes: Mapping[str, A
     """A task by name or path, with some of its settings changed."""
     values = task.as_dict() if isinstance(task, TaskConfig) else read_task(task)
     changes = TaskConfig.with_current_names(changes or {})
-    return TaskConfig.parse(merge(values, with_own_towns(changes)))
+    return TaskConfig.parse(merge(values, resolve_task_changes(changes)))
 
 
 def with_paths_from(file: Path, values: Mapping[str, Any], source: str = "") -> dict[str, Any]:
@@ -52,12 +52,12 @@ def with_paths_from(file: Path, values: Mapping[str, Any], source: str = "") -> 
     return _with_paths_in(file.parent, values, source)
 
 
-def beside(file: Path, name: str) -> str:
+def path_beside(file: Path, name: str) -> str:
     """A town or plugin named in a file: a relative path counts from that file's folder."""
     return _resolve(file.parent, name)
 
 
-def with_own_towns(changes: Mapping[str, Any]) -> Mapping[str, Any]:
+def resolve_task_changes(changes: Mapping[str, Any]) -> Mapping[str, Any]:
     """Changes that name towns also drop the task's `carla_town`. Paths become absolute, so a run resumes anywhere."""
     changes = dict(changes)
     if isinstance(changes.get("plugins"), os.PathLike):

@@ -34,10 +34,10 @@ class CameraObservation(Observation):
 
 def camera_images(town: Town, scene: Scene, name: str, camera: CameraConfig) -> np.ndarray:
     """uint8 (worlds, height, width, 3): what a server's camera of that name sent, or else our own plain rendering."""
-    if name in scene.pictures:
-        return scene.pictures[name]
-    from carla_rl.sim.perspective import perspective_of
+    if name in scene.images:
+        return scene.images[name]
+    from carla_rl.sim.perspective import renderer_for
 
-    renderer = perspective_of(town)
+    renderer = renderer_for(town)
     worlds = zip(scene.bodies, scene.lights, strict=True)
-    return np.stack([renderer.from_ego(camera, bodies, lights) for bodies, lights in worlds])
+    return np.stack([renderer.draw_from_ego(camera, bodies, lights) for bodies, lights in worlds])

@@ -13,12 +13,12 @@ from carla_rl.env.state import EnvState
 from carla_rl.evaluation.metrics import distance_driven
 from carla_rl.evaluation.video.observation import CHANNEL_COLOURS, draw_observation
 from carla_rl.rendering.scene import ROUTE, TRAIL
-from carla_rl.rendering.town import Camera, dot, draw_town, stroke
-from carla_rl.rendering.widgets import BAD, GOOD, MUTED, PANEL, RULE, TEXT, Chart, block, gauge, text
+from carla_rl.rendering.town import Camera, draw_polylines, draw_town, fill_circle
+from carla_rl.rendering.widgets import BAD, DIVIDER, GOOD, MUTED, PANEL, TEXT, Chart, draw_gauge, draw_text, fill_rect
 from carla_rl.roads.graph import SPACING
 from carla_rl.runs.episode import Episode
 from carla_rl.sim.config import CHASE
-from carla_rl.sim.labels import SIMULATORS
+from carla_rl.sim.labels import SIMULATOR_LABELS
 from carla_rl.sim.scene import STEP
 
 # The layout, in pixels.
@@ -95,7 +95,7 @@ class _Dashboard:
         self._is_redrawn = episode.simulator != "builtin" and not episode.images  # a server's images were not kept
         self._charts = _charts(episode)
         self._background = self._draw_background(caption)
-        self._map_camera = Camera.over(episode.town, 168, margin=8)
+        self._map_camera = Camera.fit(episode.town, 168, margin=8)
         self._map = self._draw_map()
 
     def _draw_map(self) -> np.ndarray:
@@ -105,30 +105,37 @@ class _Dashboard:
         goal = frenet["first"] + round(frenet["goal"] / SPACING)
         route = states.route_set.points[start : goal + 1]
         image = draw_town(self._episode.town, self._map_camera)
-        stroke(image, self._map_camera.pixels(np.stack([route["x"], route["y"]], 1))[None], ROUTE, 2)
+        draw_polylines(image, self._map_camera.pixels(np.stack([route["x"], route["y"]], 1))[None], ROUTE, 2)
         return image
 
     def _draw_background(self, caption: str) -> np.ndarray:
         """All that is the same in every frame."""
         episode = self._episode
         image = np.empty((HEIGHT, WIDTH, 3), np.uint8)
-        block(image, (0, 0, WIDTH, HEIGHT), PANEL)
-        text(image, LEFT, 16, f"{self._task.name} in {episode.town.name}", 28)
-        text(image, LEFT, 54, f"{caption}  |  {SIMULATORS[episode.simulator]}  |  episode {episode.number}", 14, MUTED)
+        fill_rect(image, (0, 0, WIDTH, HEIGHT), PANEL)
+        draw_text(image, LEFT, 16, f"{self._task.name} in {episode.town.name}", 28)
+        draw_text(
+            image,
+            LEFT,
+            54,
+            f"{caption}  |  {SIMULATOR_LABELS[episode.simulator]}  |  episode {episode.number}",
+            14,
+            MUTED,
+        )
         view_is_redrawn = self._is_redrawn and self._task.observation_type.uses_camera
         title = "The policy's view, redrawn" if view_is_redrawn else "What the policy sees"
-        text(image, LEFT, VIEW_TOP - 21, title, 14, MUTED)
+        draw_text(image, LEFT, VIEW_TOP - 21, title, 14, MUTED)
 
         pedal_ends = ("back", "forward") if self._kind.has_reverse_gear else ("brake", "throttle")
         gauges = [(PEDAL_TOP, "Pedal", pedal_ends), (STEERING_TOP, "Steering", ("left", "right"))]
         for y, title, (low, high) in gauges:
-            text(image, GAUGE_LEFT, y - 21, title, 14, MUTED)
-            text(image, GAUGE_LEFT, y + 22, low, 12, MUTED)
-            text(image, RIGHT, y + 22, high, 12, MUTED, align=1)
+            draw_text(image, GAUGE_LEFT, y - 21, title, 14, MUTED)
+            draw_text(image, GAUGE_LEFT, y + 22, low, 12, MUTED)
+            draw_text(image, RIGHT, y + 22, high, 12, MUTED, align=1)
 
         self._draw_legend(image)
         for chart in self._charts:
-            chart.draw_frame(image)
+            chart.draw_background(image)
         return image
 
     def _draw_legend(self, image: np.ndarray) -> None:
@@ -139,8 +146,8 @@ class _Dashboard:
         if counts.walkers:
             names.append("walkers")
         for row, name in enumerate(names, 6 - len(names)):
-            block(image, (GAUGE_LEFT, 240 + 22 * row, 12, 12), CHANNEL_COLOURS.get(name, TRAIL))
-            text(image, GAUGE_LEFT + 20, 237 + 22 * row, name, 14, MUTED)
+            fill_rect(image, (GAUGE_LEFT, 240 + 22 * row, 12, 12), CHANNEL_COLOURS.get(name, TRAIL))
+            draw_text(image, GAUGE_LEFT + 20, 237 + 22 * row, name, 14, MUTED)
 
     def draw(self, step: int) -> np.ndarray:
         image = self._background.copy()
@@ -161,34 +168,34 @@ class _Dashboard:
         if self._task.chase:
             image[:top, :SCENE] = camera_images(town, state.scene, "chase", CHASE)[0]
             if self._is_redrawn:
-                text(image, SCENE - 12, top - 26, "redrawn", 14, TEXT, align=1)
+                draw_text(image, SCENE - 12, top - 26, "redrawn", 14, TEXT, align=1)
 
     def _draw_speedometer(self, image: np.ndarray, state: EnvState, step: int) -> None:
         frenet = state.frenet[0]
-        block(image, (20, 20, 196, 96), PANEL, 0.82)
-        number_end = text(image, 34, 26, f"{abs(frenet['speed']):.1f}", 48)
-        text(image, number_end + 6, 53, "m/s", 18, MUTED)
+        fill_rect(image, (20, 20, 196, 96), PANEL, 0.82)
+        number_end = draw_text(image, 34, 26, f"{abs(frenet['speed']):.1f}", 48)
+        draw_text(image, number_end + 6, 53, "m/s", 18, MUTED)
         if self._kind.tracks_route:
             note = f"target {frenet['target']:.1f}"
         else:
             note = "reverse" if frenet["speed"] < -0.05 else "forward"
-        text(image, 34, 86, note, 16, MUTED)
-        text(image, 204, 86, f"{step * STEP:.1f} s", 16, MUTED, align=1)
+        draw_text(image, 34, 86, note, 16, MUTED)
+        draw_text(image, 204, 86, f"{step * STEP:.1f} s", 16, MUTED, align=1)
 
     def _draw_inset_map(self, image: np.ndarray, state: EnvState) -> None:
         ego = state.scene.ego[0]
         height, width = self._map.shape[:2]
-        block(image, (19, HEIGHT - 21 - height, width + 2, height + 2), RULE)
+        fill_rect(image, (19, HEIGHT - 21 - height, width + 2, height + 2), DIVIDER)
         inset = self._map.copy()
-        dot(inset, self._map_camera.pixels(np.array([ego["x"], ego["y"]])), 4, TRAIL)
+        fill_circle(inset, self._map_camera.pixels(np.array([ego["x"], ego["y"]])), 4, TRAIL)
         image[HEIGHT - 20 - height : HEIGHT - 20, 20 : 20 + width] = inset
 
     def _draw_gauges(self, image: np.ndarray, state: EnvState) -> None:
         pedal, steer = state.action[0]
         pedal_colour = GOOD if pedal > 0 else BAD
         for y, value, colour in ((PEDAL_TOP, pedal, pedal_colour), (STEERING_TOP, steer, SPEED)):
-            gauge(image, (GAUGE_LEFT, y, RIGHT - GAUGE_LEFT, 18), value, colour)
-            text(image, RIGHT, y - 21, _signed(value), 14, align=1)
+            draw_gauge(image, (GAUGE_LEFT, y, RIGHT - GAUGE_LEFT, 18), value, colour)
+            draw_text(image, RIGHT, y - 21, _signed(value), 14, align=1)
 
     def _draw_charts(self, image: np.ndarray, state: EnvState, step: int) -> None:
         frenet = state.frenet[0]
@@ -204,9 +211,9 @@ class _Dashboard:
         if not episode.success and episode.ending in ("goal", "time_limit"):
             reason = "too slow"
         colour = GOOD if episode.success else BAD
-        block(image, (240, 20, 540, 96), PANEL, 0.88)
-        block(image, (240, 20, 6, 96), colour)
-        text(image, 266, 32, f"{'Success' if episode.success else 'Failure'}: {reason}", 30, colour)
+        fill_rect(image, (240, 20, 540, 96), PANEL, 0.88)
+        fill_rect(image, (240, 20, 6, 96), colour)
+        draw_text(image, 266, 32, f"{'Success' if episode.success else 'Failure'}: {reason}", 30, colour)
         seconds = (len(episode.rewards) - 1) * STEP
         totals = f"{distance_driven(episode):.0f} m in {seconds:.1f} s, return {episode.rewards.sum():.1f}"
-        text(image, 266, 78, totals, 18)
+        draw_text(image, 266, 78, totals, 18)

@@ -16,7 +16,7 @@ from carla_rl.env.config.gym_env import GymEnvConfig
 from carla_rl.errors import CarlaRLError
 from carla_rl.evaluation.gym_rollouts import GymEpisode, rollout
 from carla_rl.rendering.video import encode
-from carla_rl.rendering.widgets import MUTED, PANEL, text
+from carla_rl.rendering.widgets import MUTED, PANEL, draw_text
 
 MIN_WIDTH = 480
 FOOTER_HEIGHT = 56
@@ -55,6 +55,8 @@ def _frames(env: gymnasium.Env[Any, Any], driver: Any, episode: GymEpisode, capt
         shape = height + height % 2 + FOOTER_HEIGHT, width + width % 2, 3  # H.264 needs even sides
         image = np.full(shape, PANEL, np.uint8)
         image[:height, :width] = scaled
-        text(image, 12, height + 6, f"step {so_far.steps}    return {so_far.episode_return:.1f}    {so_far.ending}", 18)
-        text(image, 12, height + 32, caption, 14, MUTED)
+        draw_text(
+            image, 12, height + 6, f"step {so_far.steps}    return {so_far.episode_return:.1f}    {so_far.ending}", 18
+        )
+        draw_text(image, 12, height + 32, caption, 14, MUTED)
         yield image

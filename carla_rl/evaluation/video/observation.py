@@ -9,8 +9,8 @@ import numpy as np
 
 from carla_rl.env.config.task import BevConfig
 from carla_rl.rendering.scene import ROAD_USERS, ROUTE, TRAIL
-from carla_rl.rendering.town import dot
-from carla_rl.rendering.widgets import BAD, GOOD, TEXT, WELL, block
+from carla_rl.rendering.town import fill_circle
+from carla_rl.rendering.widgets import BAD, CHART_BACKGROUND, GOOD, TEXT, fill_rect
 from carla_rl.sim.scene import Kind
 
 CHANNEL_COLOURS = {  # in the order they are painted
@@ -29,7 +29,7 @@ CHANNEL_COLOURS = {  # in the order they are painted
 
 def draw_observation(image: np.ndarray, x: int, y: int, side: int, observation: Any, view: BevConfig) -> None:
     """Draws the first of a batch in a square: its image if it has one that we know, or else its numbers as bars."""
-    block(image, (x, y, side, side), WELL)
+    fill_rect(image, (x, y, side, side), CHART_BACKGROUND)
     if not isinstance(observation, dict):
         _draw_numbers(image, x, y, side, observation[0])
     elif "camera" in observation:
@@ -47,7 +47,7 @@ def _draw_numbers(image: np.ndarray, x: int, y: int, side: int, numbers: np.ndar
     for row, value in enumerate(numbers[: side // pitch]):
         length = round(min(abs(value) / 2, 1) * (side // 2 - 8))
         left = centre - length if value < 0 else centre
-        block(image, (left, top + row * pitch, max(length, 1), pitch - 1), ROUTE)
+        fill_rect(image, (left, top + row * pitch, max(length, 1), pitch - 1), ROUTE)
 
 
 def _draw_camera(image: np.ndarray, x: int, y: int, side: int, planes: np.ndarray) -> None:
@@ -62,7 +62,7 @@ def _draw_camera(image: np.ndarray, x: int, y: int, side: int, planes: np.ndarra
 
 def _draw_bev(image: np.ndarray, x: int, y: int, side: int, planes: np.ndarray, view: BevConfig) -> None:
     by_name: dict[str, np.ndarray] = dict(zip(view.channels, planes, strict=True))
-    painted = np.full((view.size, view.size, 3), WELL, np.float32)
+    painted = np.full((view.size, view.size, 3), CHART_BACKGROUND, np.float32)
     for name, colour in CHANNEL_COLOURS.items():
         if name in by_name:
             opacity = by_name[name][:, :, None] / np.float32(255)
@@ -70,4 +70,4 @@ def _draw_bev(image: np.ndarray, x: int, y: int, side: int, planes: np.ndarray, 
     scaled = cv2.resize(painted.astype(np.uint8), (side, side), interpolation=cv2.INTER_NEAREST)
     image[y : y + side, x : x + side] = scaled
     ego_row = y + side * (1 - view.behind / view.range)
-    dot(image, np.array([x + side / 2, ego_row]), 3, TRAIL)
+    fill_circle(image, np.array([x + side / 2, ego_row]), 3, TRAIL)

@@ -7,12 +7,12 @@ from typing import Any
 from carla_rl.server import wire
 from carla_rl.server.engine import Engine, EpisodeSettings, Weather, log
 from carla_rl.server.rpc.registry import parse_floats, rpc
-from carla_rl.sim.carla.address import LITE_MARK
+from carla_rl.sim.carla.address import LITE_SUFFIX
 
 
 @rpc
 def version(engine: Engine) -> str:
-    return engine.protocol.version + LITE_MARK
+    return engine.protocol.version + LITE_SUFFIX
 
 
 @rpc

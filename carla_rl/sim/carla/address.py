@@ -14,9 +14,9 @@ from carla_rl.files import home, lock
 from carla_rl.settings import Settings, setting
 from carla_rl.sim.carla.probe import probe
 
-PORTS = 3  # a server takes its own port and the next two
-GENERATED = "OpenDriveMap"  # the map name that a server reports for any town sent to it as OpenDRIVE
-LITE_MARK = "-lite"  # the suffix of a lite server's version
+PORTS_PER_SERVER = 3  # a server takes its own port and the next two
+GENERATED_MAP_NAME = "OpenDriveMap"  # the map name that a server reports for any town sent to it as OpenDRIVE
+LITE_SUFFIX = "-lite"  # the suffix of a lite server's version
 RETRY_SECONDS = 0.2  # between probes of a server that is starting
 
 
@@ -44,7 +44,7 @@ class Server:
     def parse(text: str, timeouts: Timeouts | None = None) -> Server:
         """Reads HOST:PORT, or PORT alone for this machine."""
         host, _, port = text.strip().rpartition(":")
-        valid_port = port.isdecimal() and 1 <= int(port) <= 65536 - PORTS
+        valid_port = port.isdecimal() and 1 <= int(port) <= 65536 - PORTS_PER_SERVER
         valid_host = set(host).isdisjoint("/:, ")
         if not valid_port or not valid_host:
             raise CarlaRLError(f"'{text}' is not a server. Write HOST:PORT, such as localhost:2000.")
@@ -92,15 +92,16 @@ class Server:
 
 def simulator_name(version: str) -> str:
     """The label for results. Nothing else may depend on whether a server is a lite one."""
-    return "lite" if version.endswith(LITE_MARK) else "carla"
+    return "lite" if version.endswith(LITE_SUFFIX) else "carla"
 
 
-def check_apart(servers: Sequence[Server]) -> None:
+def check_ports_disjoint(servers: Sequence[Server]) -> None:
     """Raises if two servers are the same, or their ports overlap."""
     for a, b in itertools.combinations(servers, 2):
         if a.machine == b.machine and a.port == b.port:
             raise CarlaRLError(f"the server {a} is listed twice. List each once.")
-        if a.machine == b.machine and abs(a.port - b.port) < PORTS:
+        if a.machine == b.machine and abs(a.port - b.port) < PORTS_PER_SERVER:
             raise CarlaRLError(
-                f"the servers {a} and {b} overlap: each takes {PORTS} ports. Keep them {PORTS} apart, as in 2000, 2003."
+                f"the servers {a} and {b} overlap: each takes {PORTS_PER_SERVER} ports. "
+                f"Keep them {PORTS_PER_SERVER} apart, as in 2000, 2003."
             )

@@ -153,7 +153,7 @@ class CarlaSimulator:
         with self._guard("replacing a car"):
             self._actors.replace(slot, start)
 
-    def set_cars(self, worlds: np.ndarray, traits: np.ndarray) -> None:
+    def set_vehicle_parameters(self, worlds: np.ndarray, parameters: np.ndarray) -> None:
         """Does nothing: a server's car has its own dynamics."""
 
     def set_weather(self, weather: EpisodeWeather) -> None:
@@ -187,7 +187,7 @@ class CarlaSimulator:
         lost_slots = reader.read_bodies(scene, snapshot, actors.ids, actors.destroyed_ids)
         if lost_slots:
             actors.destroy(lost_slots)
-        scene.pictures = self._cameras.images(snapshot.frame)
+        scene.images = self._cameras.images(snapshot.frame)
         ego_ids = actors.ids[: self._actor_counts.learners]
         scene.ego_collisions = actors.collision_sensors.pop_collisions(ego_ids)
         scene.collided[0] = scene.ego_collisions[0]

@@ -6,7 +6,7 @@ from carla_rl.errors import CarlaRLError
 from carla_rl.roads import catalog, opendrive
 from carla_rl.roads.town import Town
 from carla_rl.sim.carla import generated_towns
-from carla_rl.sim.carla.address import GENERATED
+from carla_rl.sim.carla.address import GENERATED_MAP_NAME
 from carla_rl.sim.carla.connection import Connection, filter_client_warnings
 
 LARGE_MAPS = ("Town11", "Town12", "Town13")
@@ -16,7 +16,7 @@ def listed_towns(connection: Connection) -> dict[str, str]:
     """The names of the server's own towns, keyed by the same in lower case."""
     with connection.guard("listing its towns"):
         names = [path.rpartition("/")[2] for path in connection.client.get_available_maps()]
-    return {name.lower(): name for name in names if name != GENERATED}
+    return {name.lower(): name for name in names if name != GENERATED_MAP_NAME}
 
 
 def current_map(connection: Connection) -> tuple[str, str]:
@@ -41,7 +41,7 @@ def load(connection: Connection, town: str, preferred_town: str) -> Town:
     A town that ships with carla_rl is always sent. The result is compiled from the server's own text.
     """
     listed = listed_towns(connection)
-    shipped = {path.stem.lower() for path in catalog.own_folder().glob("*.xodr")}
+    shipped = {path.stem.lower() for path in catalog.shipped_folder().glob("*.xodr")}
     name = listed.get(preferred_town.lower())
     if name is None and town.lower() not in shipped:
         name = listed.get(town.lower())
@@ -70,7 +70,7 @@ def _send_opendrive(connection: Connection, town: str, listed: dict[str, str]) -
         return name, text
     with generated_towns.send_lock(server, digest):
         server_name, server_text = current_map(connection)
-        if server_name == GENERATED or opendrive.digest(server_text) != digest:
+        if server_name == GENERATED_MAP_NAME or opendrive.digest(server_text) != digest:
             _generate_world(connection, name, text)
             _, server_text = current_map(connection)
     if opendrive.digest(server_text) != digest:

@@ -36,6 +36,6 @@ class TrafficConfig(Settings):
         return ActorCounts(1 + self.leader + vehicles, walkers, managed=managed)
 
     @property
-    def is_still(self) -> bool:
+    def is_empty(self) -> bool:
         """Whether the ego is alone, with nothing to obey."""
         return self.actor_counts.size == 1 and not self.signals

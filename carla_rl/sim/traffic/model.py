@@ -116,7 +116,7 @@ class TrafficModel:
         """Every stop line's Light, (worlds, lines), `later` seconds from now. None if signals are off."""
         return self._light_cycle.states(self._clock + later) if self.config.signals else None
 
-    def populate(
+    def reset(
         self,
         worlds: np.ndarray,
         generators: Sequence[np.random.Generator],
@@ -245,7 +245,7 @@ class TrafficModel:
             starts[axis][:count] = self._nodes[axis][nodes]
         starts["kind"][:count] = Kind.WALKER
 
-    def look(self, scene: Scene, worlds: np.ndarray | None = None) -> None:
+    def update(self, scene: Scene, worlds: np.ndarray | None = None) -> None:
         """Updates the model from the scene: of every world after a step, or of these `worlds` after their reset.
 
         It also writes the stop signs into the scene as the ego sees them: red until it has stopped there, then green.
@@ -300,7 +300,7 @@ class TrafficModel:
         controls[..., 1] = steer.clip(-1, 1)
         controls[..., 2] = np.maximum(-pedal, 0)
 
-    def turnover(self, scene: Scene) -> list[tuple[int, int, np.void]]:
+    def respawn(self, scene: Scene) -> list[tuple[int, int, np.void]]:
         """Respawns the cars that have finished. Returns the world, slot and new START of each that changes.
 
         A car that finds no free spawn point is removed, and tries again at the next step. The leader is only removed.

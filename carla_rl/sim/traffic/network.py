@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from carla_rl.roads.graph import NARROWEST, SPACING, LaneGraph
+from carla_rl.roads.graph import MIN_LANE_WIDTH, SPACING, LaneGraph
 from carla_rl.roads.town import LEVEL_GAP, Signal, Town
 from carla_rl.sim.scene import CAR_EXTENTS
 from carla_rl.sim.vehicle import REAR_AXLE
@@ -197,7 +197,7 @@ def _extended_waypoints(graph: LaneGraph, chain: list[int], link: np.void, link_
     waypoints["sin"] = np.sin(heading)
     waypoints["s"] = s
     waypoints["link"] = link_index
-    waypoints["is_spawn_point"] = points["width"] >= NARROWEST
+    waypoints["is_spawn_point"] = points["width"] >= MIN_LANE_WIDTH
     return waypoints
 
 

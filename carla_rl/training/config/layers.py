@@ -9,14 +9,14 @@ from typing import Any
 from carla_rl.agents.algorithms import algorithm_class
 from carla_rl.agents.config import AgentConfig, settings_for
 from carla_rl.agents.policy.spec import PolicySpec
-from carla_rl.env.config.files import beside, read_task, task_file, with_own_towns, with_paths_from
+from carla_rl.env.config.files import path_beside, read_task, resolve_task_changes, task_file, with_paths_from
 from carla_rl.env.config.task import policy_io_settings
 from carla_rl.env.registration import shipped_tasks
 from carla_rl.errors import CarlaRLError
 from carla_rl.runs.env_spec import env_spec_from, named_env
 from carla_rl.runs.folder import RunFolder
 from carla_rl.runs.policy_files import find_policy, policy_notes
-from carla_rl.runs.trust import _code_in, check_trust
+from carla_rl.runs.trust import check_trust, modules_named_in
 from carla_rl.settings import merge, parse_assignment, read_toml
 from carla_rl.training.config.schema import OFF_POLICY_KEYS, Config
 
@@ -100,7 +100,7 @@ def resumed_config(folder: RunFolder, flags: Mapping[str, Any], assignments: Seq
         stored_name = env_spec_from(stored).name
         if requested_name != stored_name:
             raise CarlaRLError(f"{folder.path} learns {stored_name}, not {requested_name}. Leave out --task and --env.")
-    trusted = flags["trust_code"] or _code_in(named) == _code_in(stored)
+    trusted = flags["trust_code"] or modules_named_in(named) == modules_named_in(stored)
     check_trust(stored, folder.path, trusted)
     if flags.get("steps") or flags.get("minutes"):
         stored = _without(stored, ["steps", "minutes"])
@@ -168,7 +168,7 @@ def _check_initial_policy(config: Config, policy: Mapping[str, Any]) -> None:
 
 def _task_changes(task: Mapping[str, Any]) -> Mapping[str, Any]:
     """A [task] table with a name is a whole task, which --task replaces. One without holds changes to any task."""
-    return {} if "name" in task else with_own_towns(task)
+    return {} if "name" in task else resolve_task_changes(task)
 
 
 def _read_config(path: Path) -> tuple[Values, str | None]:
@@ -176,7 +176,7 @@ def _read_config(path: Path) -> tuple[Values, str | None]:
     values = Config.with_current_names(read_toml(path, "config file"), str(path))
     task_source = None
     if isinstance(values.get("task"), str):
-        task_source = beside(path, values["task"])
+        task_source = path_beside(path, values["task"])
         values["task"] = read_task(task_source)
     if isinstance(values.get("env"), str):
         values["env"] = {"id": values["env"]}
@@ -196,7 +196,7 @@ def _overrides(flags: Mapping[str, Any], assignments: Sequence[str]) -> Values:
     for assignment in assignments:
         values = merge(values, Config.with_current_names(parse_assignment(assignment)))
     if isinstance(values.get("task"), dict):
-        values["task"] = with_own_towns(values["task"])
+        values["task"] = resolve_task_changes(values["task"])
     return values
 
 

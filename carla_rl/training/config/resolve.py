@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from carla_rl.agents.policy.spec import PolicySpec
-from carla_rl.agents.replay.buffer import LEAST_ROWS, transition_bytes
+from carla_rl.agents.replay.buffer import MIN_ROWS, transition_bytes
 from carla_rl.agents.spaces import SpaceSpec
 from carla_rl.errors import CarlaRLError
 from carla_rl.fleet.selection import check_renders, choose_servers
@@ -78,7 +78,7 @@ class ResolvedConfig:
         # On-policy: one actor may collect a whole rollout, with a reset after each step and one agent in each world.
         agent = self.config.agent
         rollout = 2 * self.space_spec.agents * agent.rollout_steps
-        spare_rows = 2 * (LEAST_ROWS + 2 * agent.observation.steps_back[-1])
+        spare_rows = 2 * (MIN_ROWS + 2 * agent.observation.steps_back[-1])
         return self.num_actors * (rollout + spare_rows * self.envs_per_actor)
 
     @property
@@ -270,7 +270,7 @@ def _check_sizes(resolved: ResolvedConfig) -> None:
     agent = config.agent
     size = resolved.replay_size
     num_envs = resolved.num_actors * resolved.envs_per_actor
-    min_rows = max(LEAST_ROWS, 2 * (agent.observation.steps_back[-1] + agent.td_steps))
+    min_rows = max(MIN_ROWS, 2 * (agent.observation.steps_back[-1] + agent.td_steps))
     if size < max(agent.batch_size, min_rows * num_envs):
         raise CarlaRLError(
             f"collect.replay_size ({size:,}) must hold a batch ({agent.batch_size:,}), and {min_rows:,} steps of "

@@ -68,7 +68,7 @@ def restart_server_main() -> None:
     """The entry point of the child process that restarts a server."""
     server, seconds, retries = pickle.load(sys.stdin.buffer)
     try:
-        control.revive(server, seconds, retries, threading.Event())
+        control.restart_or_wait(server, seconds, retries, threading.Event())
     except CarlaRLError as error:
         sys.exit(str(error))
 

@@ -134,14 +134,14 @@ class RestartingWorker:
         steps = self._work_done() - self._work_at_server_restart
         if self.server is None or not steps:
             return None
-        if 0 < faults.recycle_steps <= steps and control.is_ours(self.server):
+        if 0 < faults.recycle_steps <= steps and control.is_managed(self.server):
             return f"has taken {steps:,} steps"
         if not faults.recycle_megabytes:
             return None
         if self._memory_check is None:
             if time.monotonic() > self._memory_checked_at + MEMORY_CHECK_SECONDS:
                 # In the background, because Docker takes seconds to answer.
-                self._memory_check = _in_background(functools.partial(control.megabytes, self.server))
+                self._memory_check = _in_background(functools.partial(control.memory_megabytes, self.server))
         elif self._memory_check.done():
             megabytes = self._memory_check.result()
             self._memory_check = None
@@ -174,8 +174,8 @@ class RestartingWorker:
         self._server_lost = server_lost
         if server_lost:
             self._logger.count_server_restart(self.name)
-            is_ours = self.server is not None and control.is_ours(self.server)
-            remedy = "Restarting the server." if is_ours else "Waiting for the server."
+            is_managed = self.server is not None and control.is_managed(self.server)
+            remedy = "Restarting the server." if is_managed else "Waiting for the server."
         else:
             self._logger.count_worker_restart(self.job.role, self.name)
             remedy = "Replacing it."
@@ -211,7 +211,7 @@ class RestartingWorker:
             self._server_lost = True
             self._logger.count_server_restart(self.name)
             self._logger.say(f"The server {self.server} does not answer either.")
-        control.revive(self.server, self._faults.wait, self._faults.retries, self._stopping)
+        control.restart_or_wait(self.server, self._faults.wait, self._faults.retries, self._stopping)
         self._work_at_server_restart = self._work_done()
         if not self._stopping.is_set():
             self._logger.say(f"The server {self.server} is back.")

@@ -31,7 +31,7 @@ class JunctionRoutes(RouteSet):
     def __init__(self, task: IntersectionConfig, town: Town) -> None:
         config = task.intersection
         arm_length = config.distance + config.spread
-        passages = routes.passages(town, arm_length)
+        passages = routes.junction_routes(town, arm_length)
         self.entries = np.array([passage.inside.start for passage in passages]) * SPACING
         self.exits = np.array([passage.inside.stop for passage in passages]) * SPACING
         self.centres = np.zeros((len(passages), 2))  # x and y of each route's junction
@@ -88,7 +88,7 @@ class JunctionRoutes(RouteSet):
 
 
 @functools.lru_cache(maxsize=8)
-def junction_routes(task: IntersectionConfig, town: Town) -> JunctionRoutes:
+def junctions_for(task: IntersectionConfig, town: Town) -> JunctionRoutes:
     return JunctionRoutes(task, town)
 
 

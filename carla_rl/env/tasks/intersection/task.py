@@ -14,7 +14,7 @@ from carla_rl.env import rewards, termination
 from carla_rl.env.state import EnvState
 from carla_rl.env.tasks.intersection import expert, observation
 from carla_rl.env.tasks.intersection.config import MAX_AGENTS, IntersectionConfig
-from carla_rl.env.tasks.intersection.junctions import JunctionRoutes, junction_routes
+from carla_rl.env.tasks.intersection.junctions import JunctionRoutes, junctions_for
 from carla_rl.env.tasks.route.task import RouteTask
 from carla_rl.roads.town import Town
 from carla_rl.sim.scene import ActorCounts, Kind
@@ -42,7 +42,7 @@ class IntersectionTask(RouteTask):
         return ActorCounts(MAX_AGENTS, learners=MAX_AGENTS)
 
     def make_routes(self, town: Town) -> JunctionRoutes:
-        return junction_routes(self.task, town)
+        return junctions_for(self.task, town)
 
     def draw_starts(
         self, state: EnvState, worlds: np.ndarray, generators: Sequence[np.random.Generator], evaluating: bool

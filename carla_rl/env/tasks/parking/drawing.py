@@ -10,7 +10,7 @@ import numpy as np
 from carla_rl.env.tasks.parking.config import LotConfig
 from carla_rl.env.tasks.parking.lot import frame, half_extents
 from carla_rl.rendering.scene import ROUTE
-from carla_rl.rendering.town import WHITE_PAINT, YELLOW_PAINT, Camera, draw_town, fill, stroke
+from carla_rl.rendering.town import WHITE_PAINT, YELLOW_PAINT, Camera, draw_polylines, draw_town, fill_polygons
 from carla_rl.roads.shapes import boxes
 from carla_rl.roads.town import Town
 
@@ -31,14 +31,14 @@ def draw_lot(town: Town, lot: LotConfig, bay: np.ndarray, size: tuple[int, int])
     along = (np.arange(lot.bays + 1)[:, None] - lot.bays / 2) * lot.bay_width
     for side in (1j, -1j):
         dividers = origin + axis * (along + side * np.array([lot.aisle / 2, half_width]))
-        stroke(image, pixels(dividers), WHITE_PAINT, 2)
+        draw_polylines(image, pixels(dividers), WHITE_PAINT, 2)
     corners = half_length * np.array([1, 1, -1, -1, 1]) + 1j * half_width * np.array([1, -1, -1, 1, 1])
-    stroke(image, pixels(origin + axis * corners)[None], YELLOW_PAINT, 2)
+    draw_polylines(image, pixels(origin + axis * corners)[None], YELLOW_PAINT, 2)
 
     tinted = image.copy()
     outline = boxes(bay["x"], bay["y"], bay["yaw"], lot.bay_depth / 2, lot.bay_width / 2)
-    fill(tinted, camera.pixels(outline), ROUTE)
+    fill_polygons(tinted, camera.pixels(outline), ROUTE)
     cv2.addWeighted(tinted, 0.3, image, 0.7, 0, image)
     arrow = bay["x"] + 1j * bay["y"] + np.exp(1j * bay["yaw"]) * _ARROW
-    fill(image, pixels(arrow)[None], ROUTE)
+    fill_polygons(image, pixels(arrow)[None], ROUTE)
     return image, camera

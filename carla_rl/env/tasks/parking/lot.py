@@ -93,7 +93,7 @@ def _ground_height(task: ParkingConfig, town: Town) -> float:
     probes["x"] = samples.real
     probes["y"] = samples.imag
     probes["z"] = town.points["z"].max()
-    heights = contact.ground_under(town, probes, deepest=np.inf)[:, 0]
+    heights = contact.ground_under(town, probes, max_depth=np.inf)[:, 0]
     if np.isnan(heights).any():
         raise CarlaRLError(
             f"{town.name} has no paved ground under all of the task {task.name}'s lot, which is "

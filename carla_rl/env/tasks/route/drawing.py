@@ -9,7 +9,7 @@ import numpy as np
 
 from carla_rl.env.state import EnvState
 from carla_rl.rendering.scene import GOAL, ROUTE
-from carla_rl.rendering.town import Camera, draw_town, fill, stroke
+from carla_rl.rendering.town import Camera, draw_polylines, draw_town, fill_polygons
 from carla_rl.roads.graph import SPACING
 from carla_rl.roads.shapes import boxes
 from carla_rl.roads.town import Town
@@ -32,13 +32,13 @@ def draw_route(town: Town, state: EnvState, row: int, size: tuple[int, int]) -> 
     if len(shown) > 1:
         line = camera.pixels(np.stack([shown["x"], shown["y"]], 1))[None]
         band = image.copy()
-        stroke(band, line, ROUTE, 2 * state.task.endings.max_offset * camera.scale)
+        draw_polylines(band, line, ROUTE, 2 * state.task.endings.max_offset * camera.scale)
         cv2.addWeighted(band, 0.2, image, 0.8, 0, image)
-        stroke(image, line, ROUTE, 1)
+        draw_polylines(image, line, ROUTE, 1)
 
     goal = route[[round(frenet["goal"] / SPACING)]]
     finish_line = boxes(goal["x"], goal["y"], goal["yaw"], 0.2, goal["width"] / 2)
-    fill(image, camera.pixels(finish_line), GOAL)
+    fill_polygons(image, camera.pixels(finish_line), GOAL)
     return image, camera
 
 
