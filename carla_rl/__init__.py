@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from carla_rl.env.pettingzoo_env import parallel_env
     from carla_rl.env.plugins import register_observation, register_reward
     from carla_rl.env.step_context import Moment, StepContext
-    from carla_rl.runs.policies import load_policy
+    from carla_rl.runs.policy_loading import load_policy
 
 __version__ = "0.2.0.dev0"
 __all__ = [
@@ -41,7 +41,7 @@ __all__ = [
 _LAZY = {
     "Expert": "env.expert",
     "Policy": "agents.policy.policy",
-    "load_policy": "runs.policies",
+    "load_policy": "runs.policy_loading",
     "parallel_env": "env.pettingzoo_env",
     "StepContext": "env.step_context",
     "Moment": "env.step_context",

@@ -29,7 +29,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
     # Imported late, so that --help and a bad flag do not wait for torch.
     from carla_rl.agents.policy.onnx_export import to_onnx
-    from carla_rl.runs.policies import load_policy
+    from carla_rl.runs.policy_loading import load_policy
 
     policy = load_policy(flags.policy)
     write_bytes(path, to_onnx(policy))

@@ -14,11 +14,11 @@ from gymnasium.vector.utils import batch_space
 
 from carla_rl.env import termination
 from carla_rl.env.actions import action_space
-from carla_rl.env.batch import EnvBatch, TownChoice, make_batch
 from carla_rl.env.config.files import load_task
 from carla_rl.env.config.task import TaskConfig
 from carla_rl.env.core import INFO_KEYS
 from carla_rl.env.render import RENDER_MODES, Renderer
+from carla_rl.env.simulated_core import EnvBatch, TownChoice, make_batch
 from carla_rl.errors import CarlaRLError, unknown
 from carla_rl.sim.carla.address import Server
 from carla_rl.sim.scene import STEP

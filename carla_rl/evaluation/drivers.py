@@ -11,7 +11,7 @@ from carla_rl.env.expert import Expert, Heedless
 from carla_rl.errors import CarlaRLError
 from carla_rl.evaluation.suites import DriverFactory
 from carla_rl.runs.env_spec import EnvSpec, env_spec_from
-from carla_rl.runs.trust import check_trust
+from carla_rl.runs.trust_code import check_trust
 from carla_rl.settings import merge
 
 SCRIPTED_CAPTIONS = {"expert": "Scripted expert", "heedless": "Heedless of traffic", "random": "Random actions"}
@@ -35,7 +35,7 @@ def choose_driver(
 
     import torch
 
-    from carla_rl.runs.policies import load_policy
+    from carla_rl.runs.policy_loading import load_policy
 
     torch.set_num_threads(1)  # more would spin on the cores that the servers need
     policy = load_policy(name)

@@ -13,10 +13,11 @@ from typing import Any
 
 from gymnasium.vector import SyncVectorEnv
 
-from carla_rl.env.config.gym_env import GymEnvConfig
+from carla_rl.env.config.external_env import GymEnvConfig
 from carla_rl.env.config.task import TaskConfig
 from carla_rl.errors import CarlaRLError
-from carla_rl.evaluation import gym_rollouts, metrics
+from carla_rl.evaluation import external_rollouts as gym_rollouts
+from carla_rl.evaluation import metrics
 from carla_rl.evaluation.envs import EvalEnvs, Heartbeat
 from carla_rl.runs import episode_archive
 from carla_rl.runs.env_spec import EnvSpec, TaskEnvSpec, Vector
@@ -106,7 +107,7 @@ class GymEvalSuite:
         episodes = gym_rollouts.run_episodes(env, driver, first_seed, self._episodes, self._heartbeat)
 
         def record_videos(count: int, stem: Path, caption: str) -> list[Path]:
-            from carla_rl.evaluation.video.gym import record
+            from carla_rl.evaluation.video.external import record
 
             return record(self._config, driver, episodes, count, stem, caption, self._heartbeat)
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 import abc
 from typing import Any
 
-from carla_rl.env.batch import EnvBatch, make_batch
 from carla_rl.env.gym_env import DrivingEnv
 from carla_rl.env.render import draw_scene
+from carla_rl.env.simulated_core import EnvBatch, make_batch
 from carla_rl.env.tasks.base import TaskKind
 from carla_rl.legacy.params import Params
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from carla_rl.errors import CarlaRLError
 from carla_rl.roads.graph import SPACING, LaneGraph, LanePosition
-from carla_rl.roads.rule import RouteRule
+from carla_rl.roads.route_rule import RouteRule
 from carla_rl.roads.town import Town
 
 RUN_OUT = 60.0  # a route's points go on this far past its goal, so that the goal looks like any other place, m

@@ -12,8 +12,8 @@ from gymnasium.vector import VectorEnv
 from carla_rl.agents.replay.her import GoalRewardFn
 from carla_rl.agents.spaces import SpaceSpec
 from carla_rl.env.actions import action_space
+from carla_rl.env.config.external_env import GymEnvConfig
 from carla_rl.env.config.files import read_task
-from carla_rl.env.config.gym_env import GymEnvConfig
 from carla_rl.env.config.task import TaskConfig, policy_io_settings
 from carla_rl.env.gym_env import make_vector_env
 from carla_rl.runs.seeds import SeedSet

@@ -18,7 +18,7 @@ from carla_rl.review.report import refresh_report
 from carla_rl.runs.env_spec import TaskEnvSpec
 from carla_rl.runs.episode_archive import EpisodeArchive
 from carla_rl.runs.folder import RunPaths
-from carla_rl.runs.policies import load_policy
+from carla_rl.runs.policy_loading import load_policy
 from carla_rl.runs.seeds import SeedSet
 from carla_rl.training.actor import ready_message
 from carla_rl.training.config.workers import EvaluatorConfig

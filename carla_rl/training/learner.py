@@ -13,7 +13,7 @@ from carla_rl.agents.algorithms.base import SINGLE_LEARNER
 from carla_rl.agents.distributed import DistributedContext
 from carla_rl.agents.policy.policy import encode_policy
 from carla_rl.errors import DivergedError
-from carla_rl.runs.policies import load_policy
+from carla_rl.runs.policy_loading import load_policy
 from carla_rl.training.config.workers import LearnerConfig
 from carla_rl.training.runtime.messages import MetricValues
 from carla_rl.training.shared_state import SharedState

@@ -16,7 +16,7 @@ from carla_rl.runs.env_spec import EnvSpec
 from carla_rl.runs.folder import RunFolder, RunPaths, check_unused
 from carla_rl.training import summary
 from carla_rl.training.checkpointing import Checkpointer
-from carla_rl.training.config import layers
+from carla_rl.training.config import overrides as layers
 from carla_rl.training.config.resolve import ResolvedConfig, resolve
 from carla_rl.training.config.schema import Config
 from carla_rl.training.coordinator import Coordinator

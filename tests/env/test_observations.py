@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 from cars import Car
 
-from carla_rl.env.batch import EnvBatch
 from carla_rl.env.config.files import load_task
 from carla_rl.env.config.task import CHANNELS
 from carla_rl.env.registration import shipped_tasks
+from carla_rl.env.simulated_core import EnvBatch
 from carla_rl.roads import catalog
 from carla_rl.sim.builtin import BuiltinSimulator
 from carla_rl.sim.scene import Kind, Light

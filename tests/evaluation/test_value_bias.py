@@ -6,7 +6,7 @@ import torch
 import toys  # noqa: F401 (registers them)
 from small_agents import agent
 
-from carla_rl.env.config.gym_env import GymEnvConfig
+from carla_rl.env.config.external_env import GymEnvConfig
 from carla_rl.evaluation.value_bias import measure_bias
 
 

@@ -11,7 +11,7 @@ from xodr import lane, road, section, town, write
 
 from carla_rl import CarlaRLError
 from carla_rl.roads import catalog, graph, opendrive, routes
-from carla_rl.roads.rule import RouteRule
+from carla_rl.roads.route_rule import RouteRule
 
 pytest.importorskip("carla")
 

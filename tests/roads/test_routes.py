@@ -13,7 +13,7 @@ from carla_rl.env.config.files import load_task
 from carla_rl.env.route_set import route_set_for
 from carla_rl.roads import catalog, routes
 from carla_rl.roads.graph import SPACING
-from carla_rl.roads.rule import RouteRule
+from carla_rl.roads.route_rule import RouteRule
 from carla_rl.sim.scene import BODY
 
 towns = st.sampled_from(["Grid", "Ring", "Roundabout"]).map(catalog.load)

@@ -12,8 +12,8 @@ import pytest
 import support
 
 from carla_rl import Expert
-from carla_rl.env.batch import make_simulator
 from carla_rl.env.config.files import load_task
+from carla_rl.env.simulated_core import make_simulator
 from carla_rl.roads.town import Signal
 from carla_rl.sim.carla.address import Server
 from carla_rl.sim.scene import CAR_EXTENTS, START, Kind, Light

@@ -14,7 +14,7 @@ from support import settings
 import carla_rl
 from carla_rl import CarlaRLError, evaluate, train
 from carla_rl.agents.spaces import SpaceSpec
-from carla_rl.env.config.gym_env import GymEnvConfig
+from carla_rl.env.config.external_env import GymEnvConfig
 from carla_rl.runs.metrics import read_rows
 
 QUICK = settings(

@@ -19,7 +19,7 @@ from support import TINY, settings
 
 from carla_rl import CarlaRLError, train
 from carla_rl.training.config.workers import RayConfig
-from carla_rl.training.runtime.job import Job
+from carla_rl.training.runtime.worker_args import Job
 
 ADDRESS = "127.0.0.2:6379"
 NODES = ("127.0.0.2", "127.0.0.3")  # Ray replaces 127.0.0.1 by an outside address

@@ -12,7 +12,7 @@ import pydantic
 from carla_rl.env.obs import OBSERVATIONS
 from carla_rl.env.tasks import ROUTE_TASK, TASK_KINDS
 from carla_rl.errors import unknown
-from carla_rl.roads.rule import RouteRule
+from carla_rl.roads.route_rule import RouteRule
 from carla_rl.settings import Settings, setting
 from carla_rl.sim.config import CHASE, LINCOLN, CameraConfig, RandomizationConfig, VehicleConfig, WeatherConfig
 from carla_rl.sim.scene import TICKS

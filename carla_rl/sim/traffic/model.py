@@ -12,10 +12,10 @@ from carla_rl.sim import vehicle
 from carla_rl.sim.scene import BODY, POSE, START, STEP, Kind, Light, Scene, bodies_at
 from carla_rl.sim.traffic import car_following, leader, paths, rules, sidewalks, spawning, walkers
 from carla_rl.sim.traffic.cars import CAR, LOOKAHEAD_POINT, MAX_PATH_LINKS
+from carla_rl.sim.traffic.checkpoint_layout import STORED_CAR, STORED_WALKER
 from carla_rl.sim.traffic.config import TrafficConfig
 from carla_rl.sim.traffic.lights import LightCycle
 from carla_rl.sim.traffic.network import ENTRY_S, LEAD_OUT, network_of
-from carla_rl.sim.traffic.stored import STORED_CAR, STORED_WALKER
 
 # The ranges that drivers' profiles are drawn from. `desired_speed` is a multiple of the setting `speed`.
 DRIVER_RANGES = {

@@ -10,7 +10,7 @@ from pydantic_core import PydanticKnownError
 
 from carla_rl.agents.algorithms import ALGORITHMS, DEFAULT_ALGORITHM, algorithm_class
 from carla_rl.agents.config import AgentConfig, validate_agent_config
-from carla_rl.env.config.gym_env import GymEnvConfig
+from carla_rl.env.config.external_env import GymEnvConfig
 from carla_rl.env.config.task import TaskConfig
 from carla_rl.settings import Settings, setting
 from carla_rl.sim.carla.address import Timeouts

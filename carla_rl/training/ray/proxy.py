@@ -20,8 +20,8 @@ from carla_rl.training.config.workers import ActorConfig, RayConfig
 from carla_rl.training.rate_limiter import RateLimiter
 from carla_rl.training.ray.nodes import connect, on_node
 from carla_rl.training.ray.remote_actor import CLAIM_SECONDS, MapBundle, RemoteActor, RemoteProgress
-from carla_rl.training.runtime.job import STARTUP_SECONDS
 from carla_rl.training.runtime.messages import Failed, MetricValues, Ready
+from carla_rl.training.runtime.worker_args import STARTUP_SECONDS
 from carla_rl.training.shared_state import SharedState
 
 POLL_SECONDS = 0.2

@@ -12,8 +12,8 @@ import tempfile
 import time
 from typing import Any
 
-from carla_rl.training.runtime.job import STARTUP_SECONDS, Job
 from carla_rl.training.runtime.messages import Channel, Failed, HeartbeatMessage, Ready, Stop
+from carla_rl.training.runtime.worker_args import STARTUP_SECONDS, Job
 
 SEND_TIMEOUT_SECONDS = 30  # bounds sending to a frozen child
 

@@ -14,9 +14,9 @@ from carla_rl.fleet import control
 from carla_rl.sim.carla.address import Server
 from carla_rl.training.config.schema import FaultConfig
 from carla_rl.training.logger import RunLogger
-from carla_rl.training.runtime.job import Job
 from carla_rl.training.runtime.messages import Evaluate, Evaluated, Failed
 from carla_rl.training.runtime.process import ProcessGroup
+from carla_rl.training.runtime.worker_args import Job
 
 MAX_BACKOFF_SECONDS = 30.0
 MAX_BACKOFF_DOUBLINGS = 10

@@ -14,9 +14,9 @@ from carla_rl.sim.carla.address import Server
 from carla_rl.training.config.resolve import ResolvedConfig
 from carla_rl.training.coordinator import Coordinator
 from carla_rl.training.runtime.interrupts import Interrupts
-from carla_rl.training.runtime.job import Job
 from carla_rl.training.runtime.messages import Evaluate, Failed
 from carla_rl.training.runtime.restarts import RestartingWorker
+from carla_rl.training.runtime.worker_args import Job
 
 POLL_SECONDS = 0.05
 STOP_POLL_SECONDS = 0.01

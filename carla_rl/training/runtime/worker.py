@@ -16,8 +16,8 @@ from typing import TYPE_CHECKING
 
 from carla_rl.errors import SimulatorError
 from carla_rl.training.runtime import resources
-from carla_rl.training.runtime.job import STARTUP_SECONDS, Job
 from carla_rl.training.runtime.messages import Channel, Evaluate, Failed, HeartbeatMessage, MetricValues, Ready, Stop
+from carla_rl.training.runtime.worker_args import STARTUP_SECONDS, Job
 
 if TYPE_CHECKING:
     from carla_rl.sim.carla.address import Server

@@ -11,7 +11,8 @@ from carla_rl.env import termination
 from carla_rl.env.route_set import RouteSet, route_set_for
 from carla_rl.env.state import EnvState
 from carla_rl.env.tasks.base import TaskKind
-from carla_rl.env.tasks.route import endings, expert
+from carla_rl.env.tasks.route import expert
+from carla_rl.env.tasks.route import termination as endings
 from carla_rl.roads.town import Town
 from carla_rl.sim.scene import STEP
 

@@ -12,9 +12,9 @@ import cv2
 import gymnasium
 import numpy as np
 
-from carla_rl.env.config.gym_env import GymEnvConfig
+from carla_rl.env.config.external_env import GymEnvConfig
 from carla_rl.errors import CarlaRLError
-from carla_rl.evaluation.gym_rollouts import GymEpisode, rollout
+from carla_rl.evaluation.external_rollouts import GymEpisode, rollout
 from carla_rl.rendering.video import encode
 from carla_rl.rendering.widgets import MUTED, PANEL, draw_text
 

@@ -16,7 +16,7 @@ from carla_rl.errors import CarlaRLError
 from carla_rl.runs.env_spec import env_spec_from, named_env
 from carla_rl.runs.folder import RunFolder
 from carla_rl.runs.policy_files import find_policy, policy_notes
-from carla_rl.runs.trust import check_trust, modules_named_in
+from carla_rl.runs.trust_code import check_trust, modules_named_in
 from carla_rl.settings import merge, parse_assignment, read_toml
 from carla_rl.training.config.schema import OFF_POLICY_KEYS, Config
 
