@@ -22,7 +22,7 @@ import psutil
 from common import HEADER, isolate, lite_servers, meets_straight, module, row, scores, set_flags
 
 from carla_rl.fleet import record
-from carla_rl.sim.carla.address import Server
+from carla_rl.sim.carla.address import ServerAddress
 
 STEPS = 50_000
 # Short time-outs make the run quicker, not easier. Faults also hit parts that are starting, hence the retries.
@@ -36,7 +36,7 @@ class ExternalServer:
     """A server that this script restarts, and the trainer only waits for."""
 
     def __init__(self, port: int) -> None:
-        self.address = Server("127.0.0.1", port)
+        self.address = ServerAddress("127.0.0.1", port)
         self._process = None
         self.restart(delay=0)
 

@@ -15,7 +15,7 @@ import numpy as np
 from carla_rl.roads import catalog
 from carla_rl.sim import contact
 from carla_rl.sim.builtin import BuiltinSimulator
-from carla_rl.sim.scene import START, STEP, Kind
+from carla_rl.sim.scene import START, STEP, BodyKind
 from carla_rl.sim.traffic.config import TrafficConfig
 from carla_rl.sim.traffic.model import TrafficModel
 
@@ -50,20 +50,20 @@ def measure_traffic(town: str, settings: TrafficConfig, seconds: float, seed: in
     bodies = world.scene.bodies[0]
     cars = world.model.cars[0]
     figures = {
-        "cars": int((bodies["kind"] == Kind.VEHICLE).sum()),
-        "walkers": int((bodies["kind"] == Kind.WALKER).sum()),
+        "cars": int((bodies["kind"] == BodyKind.VEHICLE).sum()),
+        "walkers": int((bodies["kind"] == BodyKind.WALKER).sum()),
     }
     totals = dict.fromkeys(("km", "car_collisions", "walker_collisions", "signals_run", "jams", "longest_wait"), 0.0)
     standing = np.zeros(len(cars))
     touching = set[tuple[int, int]]()
     for _ in range(round(seconds / STEP)):
         world.step()
-        present = bodies["kind"][: len(cars)] != Kind.NONE
+        present = bodies["kind"][: len(cars)] != BodyKind.NONE
         speed = np.hypot(bodies["vx"], bodies["vy"])[: len(cars)]
-        hit = contact.first_overlaps(bodies, int(Kind.VEHICLE))
+        hit = contact.first_overlaps(bodies, int(BodyKind.VEHICLE))
         pairs = {(min(pair), max(pair)) for pair in zip(np.flatnonzero(hit >= 0), hit[hit >= 0], strict=True)}
         for _, other in pairs - touching:
-            totals["walker_collisions" if bodies["kind"][other] == Kind.WALKER else "car_collisions"] += 1
+            totals["walker_collisions" if bodies["kind"][other] == BodyKind.WALKER else "car_collisions"] += 1
         touching = pairs
         standing = (standing + 1) * (present & (speed < 0.1))
         totals["km"] += speed[present].sum() * STEP / 1000

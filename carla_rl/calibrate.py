@@ -20,7 +20,7 @@ from carla_rl.errors import CarlaRLError
 
 if TYPE_CHECKING:  # the rest is imported where it is used, so that --help is quick
     from carla_rl.sim.calibration import Measurements
-    from carla_rl.sim.carla.address import Server
+    from carla_rl.sim.carla.address import ServerAddress
     from carla_rl.sim.config import VehicleConfig
 
 POOR_FIT = 1.0  # the root mean square of the speed error, m/s
@@ -48,7 +48,7 @@ def _check_output_path(path: Path) -> None:
     tempfile.TemporaryFile(dir=path.parent).close()
 
 
-def _measure(server: Server, blueprint: str) -> tuple[str, Measurements, Measurements]:
+def _measure(server: ServerAddress, blueprint: str) -> tuple[str, Measurements, Measurements]:
     """Drives the server's car. Returns a description of it, the measurements to fit, and the held-out ones."""
     from carla_rl.sim import calibration
     from carla_rl.sim.carla.simulator import CarlaSimulator
@@ -87,9 +87,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     flags = _parser().parse_args(arguments)
     from carla_rl.files import write_bytes
     from carla_rl.fleet.selection import check_servers
-    from carla_rl.sim.carla.address import Server
+    from carla_rl.sim.carla.address import ServerAddress
 
-    server = Server.parse(flags.server)
+    server = ServerAddress.parse(flags.server)
     out = flags.out.expanduser()
     _check_output_path(out)
     check_servers([server], print)

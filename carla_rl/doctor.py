@@ -119,7 +119,7 @@ def _servers(flags: argparse.Namespace) -> Iterator[Finding]:
 
 def _ports(flags: argparse.Namespace) -> Iterator[Finding]:
     from carla_rl.fleet import control, record
-    from carla_rl.sim.carla.address import PORTS_PER_SERVER, Server
+    from carla_rl.sim.carla.address import PORTS_PER_SERVER, ServerAddress
 
     ours = {entry.port for entry in record.read()}
     given = {server.port for server in flags.servers if server.machine == "127.0.0.1"}
@@ -128,7 +128,7 @@ def _ports(flags: argparse.Namespace) -> Iterator[Finding]:
             continue
         taken = control.first_port_in_use(port)
         if taken:
-            hint = f"If that is a CARLA server, train with --servers {Server('localhost', port)}; otherwise"
+            hint = f"If that is a CARLA server, train with --servers {ServerAddress('localhost', port)}; otherwise"
             yield "note", f"{taken} is in use by another program. {hint} give start_servers.sh another --port."
             return
     yield "ok", "nothing is in the way of servers on 2000, 2003 and 2006"
@@ -162,12 +162,12 @@ CHECKS: dict[str, tuple[Callable[[argparse.Namespace], Iterator[Finding]], str]]
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    from carla_rl.sim.carla.address import Server, check_ports_disjoint
+    from carla_rl.sim.carla.address import ServerAddress, check_ports_disjoint
 
     parser = cli.Parser("carla-rl doctor", __doc__)
     parser.add_argument("--servers", metavar="HOST:PORT,...", default="", help="default: those from start_servers.sh")
     flags = parser.parse_args(arguments)
-    flags.servers = [Server.parse(address) for address in flags.servers.split(",") if address.strip()]
+    flags.servers = [ServerAddress.parse(address) for address in flags.servers.split(",") if address.strip()]
     check_ports_disjoint(flags.servers)
     problems = 0
     for name, (check, remedy) in CHECKS.items():

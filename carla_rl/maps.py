@@ -54,10 +54,10 @@ def _pull(args: argparse.Namespace) -> None:
     from carla_rl.fleet.selection import check_servers
     from carla_rl.roads import catalog
     from carla_rl.sim.carla import towns
-    from carla_rl.sim.carla.address import Server
+    from carla_rl.sim.carla.address import ServerAddress
     from carla_rl.sim.carla.connection import Connection
 
-    with Server.parse(args.server).claim() as server:
+    with ServerAddress.parse(args.server).claim() as server:
         check_servers([server], print)
         with contextlib.closing(Connection(server)) as connection:
             connection.open()

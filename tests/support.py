@@ -18,7 +18,7 @@ from carla_rl.evaluation.envs import EvalEnvs
 from carla_rl.evaluation.metrics import summarise
 from carla_rl.fleet.control import first_port_in_use
 from carla_rl.runs.seeds import SeedSet
-from carla_rl.sim.carla.address import Server
+from carla_rl.sim.carla.address import ServerAddress
 
 ROOT = Path(__file__).resolve().parent.parent
 PATIENCE = 480  # only ever a guard against hanging
@@ -139,7 +139,7 @@ class LiteServer:
 
     @property
     def version(self):
-        return Server("127.0.0.1", self.port).version()
+        return ServerAddress("127.0.0.1", self.port).version()
 
     @property
     def log(self):

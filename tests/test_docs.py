@@ -10,7 +10,7 @@ import pytest
 import support
 
 import carla_rl
-from carla_rl.env.expert import Heedless
+from carla_rl.env.expert import TrafficBlindExpert
 from carla_rl.former_names import FORMER_NAMES
 from carla_rl.training.config.schema import Config
 
@@ -49,7 +49,7 @@ def test_the_example_plugin_reaches_the_actors_and_needs_trust_afterwards(exampl
     assert support.scores(run, "--episodes", 2, "--trust-code") == support.scores(run, "--episodes", 2, "--task", task)
     assert support.scores(run, "--episodes", 1, "--task", "Curve", "--trust-code")["task"] == "Curve"
     env = gym.make("CarlaRL/Follow-v0", plugins=examples / "gap.py", **carla_rl.load_policy(run).task)
-    observations, _, infos = support.drive(env, Heedless(env), 3)
+    observations, _, infos = support.drive(env, TrafficBlindExpert(env), 3)
     assert observations[0].shape == (71,)
     assert {info["reward_terms"]["tailgating"] for info in infos} == {0, -0.5}
 

@@ -21,7 +21,7 @@ class NetworkConfig(Settings):
     separate: bool = setting(False, "maddpg: an actor and a critic for each agent, rather than one for all")
 
 
-class ObservationConfig(Settings):
+class PreprocessingConfig(Settings):
     history: int = setting(1, "How many observations are stacked for the policy", ge=1, le=16)
     spacing: Literal["even", "doubling"] = setting("even", "They are 0, 1, 2, 3... or 0, 1, 3, 7... steps back")
     normalise: bool = setting(False, "Normalise by a running mean and standard deviation, stored with the policy")
@@ -77,7 +77,7 @@ class AgentConfig(Settings):
     precision: Literal["auto", "fp32", "bf16"] = setting("auto", "Of the convolutions; auto is bf16 on GPUs with it")
     compile: bool = setting(False, "Run the networks through torch.compile; it needs a C++ compiler")
     network: NetworkConfig = NetworkConfig()
-    observation: ObservationConfig = ObservationConfig()
+    observation: PreprocessingConfig = PreprocessingConfig()
 
     @classmethod
     def variants(cls) -> Sequence[type[Settings]]:

@@ -1,4 +1,5 @@
 """The driving environment: tasks, observations, rewards and endings, computed from any simulator's scene.
 
-`core` has the two halves of a step, `batch` puts a simulator between them, and `gym_env` is the Gymnasium interface.
+`core` has the two halves of a step, `simulated_core` puts a simulator between them, and `gym_env` is the Gymnasium
+interface.
 """

@@ -18,7 +18,7 @@ from carla_rl.env.state import PAST_STEPS, EnvState, Infraction
 from carla_rl.env.tasks.base import TaskKind
 from carla_rl.jit import inner
 from carla_rl.roads.town import Town
-from carla_rl.sim.scene import STEP, Kind, Scene
+from carla_rl.sim.scene import STEP, BodyKind, Scene
 from carla_rl.sim.traffic.model import TrafficModel
 from carla_rl.sim.traffic.network import network_of
 
@@ -49,7 +49,7 @@ class EnvCore:
         self.route_set = kind.make_routes(town)
         self.state = EnvState.empty(self.route_set, scene)
         self.terms: rewards.Terms = {}  # of the last step's reward
-        self.observation = task.observation_type(task)
+        self.observation = task.observation_builder(task)
         self._observer = self.observation.observer(town)
         self._reward_fn = kind.reward_fn()
 
@@ -60,7 +60,9 @@ class EnvCore:
 
         self._history = np.zeros((PAST_STEPS + 1, *scene.bodies.shape), scene.bodies.dtype)  # a ring of past bodies
         self._history_head = np.zeros(1, int)
-        self._same_collision_until = np.zeros((worlds, len(Kind)), int)  # the step, for each Kind that can be hit
+        self._same_collision_until = np.zeros(
+            (worlds, len(BodyKind)), int
+        )  # the step, for each BodyKind that can be hit
 
     def live_arrays(self) -> list[np.ndarray]:
         """Those that, with the simulator's own, decide all that follows. Checkpoints hold them by position."""

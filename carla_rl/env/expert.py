@@ -37,7 +37,7 @@ class Expert:
         return actions.reshape(env.action_space.shape)
 
 
-class Heedless(Expert):
+class TrafficBlindExpert(Expert):
     """Drives like the expert, as if there were no other road users and no signals: the control for a traffic task."""
 
     _yields = False

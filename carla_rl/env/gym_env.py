@@ -18,9 +18,9 @@ from carla_rl.env.config.files import load_task
 from carla_rl.env.config.task import TaskConfig
 from carla_rl.env.core import INFO_KEYS
 from carla_rl.env.render import RENDER_MODES, Renderer
-from carla_rl.env.simulated_core import EnvBatch, TownChoice, make_batch
+from carla_rl.env.simulated_core import SimulatedEnvCore, TownChoice, make_core
 from carla_rl.errors import CarlaRLError, unknown
-from carla_rl.sim.carla.address import Server
+from carla_rl.sim.carla.address import ServerAddress
 from carla_rl.sim.scene import STEP
 
 METADATA: dict[str, Any] = {"render_modes": RENDER_MODES, "render_fps": round(1 / STEP)}
@@ -31,18 +31,18 @@ INACTIVE_KEY = "resting"
 _ENDING_NAMES = np.array([None, *termination.NAMES[1:]], object)
 
 
-def _batch_from_options(
+def _core_from_options(
     rows: int,
     task: TaskConfig | str | os.PathLike[str] = "Straight",
     town: TownChoice = None,
-    server: Server | str | None = None,
+    server: ServerAddress | str | None = None,
     mode: str = "train",
     **changes: Any,
-) -> EnvBatch:
+) -> SimulatedEnvCore:
     """Takes the keywords of `gymnasium.make`. `changes` are task settings, such as `obs="vector"`."""
     if mode not in MODES:
         raise CarlaRLError(unknown("mode", mode, MODES))
-    return make_batch(load_task(task, changes).kind, rows, town, server, evaluating=mode == "eval")
+    return make_core(load_task(task, changes).kind, rows, town, server, evaluating=mode == "eval")
 
 
 def _checked_actions(actions: Any, shape: tuple[int, ...]) -> np.ndarray:
@@ -60,12 +60,12 @@ class DrivingEnv(gymnasium.Env[Any, np.ndarray]):
     def __init__(self, render_mode: str | None = None, **options: Any) -> None:
         self._renderer = Renderer(render_mode)
         self.render_mode = render_mode
-        self.core = self._make_batch(**options)
+        self.core = self._make_core(**options)
         self.observation_space = self.core.observation.space()
         self.action_space = action_space()
 
-    def _make_batch(self, **options: Any) -> EnvBatch:
-        return _batch_from_options(1, **options)
+    def _make_core(self, **options: Any) -> SimulatedEnvCore:
+        return _core_from_options(1, **options)
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         super().reset(seed=seed)
@@ -136,7 +136,7 @@ class DrivingVectorEnv(VectorEnv[Any, np.ndarray, np.ndarray]):
         self._renderer = Renderer(render_mode)
         self.render_mode = render_mode
         self.num_envs = num_envs
-        self.core = _batch_from_options(num_envs, **options)
+        self.core = _core_from_options(num_envs, **options)
         self.single_observation_space = self.core.observation.space()
         self.single_action_space = action_space()
         self.observation_space = batch_space(self.single_observation_space, num_envs)
@@ -220,7 +220,9 @@ def _with_masks(values: dict[str, Any], mask: np.ndarray) -> dict[str, Any]:
     return values | {f"_{key}": mask for key in values}
 
 
-def make_vector_env(task: TaskConfig, town: int, server: Server | None, worlds: int, mode: str) -> DrivingVectorEnv:
+def make_vector_env(
+    task: TaskConfig, town: int, server: ServerAddress | None, worlds: int, mode: str
+) -> DrivingVectorEnv:
     """The task in its town of that number. On a server, `carla_town` may stand in for the first."""
     town %= len(task.towns)
     name = task.towns[town] if town else None

@@ -13,7 +13,7 @@ from carla_rl.jit import inner
 from carla_rl.roads import routes
 from carla_rl.roads.graph import MIN_LANE_WIDTH, SPACING
 from carla_rl.roads.town import Town
-from carla_rl.sim.scene import POSE, START, Kind
+from carla_rl.sim.scene import POSE, START, BodyKind
 
 BRAKING = 4.0  # m/s² at which the target falls ahead of a bend; half of what the brakes give
 RECOVERY = 3.0  # m/s² at which it rises again; about what full throttle gives at 15 m/s
@@ -73,7 +73,7 @@ class RouteSet:
         heading_error = (2 * draws[:, 1] - 1) * math.radians(spawn.max_heading)
         starts["yaw"] = (starts["yaw"] + heading_error + math.pi) % math.tau - math.pi
         starts["speed"] = draws[:, 2] * np.minimum(self.targets[index], self.targets[index + 1])
-        starts["kind"] = Kind.VEHICLE
+        starts["kind"] = BodyKind.VEHICLE
         return frenet, starts
 
     def draw_leaders(self, frenet: np.ndarray, draws: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -85,7 +85,7 @@ class RouteSet:
         starts = np.zeros(len(frenet), START)
         for field in POSE:
             starts[field] = points[field]
-        starts["kind"] = np.where(wanted < frenet["end"], Kind.VEHICLE, Kind.NONE)
+        starts["kind"] = np.where(wanted < frenet["end"], BodyKind.VEHICLE, BodyKind.NONE)
         return indices, starts
 
     def itineraries(self, link_of_lane: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -15,7 +15,7 @@ from carla_rl.errors import CarlaRLError
 from carla_rl.roads import catalog
 from carla_rl.roads.town import Town
 from carla_rl.sim.builtin import BuiltinSimulator
-from carla_rl.sim.carla.address import Server
+from carla_rl.sim.carla.address import ServerAddress
 from carla_rl.sim.config import WeatherConfig
 from carla_rl.sim.multi_ego import MultiEgoSimulator
 from carla_rl.sim.scene import Simulator
@@ -24,7 +24,7 @@ TownChoice = Town | str | os.PathLike[str] | None
 """A town, its name or its file. None is the task's first, or its `carla_town` on a server that lists that."""
 
 
-class EnvBatch(EnvCore):
+class SimulatedEnvCore(EnvCore):
     """Owns the tick between the two halves of a step."""
 
     def __init__(self, kind: TaskKind, simulator: Simulator, evaluating: bool) -> None:
@@ -67,7 +67,9 @@ class EnvBatch(EnvCore):
         self.process_scene(command)
 
 
-def make_batch(kind: TaskKind, rows: int, town: TownChoice, server: Server | str | None, evaluating: bool) -> EnvBatch:
+def make_core(
+    kind: TaskKind, rows: int, town: TownChoice, server: ServerAddress | str | None, evaluating: bool
+) -> SimulatedEnvCore:
     """On the built-in simulator, or on a server. Each agent of a world takes one of the `rows`."""
     if rows % kind.num_agents:
         raise CarlaRLError(
@@ -78,18 +80,18 @@ def make_batch(kind: TaskKind, rows: int, town: TownChoice, server: Server | str
     try:
         if kind.num_agents > 1:
             simulator = MultiEgoSimulator(simulator, kind.num_agents)
-        return EnvBatch(kind, simulator, evaluating)
+        return SimulatedEnvCore(kind, simulator, evaluating)
     except BaseException:
         simulator.close()
         raise
 
 
 def make_simulator(
-    worlds: int, task: TaskConfig, town: TownChoice, server: Server | str | None, evaluating: bool
+    worlds: int, task: TaskConfig, town: TownChoice, server: ServerAddress | str | None, evaluating: bool
 ) -> Simulator:
     actor_counts = task.kind.actor_counts()
     if server is None:
-        if task.observation_type.uses_camera and task.weather != WeatherConfig():
+        if task.observation_builder.uses_camera and task.weather != WeatherConfig():
             raise CarlaRLError(
                 "the built-in simulator has no weather. Use a server, or leave out the weather settings."
             )
@@ -102,8 +104,8 @@ def make_simulator(
     from carla_rl.fleet.selection import check_renders
     from carla_rl.sim.carla.simulator import CarlaSimulator
 
-    if not isinstance(server, Server):
-        server = Server.parse(str(server))
+    if not isinstance(server, ServerAddress):
+        server = ServerAddress.parse(str(server))
     cameras = task.cameras(evaluating)
     if cameras:
         check_renders(server)

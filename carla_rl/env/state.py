@@ -16,7 +16,7 @@ SENSING_RANGE = 50.0  # how far off road users and signals are given as numbers,
 
 
 class Infraction(enum.IntEnum):
-    """The first three are collisions, numbered as the Kind that was hit."""
+    """The first three are collisions, numbered as the BodyKind that was hit."""
 
     VEHICLE = 1
     WALKER = 2

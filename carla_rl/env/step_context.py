@@ -8,7 +8,7 @@ import numpy as np
 
 from carla_rl.env import termination
 from carla_rl.env.state import SENSING_RANGE, EnvState
-from carla_rl.sim.scene import Kind
+from carla_rl.sim.scene import BodyKind
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,7 +46,7 @@ def step_context_of(state: EnvState) -> StepContext:
     to_ego_axes = np.exp(-1j * ego["yaw"])
     position = (others["x"] - ego["x"] + 1j * (others["y"] - ego["y"])) * to_ego_axes
     velocity = (others["vx"] + 1j * others["vy"]) * to_ego_axes
-    in_range = (others["kind"] != Kind.NONE) & (np.abs(position) < SENSING_RANGE)
+    in_range = (others["kind"] != BodyKind.NONE) & (np.abs(position) < SENSING_RANGE)
     motion = np.stack([position.real, position.imag, velocity.real, velocity.imag], 2)
     return StepContext(
         x=state.scene.ego["x"].copy(),
@@ -62,7 +62,7 @@ def step_context_of(state: EnvState) -> StepContext:
         earlier_action=state.previous_action.copy(),
         clearance=np.minimum(state.clearance, SENSING_RANGE),
         others=np.where(in_range[..., None], motion, np.nan),
-        is_walker=in_range & (others["kind"] == Kind.WALKER),
+        is_walker=in_range & (others["kind"] == BodyKind.WALKER),
         steps=state.steps.copy(),
         failed=termination.failed(state),
     )

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from carla_rl.env.config.files import read_task
 from carla_rl.env.config.task import policy_io_settings
-from carla_rl.env.expert import Expert, Heedless
+from carla_rl.env.expert import Expert, TrafficBlindExpert
 from carla_rl.errors import CarlaRLError
 from carla_rl.evaluation.suites import DriverFactory
 from carla_rl.runs.env_spec import EnvSpec, env_spec_from
@@ -59,7 +59,7 @@ def _scripted_driver(name: str, seed: int) -> DriverFactory:
         env.action_space.seed(seed)
         return lambda observation: env.action_space.sample()
 
-    factories: dict[str, DriverFactory] = {"expert": Expert, "heedless": Heedless, "random": random_driver}
+    factories: dict[str, DriverFactory] = {"expert": Expert, "heedless": TrafficBlindExpert, "random": random_driver}
     return factories[name]
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from carla_rl.env.state import EnvState, Infraction
 from carla_rl.runs.episode import LeaderboardResult
-from carla_rl.sim.scene import STEP, Kind
+from carla_rl.sim.scene import STEP, BodyKind
 
 
 class Penalty(NamedTuple):
@@ -115,7 +115,7 @@ def _speeds_to_compare(state: EnvState, speed: np.ndarray) -> np.ndarray:
     ego = state.scene.bodies[:, :1]
     others = state.scene.bodies[:, 1:]
     distances = np.hypot(others["x"] - ego["x"], others["y"] - ego["y"])
-    near = (others["kind"] == Kind.VEHICLE) & (distances < TRAFFIC_RANGE)
+    near = (others["kind"] == BodyKind.VEHICLE) & (distances < TRAFFIC_RANGE)
     traffic_speed = (np.hypot(others["vx"], others["vy"]) * near).sum(1) / np.maximum(near.sum(1), 1)
     counts = near.any(1) & ~state.is_yielding
     return np.stack([speed, np.minimum(traffic_speed, state.frenet["target"])], 1) * counts[:, None]

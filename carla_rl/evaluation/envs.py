@@ -8,7 +8,7 @@ from carla_rl.env.config.task import TaskConfig
 from carla_rl.env.gym_env import DrivingVectorEnv, make_vector_env
 from carla_rl.evaluation.rollouts import Driver, drive
 from carla_rl.runs.episode import Episode
-from carla_rl.sim.carla.address import Server
+from carla_rl.sim.carla.address import ServerAddress
 
 MAX_WORLDS = 100
 
@@ -20,7 +20,7 @@ class EvalEnvs:
     """Drives a set number of episodes, shared evenly among a task's towns."""
 
     def __init__(
-        self, task: TaskConfig, server: Server | None, episodes: int, heartbeat: Heartbeat = lambda **_: None
+        self, task: TaskConfig, server: ServerAddress | None, episodes: int, heartbeat: Heartbeat = lambda **_: None
     ) -> None:
         self._task = task
         self._server = server

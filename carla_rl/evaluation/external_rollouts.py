@@ -17,7 +17,7 @@ from carla_rl.evaluation.rollouts import reset_driver
 
 
 @dataclasses.dataclass(frozen=True)
-class GymEpisode:
+class ExternalEpisode:
     """An episode so far."""
 
     number: int
@@ -28,7 +28,7 @@ class GymEpisode:
     success: bool | None  # if the environment reports `is_success`
 
 
-def rollout(env: gymnasium.Env[Any, Any], driver: Any, number: int, seed: int) -> Iterator[GymEpisode]:
+def rollout(env: gymnasium.Env[Any, Any], driver: Any, number: int, seed: int) -> Iterator[ExternalEpisode]:
     """Runs one episode, pausing at its reset and after each step."""
     observation, info = env.reset(seed=seed)
     reset_driver(driver)
@@ -37,7 +37,7 @@ def rollout(env: gymnasium.Env[Any, Any], driver: Any, number: int, seed: int) -
     ending = ""
     while True:
         success = bool(info["is_success"]) if "is_success" in info else None
-        yield GymEpisode(number, seed, episode_return, steps, ending, success)
+        yield ExternalEpisode(number, seed, episode_return, steps, ending, success)
         if ending:
             return
         observation, reward, terminated, truncated, info = env.step(driver(observation))
@@ -49,7 +49,7 @@ def rollout(env: gymnasium.Env[Any, Any], driver: Any, number: int, seed: int) -
 
 def run_episodes(
     env: gymnasium.Env[Any, Any], driver: Any, first_seed: int, count: int, heartbeat: Callable[[], None]
-) -> list[GymEpisode]:
+) -> list[ExternalEpisode]:
     episodes = []
     for number in range(count):
         for episode in rollout(env, driver, number, first_seed + number):
@@ -61,7 +61,7 @@ def run_episodes(
     return episodes
 
 
-def row(episode: GymEpisode) -> dict[str, Any]:
+def row(episode: ExternalEpisode) -> dict[str, Any]:
     """One episode's metrics, as in episodes.csv."""
     return {
         "episode": episode.number,
@@ -72,7 +72,7 @@ def row(episode: GymEpisode) -> dict[str, Any]:
     }
 
 
-def summarise(name: str, episodes: Sequence[GymEpisode]) -> dict[str, Any]:
+def summarise(name: str, episodes: Sequence[ExternalEpisode]) -> dict[str, Any]:
     """The main keys of a driving task's scores, with None for those that do not apply."""
     reports_success = any(episode.success is not None for episode in episodes)
     successes = sum(bool(episode.success) for episode in episodes)

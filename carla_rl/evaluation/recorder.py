@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from carla_rl.env.simulated_core import EnvBatch
+from carla_rl.env.simulated_core import SimulatedEnvCore
 from carla_rl.env.state import SENSING_RANGE, EnvState
 from carla_rl.rendering import jpeg
 from carla_rl.runs.episode import BODY_FIELDS, OTHER, Episode
-from carla_rl.sim.scene import Kind, Scene
+from carla_rl.sim.scene import BodyKind, Scene
 
 MAX_MOTION = 12.0  # the furthest that anybody moves between the view's past and its present, m
 
@@ -30,7 +30,7 @@ class _Rows(NamedTuple):
 class EpisodeRecorder:
     """Keeps only those road users that an observation or a video can show."""
 
-    def __init__(self, core: EnvBatch) -> None:
+    def __init__(self, core: SimulatedEnvCore) -> None:
         self._core = core
         self._range = max(core.task.view.range, SENSING_RANGE) + MAX_MOTION
         if core.kind.num_agents > 1:  # agents observe one another at any distance
@@ -47,7 +47,7 @@ class EpisodeRecorder:
         ego = bodies[:, :1].copy()
         others = bodies[:, 1:]
         distances = np.hypot(others["x"] - ego["x"], others["y"] - ego["y"])
-        near = (others["kind"] != Kind.NONE) & (distances < self._range)
+        near = (others["kind"] != BodyKind.NONE) & (distances < self._range)
 
         kept = np.empty(near.sum(), OTHER)
         kept[BODY_FIELDS] = others[near]

@@ -13,16 +13,15 @@ from typing import Any
 
 from gymnasium.vector import SyncVectorEnv
 
-from carla_rl.env.config.external_env import GymEnvConfig
+from carla_rl.env.config.external_env import ExternalEnvConfig
 from carla_rl.env.config.task import TaskConfig
 from carla_rl.errors import CarlaRLError
-from carla_rl.evaluation import external_rollouts as gym_rollouts
-from carla_rl.evaluation import metrics
+from carla_rl.evaluation import external_rollouts, metrics
 from carla_rl.evaluation.envs import EvalEnvs, Heartbeat
 from carla_rl.runs import episode_archive
 from carla_rl.runs.env_spec import EnvSpec, TaskEnvSpec, Vector
 from carla_rl.runs.episode import Episode
-from carla_rl.sim.carla.address import Server
+from carla_rl.sim.carla.address import ServerAddress
 
 DriverFactory = Callable[[Any], Callable[[Any], Any]]
 """Makes the driver for an environment."""
@@ -49,7 +48,7 @@ class EvalResult:
 
 
 class TaskEvalSuite:
-    def __init__(self, task: TaskConfig, server: Server | None, episodes: int, heartbeat: Heartbeat) -> None:
+    def __init__(self, task: TaskConfig, server: ServerAddress | None, episodes: int, heartbeat: Heartbeat) -> None:
         self._task = task
         self._envs = EvalEnvs(task, server, episodes, heartbeat)
         self._heartbeat = heartbeat
@@ -84,8 +83,8 @@ class TaskEvalSuite:
         self._envs.close()
 
 
-class GymEvalSuite:
-    def __init__(self, config: GymEnvConfig, episodes: int, heartbeat: Heartbeat) -> None:
+class ExternalEvalSuite:
+    def __init__(self, config: ExternalEnvConfig, episodes: int, heartbeat: Heartbeat) -> None:
         self._config = config
         self._episodes = episodes
         self._heartbeat = heartbeat
@@ -104,7 +103,7 @@ class GymEvalSuite:
             raise CarlaRLError("a driving score needs a driving task. Leave out --leaderboard.")
         env = self._vector_env.envs[0]
         driver = make_driver(env)
-        episodes = gym_rollouts.run_episodes(env, driver, first_seed, self._episodes, self._heartbeat)
+        episodes = external_rollouts.run_episodes(env, driver, first_seed, self._episodes, self._heartbeat)
 
         def record_videos(count: int, stem: Path, caption: str) -> list[Path]:
             from carla_rl.evaluation.video.external import record
@@ -112,8 +111,8 @@ class GymEvalSuite:
             return record(self._config, driver, episodes, count, stem, caption, self._heartbeat)
 
         return EvalResult(
-            gym_rollouts.summarise(self._config.id, episodes),
-            lambda: [gym_rollouts.row(episode) for episode in episodes],
+            external_rollouts.summarise(self._config.id, episodes),
+            lambda: [external_rollouts.row(episode) for episode in episodes],
             sum(episode.steps for episode in episodes),
             _hash(self._config.as_stored(), self._episodes),
             record_videos,
@@ -124,11 +123,11 @@ class GymEvalSuite:
 
 
 def make_suite(
-    env_spec: EnvSpec, server: Server | None, episodes: int, heartbeat: Heartbeat
-) -> TaskEvalSuite | GymEvalSuite:
+    env_spec: EnvSpec, server: ServerAddress | None, episodes: int, heartbeat: Heartbeat
+) -> TaskEvalSuite | ExternalEvalSuite:
     if isinstance(env_spec, TaskEnvSpec):
         return TaskEvalSuite(env_spec.task, server, episodes, heartbeat)
-    return GymEvalSuite(env_spec.env, episodes, heartbeat)
+    return ExternalEvalSuite(env_spec.env, episodes, heartbeat)
 
 
 def _hash(*values: Any) -> str:

@@ -18,7 +18,7 @@ import psutil
 from carla_rl.errors import CarlaRLError, RunError
 from carla_rl.fleet import record
 from carla_rl.fleet.record import ServerEntry
-from carla_rl.sim.carla.address import PORTS_PER_SERVER, Server
+from carla_rl.sim.carla.address import PORTS_PER_SERVER, ServerAddress
 
 TOKEN_VARIABLE = "CARLA_RL_SERVER_TOKEN"  # marks the processes of a server that we started
 GRACE_SECONDS = 5.0  # between SIGTERM and SIGKILL
@@ -155,12 +155,12 @@ def _start_error(entry: ServerEntry, problem: str) -> RunError:
     return RunError(f"the server on port {entry.port} {problem}. The end of {entry.log}:\n{tail}")
 
 
-def is_managed(server: Server) -> bool:
+def is_managed(server: ServerAddress) -> bool:
     """Whether we started it, and so may restart it."""
     return record.find(server) is not None
 
 
-def memory_megabytes(server: Server) -> float:
+def memory_megabytes(server: ServerAddress) -> float:
     """The memory used by a server that we started; 0 for any other."""
     entry = record.find(server)
     if entry is None:
@@ -185,7 +185,7 @@ def _group_memory(entry: ServerEntry) -> float:
     return total
 
 
-def restart_or_wait(server: Server, timeout: float, retries: int, cancelled: threading.Event) -> None:
+def restart_or_wait(server: ServerAddress, timeout: float, retries: int, cancelled: threading.Event) -> None:
     """Restarts a server that we started, with exponential back-off, or waits for any other to come back.
 
     Raises RunError after `timeout` seconds. Returns early if `cancelled` is set.

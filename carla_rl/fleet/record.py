@@ -11,7 +11,7 @@ from typing import Literal
 
 from carla_rl.errors import CarlaRLError
 from carla_rl.files import check_format, home, lock, write_json
-from carla_rl.sim.carla.address import Server
+from carla_rl.sim.carla.address import ServerAddress
 
 FORMAT = 1
 
@@ -33,8 +33,8 @@ class ServerEntry:
     container: str | None = None  # Docker's id
 
     @property
-    def server(self) -> Server:
-        return Server("127.0.0.1", self.port)
+    def server(self) -> ServerAddress:
+        return ServerAddress("127.0.0.1", self.port)
 
     @property
     def log(self) -> Path:
@@ -56,7 +56,7 @@ def read() -> list[ServerEntry]:
         raise CarlaRLError(f"{_path()} is damaged. Stop any servers by hand, then delete it.") from None
 
 
-def find(server: Server) -> ServerEntry | None:
+def find(server: ServerAddress) -> ServerEntry | None:
     for entry in read():
         if entry.server.machine == server.machine and entry.port == server.port:
             return entry

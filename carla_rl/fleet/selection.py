@@ -8,18 +8,18 @@ from collections.abc import Callable, Sequence
 
 from carla_rl.errors import CarlaRLError, SimulatorError
 from carla_rl.fleet import control, record
-from carla_rl.sim.carla.address import Server, Timeouts, check_ports_disjoint
+from carla_rl.sim.carla.address import ServerAddress, Timeouts, check_ports_disjoint
 from carla_rl.sim.carla.versions import check_version, release, require_client
 
 
-def choose_servers(sim: str, addresses: Sequence[str], timeouts: Timeouts) -> list[Server]:
+def choose_servers(sim: str, addresses: Sequence[str], timeouts: Timeouts) -> list[ServerAddress]:
     """The servers that were named, else those that we started. An empty list means the built-in simulator."""
     if sim == "builtin":
         if addresses:
             raise CarlaRLError("--servers cannot go with --sim builtin. Leave out one of them.")
         return []
     if addresses:
-        servers = [Server.parse(address, timeouts) for address in addresses]
+        servers = [ServerAddress.parse(address, timeouts) for address in addresses]
         check_ports_disjoint(servers)
         return servers
     entries = record.read()
@@ -34,7 +34,7 @@ def choose_servers(sim: str, addresses: Sequence[str], timeouts: Timeouts) -> li
     return [dataclasses.replace(entry.server, timeouts=timeouts) for entry in entries]
 
 
-def check_servers(servers: Sequence[Server], report: Callable[[str], None]) -> None:
+def check_servers(servers: Sequence[ServerAddress], report: Callable[[str], None]) -> None:
     """Each must answer, and match the client's version. This creates no `carla.Client`."""
     require_client()
     for server in servers:
@@ -50,7 +50,7 @@ def check_servers(servers: Sequence[Server], report: Callable[[str], None]) -> N
             report(f"The server {server} names no release ({version}). If the client aborts, install that build's own.")
 
 
-def check_renders(server: Server) -> None:
+def check_renders(server: ServerAddress) -> None:
     """A camera crashes an Unreal server that has no renderer."""
     entry = record.find(server)
     if entry is not None and not entry.renders and control.is_running(entry):
@@ -60,7 +60,7 @@ def check_renders(server: Server) -> None:
         )
 
 
-def claim_first_free(servers: Sequence[Server], stack: contextlib.ExitStack) -> Server:
+def claim_first_free(servers: Sequence[ServerAddress], stack: contextlib.ExitStack) -> ServerAddress:
     """Claims the first server that no run is using, until `stack` closes."""
     for server in servers[:-1]:
         with contextlib.suppress(CarlaRLError):

@@ -10,12 +10,12 @@ import numpy as np
 from carla_rl.rendering.town import Camera, draw_polylines, draw_town, fill_polygons
 from carla_rl.roads.shapes import boxes
 from carla_rl.roads.town import LEVEL_GAP, Town
-from carla_rl.sim.scene import Kind
+from carla_rl.sim.scene import BodyKind
 
 EGO = (255, 0, 0)
 ROUTE = (0, 0, 255)
 ROUTE_AT_RED = (128, 0, 128)
-OTHERS = {Kind.VEHICLE: (0, 255, 0), Kind.WALKER: (255, 255, 0)}
+OTHERS = {BodyKind.VEHICLE: (0, 255, 0), BodyKind.WALKER: (255, 255, 0)}
 ROUTE_WIDTH = 2.5
 PALEST = 0.8
 
@@ -45,8 +45,8 @@ class BirdeyeRenderer:
         image = np.zeros((self._side, self._side, 3), np.uint8)
         camera = self._camera(bodies[0])
         self._route(image, camera, route, ROUTE)
-        corners = self._boxes(camera, bodies[1:][bodies["kind"][1:] != Kind.NONE], bodies[0])
-        draw_polylines(image, corners[:, [0, 1, 2, 3, 0]], OTHERS[Kind.VEHICLE], 1)
+        corners = self._boxes(camera, bodies[1:][bodies["kind"][1:] != BodyKind.NONE], bodies[0])
+        draw_polylines(image, corners[:, [0, 1, 2, 3, 0]], OTHERS[BodyKind.VEHICLE], 1)
         return image
 
     def _camera(self, ego: np.void) -> Camera:

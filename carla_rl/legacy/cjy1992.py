@@ -25,7 +25,7 @@ from carla_rl.legacy.birdeye import BirdeyeRenderer
 from carla_rl.legacy.params import NO_WINDOW, Params
 from carla_rl.roads.graph import SPACING
 from carla_rl.settings import merge, setting
-from carla_rl.sim.scene import STEP, Kind, Light
+from carla_rl.sim.scene import STEP, BodyKind, Light
 
 WAYPOINT_SPACING = 5.0  # m
 PROXIMITY = 15.0  # within which a car or a red light counts as ahead, m
@@ -167,7 +167,7 @@ class Env(LegacyEnv):
 def _vehicle_front(state: EnvState) -> bool:
     """Whether a car is on the route within PROXIMITY ahead."""
     others = state.scene.bodies[0, 1:]
-    cars = others[others["kind"] == Kind.VEHICLE][:, None]
+    cars = others[others["kind"] == BodyKind.VEHICLE][:, None]
     ahead = state.route_set.points[state.route_set.ahead(state.frenet, np.arange(3, PROXIMITY, SPACING))[0]]
     distances = np.linalg.norm([cars[axis] - ahead[axis] for axis in "xyz"], axis=0)
     return bool((distances < ahead["width"] / 2).any())

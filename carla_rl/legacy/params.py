@@ -10,7 +10,7 @@ import numpy as np
 
 from carla_rl.errors import CarlaRLError, unknown
 from carla_rl.settings import Settings, setting
-from carla_rl.sim.carla.address import PORTS_PER_SERVER, Server
+from carla_rl.sim.carla.address import PORTS_PER_SERVER, ServerAddress
 from carla_rl.sim.scene import STEP
 
 MANUTDMOON = ("Straight", "One_curve", "Curve", "Long", "Lane")
@@ -67,8 +67,8 @@ class Params(Settings):
         return parsed
 
     @property
-    def server(self) -> Server | None:
-        return Server(self.host, self.port) if self.port else None
+    def server(self) -> ServerAddress | None:
+        return ServerAddress(self.host, self.port) if self.port else None
 
     def task_changes(self) -> dict[str, Any]:
         """Neither original ends an episode for standing still or for a red light, or asks for any distance."""

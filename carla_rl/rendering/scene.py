@@ -9,7 +9,7 @@ import numpy as np
 from carla_rl.rendering.town import Camera, Colour, draw_polylines, fill_circle, fill_polygons
 from carla_rl.roads.shapes import stop_line_outlines
 from carla_rl.roads.town import LEVEL_GAP, Signal, Town
-from carla_rl.sim.scene import Kind, Light
+from carla_rl.sim.scene import BodyKind, Light
 
 ROUTE = (45, 212, 191)
 TRAIL = (251, 146, 60)
@@ -19,7 +19,7 @@ GLASS = (30, 41, 59)
 HEADLIGHT = (255, 238, 170)
 TAIL_LIGHT = (150, 60, 60)
 BRAKE_LIGHT = (255, 60, 60)
-ROAD_USERS = {Kind.VEHICLE: (96, 165, 250), Kind.WALKER: (244, 114, 182)}
+ROAD_USERS = {BodyKind.VEHICLE: (96, 165, 250), BodyKind.WALKER: (244, 114, 182)}
 LIGHTS = {Light.RED: (248, 82, 82), Light.YELLOW: (250, 204, 21), Light.GREEN: (74, 222, 128)}
 
 WALKER_RADIUS = 0.4  # larger than life, m
@@ -63,12 +63,12 @@ def draw_road_users(image: np.ndarray, camera: Camera, bodies: np.ndarray, ego_i
     others = bodies[1:]
     distances = np.hypot(others["x"] - camera.x, others["y"] - camera.y)
     others = others[distances < 2 * camera.height / camera.scale]
-    for car in others[others["kind"] == Kind.VEHICLE]:
+    for car in others[others["kind"] == BodyKind.VEHICLE]:
         standing = math.hypot(car["vx"], car["vy"]) < STANDING_SPEED
-        _draw_car(image, camera, car, ROAD_USERS[Kind.VEHICLE], braking=standing)
-    for walker in others[others["kind"] == Kind.WALKER]:
+        _draw_car(image, camera, car, ROAD_USERS[BodyKind.VEHICLE], braking=standing)
+    for walker in others[others["kind"] == BodyKind.WALKER]:
         centre = camera.pixels(np.array([walker["x"], walker["y"]]))
-        fill_circle(image, centre, WALKER_RADIUS * camera.scale, ROAD_USERS[Kind.WALKER])
+        fill_circle(image, centre, WALKER_RADIUS * camera.scale, ROAD_USERS[BodyKind.WALKER])
     _draw_car(image, camera, bodies[0], EGO, ego_is_braking)
 
 

@@ -13,7 +13,7 @@ from typing import Any
 from carla_rl.agents.replay.buffer import ReplayBuffer
 from carla_rl.errors import CarlaRLError
 from carla_rl.files import atomic, check_format
-from carla_rl.runs.replay_archive import READ_ERRORS, ReplayArchive
+from carla_rl.runs.replay_archive import READ_ERRORS, ReplayBufferStore
 
 FORMAT = 1
 _STATE = "state.json"
@@ -35,7 +35,7 @@ class Checkpoints:
         self._folder = folder
         self._keep = keep
         self._warn = warn
-        self._archive = ReplayArchive(folder / "replay")
+        self._archive = ReplayBufferStore(folder / "replay")
 
     def _paths(self) -> list[Path]:
         """Newest first."""

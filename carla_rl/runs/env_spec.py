@@ -12,12 +12,12 @@ from gymnasium.vector import VectorEnv
 from carla_rl.agents.replay.her import GoalRewardFn
 from carla_rl.agents.spaces import SpaceSpec
 from carla_rl.env.actions import action_space
-from carla_rl.env.config.external_env import GymEnvConfig
+from carla_rl.env.config.external_env import ExternalEnvConfig
 from carla_rl.env.config.files import read_task
 from carla_rl.env.config.task import TaskConfig, policy_io_settings
 from carla_rl.env.gym_env import make_vector_env
 from carla_rl.runs.seeds import SeedSet
-from carla_rl.sim.carla.address import Server
+from carla_rl.sim.carla.address import ServerAddress
 
 Vector = VectorEnv[Any, Any, Any]
 
@@ -49,7 +49,7 @@ class TaskEnvSpec:
         return {f"task.{key}": value for key, value in fixed.items()}
 
     def space_spec(self) -> SpaceSpec:
-        observation = self.task.observation_type(self.task)
+        observation = self.task.observation_builder(self.task)
         space_spec = SpaceSpec.of(observation.space(), action_space(), observation.image_bits())
         return dataclasses.replace(space_spec, agents=self.task.kind.num_agents)
 
@@ -60,14 +60,14 @@ class TaskEnvSpec:
         """The first seed of a stream of episodes."""
         return kind.first(seed, stream)
 
-    def open(self, index: int, server: Server | None, worlds: int) -> Vector:
+    def open(self, index: int, server: ServerAddress | None, worlds: int) -> Vector:
         """The training environment of the actor with that index."""
         return make_vector_env(self.task, index, server, worlds, "train")
 
 
 @dataclasses.dataclass(frozen=True)
-class GymEnvSpec:
-    env: GymEnvConfig
+class ExternalEnvSpec:
+    env: ExternalEnvConfig
     num_towns = 1
 
     @property
@@ -93,17 +93,17 @@ class GymEnvSpec:
         """Below 2³¹, as many environments require. The three sets still share none."""
         return (kind.value << 29) + zlib.crc32(f"{seed} {stream}".encode()) % 2**28
 
-    def open(self, index: int, server: Server | None, worlds: int) -> Vector:
+    def open(self, index: int, server: ServerAddress | None, worlds: int) -> Vector:
         return self.env.make_vec(worlds)
 
 
-EnvSpec = TaskEnvSpec | GymEnvSpec
+EnvSpec = TaskEnvSpec | ExternalEnvSpec
 
 
 def env_spec_from(values: Mapping[str, Any], source: str = "") -> EnvSpec:
     """From the values of a config, or the notes of a policy."""
     if values.get("env"):
-        return GymEnvSpec(GymEnvConfig.parse(values["env"], source))
+        return ExternalEnvSpec(ExternalEnvConfig.parse(values["env"], source))
     return TaskEnvSpec(TaskConfig.parse(values.get("task", {}), source))
 
 

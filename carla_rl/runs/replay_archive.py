@@ -35,7 +35,7 @@ class Segment(NamedTuple):
     end_row: int
 
 
-class ReplayArchive:
+class ReplayBufferStore:
     """Saves and loads a replay buffer in `folder`."""
 
     def __init__(self, folder: Path) -> None:

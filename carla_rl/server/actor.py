@@ -7,23 +7,23 @@ from typing import Any
 
 from carla_rl.server import physics_control, wire
 from carla_rl.server.bodies import EXTENTS
-from carla_rl.sim.scene import Kind
+from carla_rl.sim.scene import BodyKind
 
-SEMANTIC_TAGS = {Kind.VEHICLE: 14, Kind.WALKER: 12}
+SEMANTIC_TAGS = {BodyKind.VEHICLE: 14, BodyKind.WALKER: 12}
 ROAD_TAG = 1
 _EMPTY_BOX = [wire.ZERO_VECTOR, wire.ZERO_VECTOR, wire.ZERO_VECTOR, 0]
 SERIALIZED_ROAD = [0, 0, [0, "static.road", []], _EMPTY_BOX, bytes([ROAD_TAG]), b""]
-"""The other actor in a collision with the road, in the form of `Actor.serialize`."""
+"""The other actor in a collision with the road, in the form of `CarlaActor.serialize`."""
 
 
 @dataclasses.dataclass
-class Actor:
+class CarlaActor:
     """Anything with an actor id. Only vehicles and walkers have a body; sensors, lights and the spectator have none."""
 
     id: int
     description: list[Any]  # the blueprint's uid, its id, and a [name, type, value] for each attribute
     parent_id: int = 0  # 0 if it is not attached
-    kind: Kind = Kind.NONE
+    kind: BodyKind = BodyKind.NONE
     slot: int = -1  # of its body, in `Bodies`
     # Read only for an actor without a body, and relative to its parent if it has one.
     transform: wire.Transform = dataclasses.field(default_factory=lambda: wire.IDENTITY)
@@ -39,7 +39,7 @@ class Actor:
 
     @property
     def has_body(self) -> bool:
-        return self.kind != Kind.NONE
+        return self.kind != BodyKind.NONE
 
     @property
     def bounding_box(self) -> list[Any]:
@@ -49,10 +49,10 @@ class Actor:
         else:
             extents = list(EXTENTS.get(self.kind, wire.ZERO_VECTOR))
             # A vehicle's origin is at its underside, and a walker's at its centre.
-            centre = [0.0, 0.0, extents[2] if self.kind == Kind.VEHICLE else 0.0]
+            centre = [0.0, 0.0, extents[2] if self.kind == BodyKind.VEHICLE else 0.0]
         return [centre, extents, wire.ZERO_VECTOR, self.id]
 
     def serialize(self) -> list[Any]:
-        """The fields of CARLA's `rpc::Actor`."""
+        """The fields of CARLA's `rpc::CarlaActor`."""
         tags = bytes([SEMANTIC_TAGS[self.kind]]) if self.has_body else b""
         return [self.id, self.parent_id, self.description, self.bounding_box, tags, self.stream_token]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from carla_rl.server.wire import BOOL, COLOUR, FLOAT, INT, STRING, ProtocolVersion
-from carla_rl.sim.scene import Kind
+from carla_rl.sim.scene import BodyKind
 from carla_rl.sim.vehicle import BLUEPRINTS
 
 COLLISION = "sensor.other.collision"
@@ -19,7 +19,7 @@ ford.crown ford.mustang jeep.wrangler_rubicon mercedes.coupe mercedes.coupe_2020
 nissan.micra nissan.patrol nissan.patrol_2021 seat.leon tesla.cybertruck tesla.model3 toyota.prius"""
 _VEHICLES = sorted([*BLUEPRINTS, *(f"vehicle.{name}" for name in _OTHER_VEHICLES.split())])
 _WALKERS = [f"walker.pedestrian.{number:04d}" for number in range(1, 11)]
-BODY_KINDS = dict.fromkeys(_VEHICLES, Kind.VEHICLE) | dict.fromkeys(_WALKERS, Kind.WALKER)
+BODY_KINDS = dict.fromkeys(_VEHICLES, BodyKind.VEHICLE) | dict.fromkeys(_WALKERS, BodyKind.WALKER)
 """The blueprints whose actors have a body."""
 
 
@@ -44,7 +44,7 @@ def _floats(**defaults: float) -> list[Attribute]:
 
 
 _BODY_ATTRIBUTES = {
-    Kind.VEHICLE: [
+    BodyKind.VEHICLE: [
         Attribute("role_name", STRING, "autopilot scenario ego_vehicle"),
         Attribute("color", COLOUR, "16,16,16 200,200,200 140,20,20 20,40,120"),
         Attribute("sticky_control", BOOL, "true"),
@@ -54,7 +54,7 @@ _BODY_ATTRIBUTES = {
         Attribute("base_type", STRING, "car", modifiable=False),
         Attribute("has_lights", BOOL, "true", modifiable=False),
     ],
-    Kind.WALKER: [
+    BodyKind.WALKER: [
         Attribute("role_name", STRING, "pedestrian"),
         Attribute("is_invincible", BOOL, "true"),
         Attribute("speed", FLOAT, "0.0 1.7 4.0"),

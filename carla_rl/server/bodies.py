@@ -17,7 +17,7 @@ from carla_rl.roads.town import Town
 from carla_rl.server import wire
 from carla_rl.sim import contact, vehicle
 from carla_rl.sim.config import VehicleConfig
-from carla_rl.sim.scene import BODY, CAR_EXTENTS, WALKER_EXTENTS, Kind, Light
+from carla_rl.sim.scene import BODY, CAR_EXTENTS, WALKER_EXTENTS, BodyKind, Light
 
 START_UP_SECONDS = 2.0  # for which a new car stays in neutral
 SLIP_SECONDS = 0.08  # the time constant with which a new speed reaches the engine
@@ -39,7 +39,7 @@ SHORT_TELEPORT_HEIGHT = 0.25  # rises or sinks less than this, stays on the grou
 MAX_PITCH_DEGREES = 80
 SPEED_LIMIT_KMH = 30.0  # reported everywhere
 
-EXTENTS = {Kind.VEHICLE: CAR_EXTENTS, Kind.WALKER: WALKER_EXTENTS}
+EXTENTS = {BodyKind.VEHICLE: CAR_EXTENTS, BodyKind.WALKER: WALKER_EXTENTS}
 ROAD = -2  # in place of a slot, in a collision with the road
 
 # Columns of a snapshot's `kinematics`; for a vector, that of its x.
@@ -92,7 +92,7 @@ class Bodies:
         self.motions = np.zeros(1, vehicle.MOTION)
         self.states = np.zeros(1, _STATE)
 
-    def add(self, actor_id: int, kind: Kind, transform: wire.Transform) -> int | None:
+    def add(self, actor_id: int, kind: BodyKind, transform: wire.Transform) -> int | None:
         """Returns the new body's slot, or None if the place is occupied or below ground."""
         slot = self._free_slot()
         half_length, half_width, _ = EXTENTS[kind]
@@ -103,7 +103,7 @@ class Bodies:
         state = self.states[slot]
         state["actor_id"] = actor_id
         state["simulate_physics"] = True
-        self.set_dynamics(slot, {}, VEHICLE_MASS if kind == Kind.VEHICLE else WALKER_MASS)
+        self.set_dynamics(slot, {}, VEHICLE_MASS if kind == BodyKind.VEHICLE else WALKER_MASS)
         self.teleport(slot, transform)
         if self._below_ground(0.0)[slot] or contact.first_overlap(self.boxes[None], slot)[0] >= 0:
             self.remove(slot)
@@ -131,7 +131,7 @@ class Bodies:
 
     def _origin_height(self, slot: int) -> float:
         """How far the actor's origin is above the body's underside."""
-        return WALKER_EXTENTS[2] if self.boxes["kind"][slot] == Kind.WALKER else 0.0
+        return WALKER_EXTENTS[2] if self.boxes["kind"][slot] == BodyKind.WALKER else 0.0
 
     def transform(self, slot: int) -> wire.Transform:
         x, y, z, yaw, slope, *_ = self.boxes[slot].item()
@@ -215,7 +215,7 @@ class Bodies:
         """Moves every body. A collision between two is listed once for each."""
         road_collisions = self._road_collisions()
         previous = self.boxes.copy()
-        _apply_controls(self.boxes, self.motions, self.states, dt, vehicle.GRAVITY, int(Kind.WALKER))
+        _apply_controls(self.boxes, self.motions, self.states, dt, vehicle.GRAVITY, int(BodyKind.WALKER))
         vehicle.drive(self.boxes, self.motions, dt)
         _snap_to_ground(self.boxes, self.motions, self.states, self._ground())
         return road_collisions + self._resolve_collisions(previous)
@@ -230,7 +230,7 @@ class Bodies:
     def _resolve_collisions(self, previous: np.ndarray) -> list[Collision]:
         """Of two bodies that overlap, each that was moving towards the other stops at its `previous` place."""
         boxes = self.boxes
-        overlaps = contact.first_overlaps(boxes, int(Kind.VEHICLE))
+        overlaps = contact.first_overlaps(boxes, int(BodyKind.VEHICLE))
         pairs = {frozenset((slot, overlaps[slot])) for slot in np.flatnonzero(overlaps >= 0).tolist()}
         collisions = []
         for pair in pairs:
@@ -252,15 +252,15 @@ class Bodies:
         velocities."""
         states = self.states
         snapshots = np.zeros(len(self.boxes), wire.ACTOR_SNAPSHOT)
-        snapshots["kinematics"] = _kinematics(self.boxes, states, dt, WALKER_EXTENTS[2], int(Kind.WALKER))
+        snapshots["kinematics"] = _kinematics(self.boxes, states, dt, WALKER_EXTENTS[2], int(BodyKind.WALKER))
         snapshots["id"] = states["actor_id"]
-        snapshots["active"] = self.boxes["kind"] != Kind.NONE
+        snapshots["active"] = self.boxes["kind"] != BodyKind.NONE
         for field in _ECHOED_CONTROL_FIELDS:
             snapshots[field] = states[field]
         snapshots["gear"] = states["gear"]
         snapshots["speed_limit"] = SPEED_LIMIT_KMH
         snapshots["traffic_light_state"] = int(Light.GREEN)
-        is_walker = self.boxes["kind"] == Kind.WALKER
+        is_walker = self.boxes["kind"] == BodyKind.WALKER
         if is_walker.any():
             walk_z = np.zeros(len(states))
             controls = np.stack([states["walk_x"], states["walk_y"], walk_z, states["walk_speed"]], axis=1)

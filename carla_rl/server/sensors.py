@@ -13,7 +13,7 @@ import numpy as np
 
 from carla_rl.roads.town import Town
 from carla_rl.server import blueprints, wire
-from carla_rl.server.actor import Actor
+from carla_rl.server.actor import CarlaActor
 from carla_rl.sim.perspective import Atmosphere, renderer_for
 from carla_rl.sim.vehicle import GRAVITY
 
@@ -36,7 +36,7 @@ class Sensor(abc.ABC):
 
     TYPE: ClassVar[int]  # the sensor type in the header of its messages
 
-    def __init__(self, actor: Actor, town: Town, opendrive: str) -> None:
+    def __init__(self, actor: CarlaActor, town: Town, opendrive: str) -> None:
         defaults = {attribute.name: attribute.default for attribute in blueprints.ATTRIBUTES[actor.type_id]}
         _, _, attributes = actor.description
         self._attributes = defaults | {name: value for name, _, value in attributes}

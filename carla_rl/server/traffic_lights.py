@@ -11,8 +11,8 @@ import numpy as np
 from carla_rl.jit import inner
 from carla_rl.roads.town import Signal, Town
 from carla_rl.server import wire
-from carla_rl.server.actor import Actor
-from carla_rl.sim.scene import Kind, Light
+from carla_rl.server.actor import CarlaActor
+from carla_rl.sim.scene import BodyKind, Light
 from carla_rl.sim.traffic.lights import ALL_RED_SECONDS, YELLOW_SECONDS
 
 GREEN_SECONDS = 10.0
@@ -150,7 +150,7 @@ class TrafficLights:
     def annotate_vehicles(self, snapshots: np.ndarray, boxes: np.ndarray) -> None:
         """Writes into each vehicle's snapshot the light that it is at. Both arrays are by slot."""
         lines = np.empty(len(boxes), int)
-        if _find_triggered_lines(boxes, self._lines, int(Kind.VEHICLE), lines):
+        if _find_triggered_lines(boxes, self._lines, int(BodyKind.VEHICLE), lines):
             at_light = lines >= 0
             lights = self.snapshots[self._light_of_line[lines[at_light]]]
             snapshots["at_traffic_light"][at_light] = True
@@ -158,14 +158,14 @@ class TrafficLights:
             snapshots["traffic_light_state"][at_light] = lights["state"]
 
 
-def _light_actor(actor_id: int, line: np.void) -> Actor:
+def _light_actor(actor_id: int, line: np.void) -> CarlaActor:
     """A light that stands on this stop line, with its trigger volume on the lane before it."""
     location = [float(line[axis]) for axis in "xyz"]
     rotation = [0.0, math.remainder(math.degrees(line["yaw"]), 360), 0.0]
     centre = [-(TRIGGER_NEAR + TRIGGER_FAR) / 2, 0.0, 1.0]
     extents = [(TRIGGER_FAR - TRIGGER_NEAR) / 2, float(line["width"]) / 2, 1.0]
     description = [0, "traffic.traffic_light", []]
-    return Actor(actor_id, description, transform=[location, rotation], trigger_volume=[centre, extents])
+    return CarlaActor(actor_id, description, transform=[location, rotation], trigger_volume=[centre, extents])
 
 
 @inner

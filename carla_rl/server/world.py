@@ -11,7 +11,7 @@ import numpy as np
 
 from carla_rl.roads.town import Town
 from carla_rl.server import blueprints, wire
-from carla_rl.server.actor import SERIALIZED_ROAD, Actor
+from carla_rl.server.actor import SERIALIZED_ROAD, CarlaActor
 from carla_rl.server.bodies import ROAD, VEHICLE_MASS, Bodies, Collision
 from carla_rl.server.deferred_controls import AckermannControl, DeferredControls
 from carla_rl.server.sensors import SENSOR_CLASSES, Sensor, SensorInput
@@ -20,7 +20,7 @@ from carla_rl.server.wire import RpcError
 from carla_rl.sim.carla.address import GENERATED_MAP_NAME
 from carla_rl.sim.config import VehicleConfig
 from carla_rl.sim.perspective import Atmosphere, frame
-from carla_rl.sim.scene import Kind
+from carla_rl.sim.scene import BodyKind
 
 SPAWN_HEIGHT = 0.5  # of a spawn point above the road, in metres
 GENERATED_SPAWN_HEIGHT = 3.0  # the same, in a world generated from a client's OpenDRIVE
@@ -30,7 +30,7 @@ MIN_SPAWN_LANE_LENGTH = 15.0  # m
 class SensorData(NamedTuple):
     """A measurement or an event, to publish on a sensor's stream."""
 
-    sensor: Actor
+    sensor: CarlaActor
     sensor_type: int
     payload: bytes
 
@@ -44,7 +44,7 @@ class World:
         self.map_name = map_name
         self.opendrive = opendrive
         self.town = town
-        self.spectator = Actor(next(actor_ids), [0, "spectator", []])
+        self.spectator = CarlaActor(next(actor_ids), [0, "spectator", []])
         self.bodies = Bodies(town, has_terrain=map_name != GENERATED_MAP_NAME, vehicle_config=vehicle_config)
         self.lights = TrafficLights(town, actor_ids)
         self.controls = DeferredControls(self.bodies)
@@ -57,7 +57,7 @@ class World:
     def _warm_up(self) -> None:
         """Compiles the kernels and indexes the ground now. In a first tick, that could outlast a client's time-out."""
         high_above_town = [[0.0, 0.0, 1e6], wire.ZERO_VECTOR]
-        slot = self.bodies.add(0, Kind.VEHICLE, high_above_town) or 0
+        slot = self.bodies.add(0, BodyKind.VEHICLE, high_above_town) or 0
         self.bodies.set_target_velocity(slot, (2.0, 0.0, 0.0))
         self.controls.ackermann[slot] = AckermannControl(steer=0.0, speed=0.0, acceleration=0.0)
         self.tick(1e-9)
@@ -77,7 +77,7 @@ class World:
                 points.append([[x, y, z + height], [0.0, yaw_degrees, 0.0]])
         return points
 
-    def get_actor(self, actor_id: int, *kinds: Kind) -> Actor:
+    def get_actor(self, actor_id: int, *kinds: BodyKind) -> CarlaActor:
         """Raises RpcError unless the actor exists and, if `kinds` are given, is of one of them."""
         if actor_id not in self.actors:
             raise RpcError(f"Actor could not be found in the registry. Actor Id: {actor_id}")
@@ -86,7 +86,7 @@ class World:
             raise RpcError(f"Actor is not a {kinds[0].name.title()}. Actor Id: {actor_id}")
         return actor
 
-    def spawn(self, actor: Actor, stream_port: int) -> None:
+    def spawn(self, actor: CarlaActor, stream_port: int) -> None:
         if actor.parent_id:
             self.get_actor(actor.parent_id)  # it must exist
         if actor.type_id not in blueprints.ATTRIBUTES:
@@ -99,7 +99,7 @@ class World:
             self._spawn_sensor(actor, stream_port)
         self.actors[actor.id] = actor
 
-    def _spawn_body(self, actor: Actor) -> None:
+    def _spawn_body(self, actor: CarlaActor) -> None:
         kind = blueprints.BODY_KINDS[actor.type_id]
         slot = self.bodies.add(actor.id, kind, actor.transform)
         if slot is None:
@@ -107,7 +107,7 @@ class World:
         actor.kind = kind
         actor.slot = slot
 
-    def _spawn_sensor(self, actor: Actor, stream_port: int) -> None:
+    def _spawn_sensor(self, actor: CarlaActor, stream_port: int) -> None:
         if actor.type_id in SENSOR_CLASSES:
             self._periodic_sensors[actor.id] = SENSOR_CLASSES[actor.type_id](actor, self.town, self.opendrive)
         if actor.type_id != blueprints.LANE_INVASION:  # the client computes that one's events
@@ -169,7 +169,7 @@ class World:
                 inputs = SensorInput(matrix, yaw_rate, boxes, self.lights.states_by_stop_line(), air)
                 yield SensorData(actor, sensor.TYPE, sensor.measure(inputs))
 
-    def transform_of(self, actor: Actor) -> wire.Transform:
+    def transform_of(self, actor: CarlaActor) -> wire.Transform:
         """In the world frame."""
         if actor.has_body:
             return self.bodies.transform(actor.slot)

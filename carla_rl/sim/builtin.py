@@ -12,7 +12,7 @@ from carla_rl.jit import inner
 from carla_rl.roads.town import Town
 from carla_rl.sim import contact, vehicle
 from carla_rl.sim.config import LINCOLN
-from carla_rl.sim.scene import STEP, TICKS, ActorCounts, EpisodeWeather, Kind, Scene, bodies_at
+from carla_rl.sim.scene import STEP, TICKS, ActorCounts, BodyKind, EpisodeWeather, Scene, bodies_at
 
 
 class BuiltinSimulator:
@@ -50,7 +50,7 @@ class BuiltinSimulator:
 
     def place(self, worlds: np.ndarray, starts: np.ndarray, lights: np.ndarray | None = None) -> np.ndarray:
         self._spawn(worlds, slice(self._actor_counts.size), starts)
-        self.scene.collided[worlds] = Kind.NONE
+        self.scene.collided[worlds] = BodyKind.NONE
         if lights is not None:
             self.scene.lights[worlds] = lights[worlds]
         return contact.first_overlap(self.scene.bodies[worlds], 0) < 0
@@ -61,7 +61,7 @@ class BuiltinSimulator:
     def _spawn(self, worlds: np.ndarray | int, slots: slice | list[int], starts: np.ndarray) -> None:
         motions = np.zeros(starts.shape, vehicle.MOTION)
         motions["speed"] = starts["speed"]
-        motions["gear_sign"] = starts["kind"] == Kind.VEHICLE
+        motions["gear_sign"] = starts["kind"] == BodyKind.VEHICLE
         self.scene.bodies[worlds, slots] = bodies_at(starts)
         self.motions[worlds, slots] = motions
 
@@ -96,7 +96,7 @@ class BuiltinSimulator:
         """
         bodies = self.scene.bodies
         hit_slots = contact.first_overlap(bodies, 0)
-        self.scene.collided[:] = Kind.NONE
+        self.scene.collided[:] = BodyKind.NONE
         for world in np.flatnonzero(hit_slots >= 0).tolist():
             hit_slot = hit_slots[world]
             self.scene.collided[world] = bodies["kind"][world, hit_slot]

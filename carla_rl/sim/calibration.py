@@ -13,7 +13,7 @@ from carla_rl.roads.town import Town
 from carla_rl.sim import vehicle
 from carla_rl.sim.builtin import BuiltinSimulator
 from carla_rl.sim.config import VehicleConfig
-from carla_rl.sim.scene import START, STEP, Kind, Simulator
+from carla_rl.sim.scene import START, STEP, BodyKind, Simulator
 
 _LANE = '<lane id="{id}" type="driving"><width sOffset="0" a="4" b="0" c="0" d="0"/></lane>'
 _LEFT_LANES = "".join(_LANE.format(id=number) for number in range(1, 7))
@@ -85,7 +85,7 @@ def _starts(speeds: Sequence[float]) -> np.ndarray:
     starts = np.zeros((len(speeds), 1), START)
     starts["x"] = START_X
     starts["y"] = START_Y
-    starts["kind"] = Kind.VEHICLE
+    starts["kind"] = BodyKind.VEHICLE
     starts["speed"][:, 0] = speeds
     return starts
 

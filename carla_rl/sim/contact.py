@@ -85,7 +85,7 @@ def _first_overlap(bodies: np.ndarray, slot: int) -> int:
         b = bodies[other_slot]
         max_distance = a.half_length + a.half_width + b.half_length + b.half_width
         near = abs(a.x - b.x) < max_distance and abs(a.y - b.y) < max_distance and abs(a.z - b.z) < CAR_HEIGHT
-        if not near or other_slot == slot or b.kind == 0:  # 0 is Kind.NONE
+        if not near or other_slot == slot or b.kind == 0:  # 0 is BodyKind.NONE
             continue
         if not _has_separating_axis(a, b) and not _has_separating_axis(b, a):
             return other_slot

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from carla_rl.sim import contact
-from carla_rl.sim.scene import EpisodeWeather, Kind, Scene, Simulator
+from carla_rl.sim.scene import BodyKind, EpisodeWeather, Scene, Simulator
 
 
 class MultiEgoSimulator:
@@ -49,14 +49,14 @@ class MultiEgoSimulator:
         # On the built-in simulator, the boxes of cars that collide overlap.
         hit_slots = contact.first_overlap(scene.bodies, 0)
         kinds = scene.bodies["kind"]
-        has_collided = (hit_slots >= 0) & (kinds[:, 0] != Kind.NONE)
+        has_collided = (hit_slots >= 0) & (kinds[:, 0] != BodyKind.NONE)
         hit_kinds = kinds[np.arange(len(hit_slots)), hit_slots]
         scene.collided[:] = np.where(has_collided, hit_kinds, 0)
 
         # A server's physics keeps them apart, and its collision sensors report the contact.
         sensed = wrapped_scene.ego_collisions
         if sensed is not None:
-            np.copyto(scene.collided, sensed, where=sensed != Kind.NONE)
+            np.copyto(scene.collided, sensed, where=sensed != BodyKind.NONE)
 
     def replace(self, world: int, slot: int, start: np.void) -> None:
         wrapped_world, agent = divmod(world, self._num_agents)

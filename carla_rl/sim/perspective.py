@@ -18,7 +18,7 @@ from carla_rl.roads.grid import Grid
 from carla_rl.roads.shapes import marking_outlines, stop_line_outlines
 from carla_rl.roads.town import Signal, Surface, Town
 from carla_rl.sim.config import CameraConfig
-from carla_rl.sim.scene import WALKER_EXTENTS, Kind, Light
+from carla_rl.sim.scene import WALKER_EXTENTS, BodyKind, Light
 
 NEAR = 0.05  # the clipping distances, m
 FAR = 120.0
@@ -108,8 +108,8 @@ class _Lighting(NamedTuple):
 class _SceneConstants(NamedTuple):
     """The values from other files that `_box_quads` needs."""
 
-    vehicle_kind: int = int(Kind.VEHICLE)
-    walker_kind: int = int(Kind.WALKER)
+    vehicle_kind: int = int(BodyKind.VEHICLE)
+    walker_kind: int = int(BodyKind.WALKER)
     light_signal: int = int(Signal.LIGHT)
     light_off: int = int(Light.OFF)
     walker_height: float = 2 * WALKER_EXTENTS[2]

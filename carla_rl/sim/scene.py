@@ -18,7 +18,7 @@ TICKS = 2  # physics ticks in each step, unless a task sets another number
 JITTER_SIZE = 5  # how many weather parameters are randomised
 
 
-class Kind(enum.IntEnum):
+class BodyKind(enum.IntEnum):
     """What a slot holds, or what a car has hit."""
 
     NONE = 0  # an empty slot
@@ -53,7 +53,7 @@ BODY = np.dtype(
 """A road user's box, by its centre. `z` is the height of its underside and `slope` its rise per metre ahead."""
 
 START = np.dtype([*_POSE_FIELDS, ("speed", "f8"), ("kind", "i8")])
-"""A road user's initial state. `z` and `slope` are the ground's. With Kind.NONE, its slot is left empty."""
+"""A road user's initial state. `z` and `slope` are the ground's. With BodyKind.NONE, its slot is left empty."""
 
 CAR_EXTENTS = (2.4508, 1.0642, 0.7554)  # half the length, width and height of the Lincoln MKZ
 WALKER_EXTENTS = (0.19, 0.19, 0.93)
@@ -68,7 +68,7 @@ def bodies_at(starts: np.ndarray) -> np.ndarray:
     bodies["kind"] = starts["kind"]
     bodies["vx"] = starts["speed"] * np.cos(starts["yaw"])
     bodies["vy"] = starts["speed"] * np.sin(starts["yaw"])
-    is_walker = starts["kind"] == Kind.WALKER
+    is_walker = starts["kind"] == BodyKind.WALKER
     bodies["half_length"] = np.where(is_walker, WALKER_EXTENTS[0], CAR_EXTENTS[0])
     bodies["half_width"] = np.where(is_walker, WALKER_EXTENTS[1], CAR_EXTENTS[1])
     return bodies
@@ -111,7 +111,7 @@ class Scene:
     """The state of a batch of independent worlds. The simulator overwrites these arrays at each reset and step."""
 
     bodies: np.ndarray  # BODY (worlds, slots); slot 0 is the ego
-    collided: np.ndarray  # int8 (worlds,): the Kind that the ego touched during the last step
+    collided: np.ndarray  # int8 (worlds,): the BodyKind that the ego touched during the last step
     lights: np.ndarray  # int8 (worlds, the town's stop lines): a Light
     ego_collisions: np.ndarray | None = None  # int8 (egos,): `collided` for each ego, from a server's sensors
     images: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)

@@ -16,7 +16,7 @@ from carla_rl.runs.env_spec import EnvSpec
 from carla_rl.runs.folder import RunFolder, RunPaths, check_unused
 from carla_rl.training import summary
 from carla_rl.training.checkpointing import Checkpointer
-from carla_rl.training.config import overrides as layers
+from carla_rl.training.config import overrides
 from carla_rl.training.config.resolve import ResolvedConfig, resolve
 from carla_rl.training.config.schema import Config
 from carla_rl.training.coordinator import Coordinator
@@ -44,10 +44,10 @@ class Trainer:
         self._resumed: RunFolder | None = None
         try:
             if flags.get("resume") is None:
-                config = layers.new_config(flags, assignments)
+                config = overrides.new_config(flags, assignments)
             else:
                 self._resumed = self._reopen(flags)
-                config = layers.resumed_config(self._resumed, flags, assignments)
+                config = overrides.resumed_config(self._resumed, flags, assignments)
             self._resolved = resolve(config, warn=lambda message: print(message, file=sys.stderr))
         except BaseException:
             self.close()

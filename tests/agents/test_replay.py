@@ -18,7 +18,7 @@ from carla_rl.agents.replay.buffer import ReplayBuffer, Transitions
 from carla_rl.agents.shared_memory import VersionedBuffer
 from carla_rl.env.config.files import load_task
 from carla_rl.runs.env_spec import TaskEnvSpec
-from carla_rl.runs.replay_archive import ReplayArchive
+from carla_rl.runs.replay_archive import ReplayBufferStore
 from carla_rl.training.shared_state import SharedState
 
 links = st.lists(st.lists(st.booleans(), min_size=3, max_size=3), min_size=1, max_size=60)
@@ -55,7 +55,7 @@ def test_replay_holds_exactly_the_newest_linked_transitions(rows, capacity):
 @given(links, st.integers(24, 120), st.integers(1, 3), st.integers(1, 4))
 def test_replay_comes_back_from_disk_in_any_shape(tmp_path_factory, rows, capacity, actors, worlds):
     replay = filled_replay(rows, capacity)
-    archive = ReplayArchive(tmp_path_factory.mktemp("replay"))
+    archive = ReplayBufferStore(tmp_path_factory.mktemp("replay"))
     index = archive.save(replay, 1, with_rows=True)
     same = ReplayBuffer(FLAT, capacity, 1, 3)
     other = ReplayBuffer(FLAT, 1000, actors, worlds)

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from small_agents import DEVICES, FLAT, agent
 
-from carla_rl.agents.config import AgentConfig, ObservationConfig, PriorityConfig
+from carla_rl.agents.config import AgentConfig, PreprocessingConfig, PriorityConfig
 from carla_rl.agents.networks.inputs import Inputs
 from carla_rl.agents.policy.history import History
 from carla_rl.agents.policy.policy import Policy
@@ -17,7 +17,7 @@ from carla_rl.agents.replay.prioritized import PrioritizedReplay
 
 episodes = st.lists(st.tuples(st.integers(1, 9), st.booleans()), min_size=1, max_size=12)
 observation_configs = st.builds(
-    ObservationConfig, history=st.integers(1, 4), spacing=st.sampled_from(["even", "doubling"])
+    PreprocessingConfig, history=st.integers(1, 4), spacing=st.sampled_from(["even", "doubling"])
 )
 
 

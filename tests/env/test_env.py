@@ -9,11 +9,11 @@ from gymnasium.utils.env_checker import check_env, data_equivalence
 
 from carla_rl import CarlaRLError, Expert
 from carla_rl.env.config.files import load_task
-from carla_rl.env.simulated_core import EnvBatch
+from carla_rl.env.simulated_core import SimulatedEnvCore
 from carla_rl.roads import catalog
 from carla_rl.runs.seeds import SeedSet
 from carla_rl.sim.builtin import BuiltinSimulator
-from carla_rl.sim.scene import Kind
+from carla_rl.sim.scene import BodyKind
 
 TASKS = ["Straight", "Curve", "Long", "Lane"]
 TOWN_TASKS = ["Follow", "Junction", "Roundabout", "Navigate", "Town"]
@@ -161,13 +161,15 @@ def test_crashing_early_and_standing_still_return_less_than_mediocre_driving(tas
 def with_obstacle(half_size, **changes):
     simulator = BuiltinSimulator(catalog.load("Ring"), worlds=1, extra_slots=1)
     obstacle = simulator.scene.bodies[0, 1]
-    obstacle["kind"] = Kind.VEHICLE
+    obstacle["kind"] = BodyKind.VEHICLE
     obstacle["half_length"] = half_size
     obstacle["half_width"] = half_size
     obstacle["x"] = 200
     obstacle["y"] = 1.75
     route = {"town": "Ring", "start": (100, 1.75, 0), "goal": (300, 1.75, 0)}
-    return EnvBatch(load_task("Straight", {"listed_routes": [route], **changes}).kind, simulator, evaluating=True)
+    return SimulatedEnvCore(
+        load_task("Straight", {"listed_routes": [route], **changes}).kind, simulator, evaluating=True
+    )
 
 
 def test_a_collision_fails_the_episode():

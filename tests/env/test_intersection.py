@@ -18,8 +18,8 @@ from carla_rl.agents.replay.buffer import NStepSampler, ReplayBuffer, Transition
 from carla_rl.agents.replay.samplers import JointSampler
 from carla_rl.agents.spaces import Field
 from carla_rl.env.config.files import read_task
-from carla_rl.env.expert import Heedless
-from carla_rl.runs.replay_archive import ReplayArchive
+from carla_rl.env.expert import TrafficBlindExpert
+from carla_rl.runs.replay_archive import ReplayBufferStore
 
 PAIR = dataclasses.replace(space_spec_of(Field("observation", (3,))), agents=2)
 
@@ -51,7 +51,9 @@ def test_cars_that_take_turns_get_through_and_cars_that_ignore_one_another_colli
     careful = [play(env, carla_rl.Expert(env), seed) for seed in range(12)]
     assert {len(cars) for cars in careful} == {2, 3, 4}
     assert all(info["is_success"] and not terminated for cars in careful for info, terminated in cars.values())
-    heedless = [[(info["ending"], ended) for info, ended in play(env, Heedless(env), s).values()] for s in range(20)]
+    heedless = [
+        [(info["ending"], ended) for info, ended in play(env, TrafficBlindExpert(env), s).values()] for s in range(20)
+    ]
     assert sum(cars.count(("collision", True)) >= 2 for cars in heedless) >= 16
     assert ("halted", False) in {car for cars in heedless for car in cars}
 
@@ -70,7 +72,12 @@ def test_on_a_server_every_car_ends_as_on_the_built_in_simulator(lite):
     """These crashes are square hits; a graze can go either way. In seed 12 the first car is no party to it."""
     server = lite()
     served, own = (carla_rl.parallel_env(town="Grid", **where) for where in ({"server": server.address}, {}))
-    for driver, seed in ((carla_rl.Expert, 0), (Heedless, 11), (Heedless, 12), (carla_rl.Expert, 2)):
+    for driver, seed in (
+        (carla_rl.Expert, 0),
+        (TrafficBlindExpert, 11),
+        (TrafficBlindExpert, 12),
+        (carla_rl.Expert, 2),
+    ):
         there, here = (
             {car: end[0]["ending"] for car, end in play(env, driver(env), seed).items()} for env in (served, own)
         )
@@ -99,8 +106,8 @@ def test_replay_holds_only_cars_in_play_and_keeps_each_junctions_cars_together(t
     for _ in range(400):
         actor.step()
     assert set(actor.metrics["success_rate"]) == {1}
-    index = ReplayArchive(tmp_path).save(shared.replay, 1, True)
-    ReplayArchive(tmp_path).load(resumed := ReplayBuffer(run.resolved.space_spec, 20_000, 1, 8), index, pytest.fail)
+    index = ReplayBufferStore(tmp_path).save(shared.replay, 1, True)
+    ReplayBufferStore(tmp_path).load(resumed := ReplayBuffer(run.resolved.space_spec, 20_000, 1, 8), index, pytest.fail)
     for replay in (shared.replay, resumed):
         drawn = replay.sample(2000, np.random.default_rng(0), JointSampler(NStepSampler(n_step=3)))
         own = drawn.observation["observation"]

@@ -7,10 +7,10 @@ from cars import Car
 from carla_rl.env.config.files import load_task
 from carla_rl.env.config.task import CHANNELS
 from carla_rl.env.registration import shipped_tasks
-from carla_rl.env.simulated_core import EnvBatch
+from carla_rl.env.simulated_core import SimulatedEnvCore
 from carla_rl.roads import catalog
 from carla_rl.sim.builtin import BuiltinSimulator
-from carla_rl.sim.scene import Kind, Light
+from carla_rl.sim.scene import BodyKind, Light
 
 # In Grid, the lane east along y = 0 is 4 m wide, with its centre at y = 2 and a stop line at x = 108.
 ROUTE = {"town": "Grid", "start": (30, 2, 0), "goal": (300, 2, 0)}
@@ -18,7 +18,9 @@ ROUTE = {"town": "Grid", "start": (30, 2, 0), "goal": (300, 2, 0)}
 
 def scene(worlds=1, route=ROUTE, **changes):
     simulator = BuiltinSimulator(catalog.load("Grid"), worlds, extra_slots=2)
-    core = EnvBatch(load_task("Straight", {"listed_routes": [route], **changes}).kind, simulator, evaluating=True)
+    core = SimulatedEnvCore(
+        load_task("Straight", {"listed_routes": [route], **changes}).kind, simulator, evaluating=True
+    )
     core.reset(np.arange(worlds), [np.random.default_rng(0)] * worlds)
     return core
 
@@ -81,17 +83,17 @@ def test_heading_is_up_and_right_is_right():
 
 def test_road_users_are_drawn_now_and_half_a_second_ago():
     core = scene()
-    put(core, 1, Kind.VEHICLE, 70, -2)
+    put(core, 1, BodyKind.VEHICLE, 70, -2)
     for _ in range(6):
         core.step(np.array([[-1.0, 0.0]]))
-    put(core, 1, Kind.VEHICLE, 75, -2)
-    put(core, 2, Kind.WALKER, 65, 5, half=(0.1, 0.1))
+    put(core, 1, BodyKind.VEHICLE, 75, -2)
+    put(core, 2, BodyKind.WALKER, 65, 5, half=(0.1, 0.1))
     seen = look(core)
     assert extent(channel(seen, "vehicles")) == ((18, 26), (22, 26))
     assert extent(channel(seen, "vehicles_past")) == ((28, 36), (22, 26))
     assert channel(seen, "walkers")[41:43, 37:39].all()
     assert not channel(seen, "walkers_past").any()
-    put(core, 1, Kind.VEHICLE, 75, -2, z=6)
+    put(core, 1, BodyKind.VEHICLE, 75, -2, z=6)
     assert not channel(look(core), "vehicles").any()
 
 
@@ -126,8 +128,8 @@ def test_state_says_nothing_of_the_road():
 
 def test_the_vector_holds_errors_the_road_ahead_and_the_nearest_first():
     core = scene(obs="vector")
-    put(core, 1, Kind.VEHICLE, 85, -2)
-    put(core, 2, Kind.WALKER, 65, 5)
+    put(core, 1, BodyKind.VEHICLE, 85, -2)
+    put(core, 2, BodyKind.WALKER, 65, 5)
     seen = look(core, y=2.5)[0]
     assert seen[8:10] == pytest.approx([0.5, 0], abs=1e-3)
     assert seen[10:18] == pytest.approx(-0.5 / np.array([2, 4, 7, 10, 14, 18, 24, 30]), abs=1e-3)

@@ -3,12 +3,12 @@
 import numpy as np
 from gymnasium import spaces
 
-from carla_rl.env.obs.base import Observation
+from carla_rl.env.obs.base import ObservationBuilder
 
 DISTANCES = np.array([5.0, 10.0, 20.0])
 
 
-class WaypointObservation(Observation):
+class WaypointObservation(ObservationBuilder):
     def space(self):
         waypoints = spaces.Box(-50, 50, (len(DISTANCES), 2), np.float32)
         return spaces.Dict(waypoints=waypoints, state=self.numbers_space())

@@ -9,7 +9,7 @@ import pytest
 import support
 
 from carla_rl import CarlaRLError, Expert, evaluate
-from carla_rl.env.expert import Heedless
+from carla_rl.env.expert import TrafficBlindExpert
 from carla_rl.env.state import Infraction
 from carla_rl.evaluation import intervals
 from carla_rl.evaluation.driving_score import route_score
@@ -23,7 +23,7 @@ def paid(task, driver, preset, **options):
 def test_completion_pays_the_per_cent_of_the_route_and_less_for_faults():
     rewards, infos = paid("Navigate", Expert, "completion")
     assert 85 < sum(rewards) <= 100.5
-    rewards, infos = paid("Navigate", Heedless, "completion")
+    rewards, infos = paid("Navigate", TrafficBlindExpert, "completion")
     assert infos[-1]["reward_terms"]["infraction"] == -1
     assert sum(rewards) < 100 * infos[-1]["progress"] - 0.9
     assert sum(paid("Navigate", lambda env: lambda _: (-1, 0), "completion")[0][-20:]) == 0
@@ -40,7 +40,7 @@ def test_the_legacy_rewards_follow_their_formulas():
         assert reward == pytest.approx(10 - costs - 5 * (0.6**2 + steer**2), abs=0.3)
     assert (infos[-1]["ending"], rewards[-1]) == ("off_route", -500)
 
-    rewards, infos = paid("Follow", Heedless, "cjy1992")
+    rewards, infos = paid("Follow", TrafficBlindExpert, "cjy1992")
     for reward, info in zip(rewards[20:-1], infos[21:], strict=False):
         steer = (-info["reward_terms"]["steering"] / 5) ** 0.5
         speed = info["speed"]
@@ -51,12 +51,12 @@ def test_the_legacy_rewards_follow_their_formulas():
 
 
 def test_an_infraction_that_ends_nothing_is_paid_for_once():
-    _, infos = paid("Navigate", Heedless, "tracking", endings={"red_light": False})
+    _, infos = paid("Navigate", TrafficBlindExpert, "tracking", endings={"red_light": False})
     costs = [info["reward_terms"]["infraction"] for info in infos]
     assert infos[-1]["ending"] == "goal"
     assert set(costs) == {0, -10}
     assert costs.count(-10) <= 4
-    _, infos = paid("Follow", Heedless, "tracking", endings={"collision": False})
+    _, infos = paid("Follow", TrafficBlindExpert, "tracking", endings={"collision": False})
     assert infos[-1]["ending"] != "collision"
     assert 1 <= [info["reward_terms"]["infraction"] for info in infos].count(-10) <= 6
 

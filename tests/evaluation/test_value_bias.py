@@ -6,7 +6,7 @@ import torch
 import toys  # noqa: F401 (registers them)
 from small_agents import agent
 
-from carla_rl.env.config.external_env import GymEnvConfig
+from carla_rl.env.config.external_env import ExternalEnvConfig
 from carla_rl.evaluation.value_bias import measure_bias
 
 
@@ -15,7 +15,7 @@ from carla_rl.evaluation.value_bias import measure_bias
 @pytest.mark.parametrize("algo", ["ddpg", "dsac"])
 def test_a_known_bias_is_measured_whether_episodes_terminate_or_are_truncated(algo, ends, offset):
     algorithm = agent(algo, gamma=0.9, reward_scale=2)
-    env = GymEnvConfig(id="Steady-v0", options={"ends": ends}).make_vec(3)
+    env = ExternalEnvConfig(id="Steady-v0", options={"ends": ends}).make_vec(3)
     bonus = 0.1 * 4 if algo == "dsac" else 0.0  # −α log π
     algorithm.policy.actor.sample = lambda features, noise: (0 * noise, torch.full((3,), -4.0))
 
@@ -33,7 +33,7 @@ def test_a_known_bias_is_measured_whether_episodes_terminate_or_are_truncated(al
 
 def test_an_n_step_critic_is_not_blamed_for_the_entropy_that_it_never_counts():
     algorithm = agent("sac", gamma=0.9, n_step=2)
-    env = GymEnvConfig(id="Steady-v0", options={"ends": True}).make_vec(1)
+    env = ExternalEnvConfig(id="Steady-v0", options={"ends": True}).make_vec(1)
     algorithm.policy.actor.sample = lambda features, noise: (0 * noise, torch.full((1,), -4.0))
 
     def estimate(features, action):

@@ -9,7 +9,7 @@ from hypothesis.extra.numpy import arrays
 
 import carla_rl
 from carla_rl.env.config.files import load_task
-from carla_rl.env.expert import Heedless
+from carla_rl.env.expert import TrafficBlindExpert
 from carla_rl.evaluation import metrics
 from carla_rl.evaluation.envs import EvalEnvs
 from carla_rl.evaluation.video.frames import frames
@@ -29,7 +29,7 @@ def test_tables_keep_numbers_to_their_resolution(values):
 def test_a_stored_episode_is_small_and_gives_the_same_video_and_figures(tmp_path):
     task = load_task("Town", {"max_steps": 120, "traffic": {"density": "dense"}})
     seed = SeedSet.VALIDATION.first(0)
-    driven = EvalEnvs(task, None, 4).drive(Heedless, seed)
+    driven = EvalEnvs(task, None, 4).drive(TrafficBlindExpert, seed)
     about = {"task": task.as_dict(), "first_seed": str(seed)}
     store(tmp_path / "a.zip", about, list(map(metrics.row, driven)), driven)
     archive = EpisodeArchive(tmp_path / "a.zip")

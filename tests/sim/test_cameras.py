@@ -17,10 +17,10 @@ from carla_rl.evaluation import rollouts
 from carla_rl.evaluation.envs import EvalEnvs
 from carla_rl.roads import catalog
 from carla_rl.runs.episode_archive import EpisodeArchive
-from carla_rl.sim.carla.address import Server
+from carla_rl.sim.carla.address import ServerAddress
 from carla_rl.sim.config import PRESETS
 from carla_rl.sim.perspective import frame, renderer_for
-from carla_rl.sim.scene import START, Kind, bodies_at
+from carla_rl.sim.scene import START, BodyKind, bodies_at
 
 carla = pytest.importorskip("carla")
 
@@ -29,7 +29,7 @@ carla = pytest.importorskip("carla")
 def test_a_walker_appears_where_carlas_own_projection_puts_it(yaw, pitch, roll, fov, lateral):
     camera = carla.Transform(carla.Location(100, 0, 30), carla.Rotation(pitch, yaw, roll))
     middle = camera.transform(carla.Location(15, 15 * lateral, 1))
-    walker = bodies_at(np.array([(middle.x, middle.y, middle.z - 0.93, 0, 0, 0, Kind.WALKER)], START))
+    walker = bodies_at(np.array([(middle.x, middle.y, middle.z - 0.93, 0, 0, 0, BodyKind.WALKER)], START))
     pose = frame((100, 0, 30), *np.radians([pitch, yaw, roll]))
     renderer = renderer_for(catalog.load("Ring"))
     assert pose == pytest.approx(np.array(camera.get_matrix()), abs=1e-5)
@@ -103,7 +103,7 @@ def test_weather_names_are_carlas_and_need_a_server():
 def test_only_the_worst_episodes_keep_their_images(lite, monkeypatch):
     monkeypatch.setattr(rollouts, "MAX_EPISODES_WITH_IMAGES", 2)
     task = load_task("Straight", {"obs": "camera", "max_steps": 5})
-    with contextlib.closing(EvalEnvs(task, Server.parse(lite().address), 5)) as envs:
+    with contextlib.closing(EvalEnvs(task, ServerAddress.parse(lite().address), 5)) as envs:
         episodes = sorted(envs.drive(Expert, 0), key=lambda each: each.rank)
     assert [len(each.images.get("front", ())) for each in episodes] == [6, 6, 0, 0, 0]
 

@@ -20,7 +20,7 @@ from carla_rl.env.config.task import CHANNELS
 from carla_rl.roads import catalog
 from carla_rl.server import wire
 from carla_rl.sim.carla import generated_towns
-from carla_rl.sim.carla.address import Server, Timeouts
+from carla_rl.sim.carla.address import ServerAddress, Timeouts
 from carla_rl.sim.carla.versions import client_version
 
 carla = pytest.importorskip("carla")
@@ -157,13 +157,13 @@ def test_one_server_takes_one_environment(lite):
 
 def test_a_missing_server_is_an_error_after_the_start_time_out():
     with pytest.raises(SimulatorError, match="no server answers at 127"):
-        gym.make("CarlaRL/Straight-v0", server=Server("127.0.0.1", support.free_port(), Timeouts(start=0.3)))
+        gym.make("CarlaRL/Straight-v0", server=ServerAddress("127.0.0.1", support.free_port(), Timeouts(start=0.3)))
 
 
 def test_loading_has_a_longer_time_out_than_ticking(lite):
     server = lite("--town", "Ring", "--tick-ms", 400)
     with pytest.raises(SimulatorError, match=r"did not answer in time while (listing its blueprints|ticking)"):
-        gym.make("CarlaRL/Straight-v0", server=Server("127.0.0.1", server.port, Timeouts(tick=0.1)))
+        gym.make("CarlaRL/Straight-v0", server=ServerAddress("127.0.0.1", server.port, Timeouts(tick=0.1)))
     assert "loaded OpenDriveMap" in server.log
 
 
@@ -173,7 +173,7 @@ def test_a_slow_server_is_waited_for_without_the_clients_spinning_tick_and_drive
     options = {"town": "Ring", "max_steps": 20, "obs": "vector"}
     with make(quick, **options) as env:
         expected = support.drive(env, Expert(env), 0)[1]
-    slow_server = Server("127.0.0.1", slow.port, Timeouts(tick=3))
+    slow_server = ServerAddress("127.0.0.1", slow.port, Timeouts(tick=3))
     with gym.make("CarlaRL/Straight-v0", server=slow_server, mode="eval", **options) as env:
         assert support.drive(env, Expert(env), 0)[1] == pytest.approx(expected, abs=1e-3)
         with monkeypatch.context() as patch:
@@ -187,7 +187,9 @@ def test_a_slow_server_is_waited_for_without_the_clients_spinning_tick_and_drive
 @pytest.mark.parametrize("fault", ["frozen", "restarted"])
 def test_a_failed_step_raises_and_the_next_reset_reconnects(fault, lite):
     server = lite("--town", "Ring")
-    with gym.make("CarlaRL/Straight-v0", server=Server("127.0.0.1", server.port, Timeouts(tick=2)), mode="eval") as env:
+    with gym.make(
+        "CarlaRL/Straight-v0", server=ServerAddress("127.0.0.1", server.port, Timeouts(tick=2)), mode="eval"
+    ) as env:
         env.reset(seed=0)
         server.process.send_signal(signal.SIGSTOP if fault == "frozen" else signal.SIGKILL)
         with pytest.raises(SimulatorError, match=str(server.port)) as kept:  # its traceback must hold no client
@@ -247,12 +249,12 @@ def test_probes_share_one_connection_and_need_the_game_thread(lite):
 
     with socket.create_server(("127.0.0.1", 0)) as listener:
         threading.Thread(target=answer_only_version, args=(listener,)).start()
-        assert Server(*listener.getsockname()).version() is None
+        assert ServerAddress(*listener.getsockname()).version() is None
 
 
 def test_different_towns_are_sent_to_one_machine_one_at_a_time():
-    a = Server("localhost", 2000)
-    b = Server("127.0.0.1", 2003)
+    a = ServerAddress("localhost", 2000)
+    b = ServerAddress("127.0.0.1", 2003)
     order = []
 
     def send_other():

@@ -15,8 +15,8 @@ from carla_rl import Expert
 from carla_rl.env.config.files import load_task
 from carla_rl.env.simulated_core import make_simulator
 from carla_rl.roads.town import Signal
-from carla_rl.sim.carla.address import Server
-from carla_rl.sim.scene import CAR_EXTENTS, START, Kind, Light
+from carla_rl.sim.carla.address import ServerAddress
+from carla_rl.sim.scene import CAR_EXTENTS, START, BodyKind, Light
 
 FIRST_WORLD = np.zeros(1, int)
 CRUISE = (0.45, 0, 0)
@@ -37,7 +37,7 @@ def server(request, tmp_path_factory):
         started = support.LiteServer(tmp_path_factory.mktemp("lite"), ["--town", "Ring"], None, {})
         yield started.address
         started.kill()
-    elif Server.parse(request.param).version(timeout=20):
+    elif ServerAddress.parse(request.param).version(timeout=20):
         yield request.param
     else:
         pytest.exit(f"No server answers at {request.param}. Start one, or check the address.", 2)
@@ -54,7 +54,7 @@ def new_simulator(server):
         yield make
 
 
-def start(x, speed, kind=Kind.VEHICLE):
+def start(x, speed, kind=BodyKind.VEHICLE):
     """A START in the ring's first lane."""
     return (x, 1.75, 0, 0, 0, speed, kind)
 
@@ -118,22 +118,22 @@ def test_a_collision_is_reported_with_its_kind_and_ends_with_its_episode(new_sim
     for _ in range(25):
         hold(simulator, 0.1, CRUISE, BRAKE)
         hits.append(simulator.scene.collided[0])
-    assert set(hits[:8]) == {Kind.NONE}
-    assert set(hits) == {Kind.NONE, Kind.VEHICLE}
-    assert simulator.place(FIRST_WORLD, starts((120, 8), (0, 0, Kind.NONE)))[0]
+    assert set(hits[:8]) == {BodyKind.NONE}
+    assert set(hits) == {BodyKind.NONE, BodyKind.VEHICLE}
+    assert simulator.place(FIRST_WORLD, starts((120, 8), (0, 0, BodyKind.NONE)))[0]
     hold(simulator, 0.1, CRUISE, BRAKE)
-    assert (simulator.scene.collided[0], simulator.scene.bodies["kind"][0, 1]) == (Kind.NONE, Kind.NONE)
+    assert (simulator.scene.collided[0], simulator.scene.bodies["kind"][0, 1]) == (BodyKind.NONE, BodyKind.NONE)
 
 
 def test_other_cars_and_walkers_follow_their_controls_and_cars_can_be_replaced(new_simulator):
     simulator = new_simulator(traffic={"vehicles": 1, "walkers": 1})
-    simulator.place(FIRST_WORLD, starts((60, 0), (80, 5), (70, 0, Kind.WALKER)))
+    simulator.place(FIRST_WORLD, starts((60, 0), (80, 5), (70, 0, BodyKind.WALKER)))
     hold(simulator, 2.5, BRAKE, CRUISE, (1.5, 0, 0))  # Unreal's walkers take seconds to reach their speed
     _, car, walker = simulator.scene.bodies[0, :3].copy()
     assert car["x"] == pytest.approx(93, abs=4)
     assert walker["vx"] == pytest.approx(1.5, abs=0.3)
     assert 71 < walker["x"] < 74.5
-    assert walker["kind"] == Kind.WALKER
+    assert walker["kind"] == BodyKind.WALKER
     assert walker["z"] == pytest.approx(0, abs=0.3)
     simulator.replace(0, 1, starts((140, 0))[0, 0])
     hold(simulator, 0.5, BRAKE, BRAKE, (0, 0, 0))
@@ -146,7 +146,7 @@ def test_lights_show_what_they_are_told(new_simulator):
     point = simulator.town.centre_line(simulator.town.driving_lanes[0])[4]
     assert has_light.any()
     simulator.place(
-        FIRST_WORLD, np.array([[(point["x"], point["y"], point["z"], point["yaw"], 0, 0, Kind.VEHICLE)]], START)
+        FIRST_WORLD, np.array([[(point["x"], point["y"], point["z"], point["yaw"], 0, 0, BodyKind.VEHICLE)]], START)
     )
     for state in (Light.RED, Light.GREEN, Light.YELLOW):
         hold(simulator, 0.2, BRAKE, lights=np.full_like(simulator.scene.lights, state))

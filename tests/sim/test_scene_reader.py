@@ -8,7 +8,7 @@ import pytest
 from carla_rl.roads import catalog
 from carla_rl.roads.town import Signal
 from carla_rl.sim.carla.scene_reader import SceneReader
-from carla_rl.sim.scene import Kind, Light, Scene
+from carla_rl.sim.scene import BodyKind, Light, Scene
 
 carla = pytest.importorskip("carla")
 
@@ -76,7 +76,12 @@ def test_it_reads_bodies_and_lights_and_changes_nothing(world, town):
 
     assert world_state(world) == before
     bodies = scene.bodies[0]
-    assert bodies["kind"].tolist() == [Kind.VEHICLE, Kind.WALKER, Kind.VEHICLE, Kind.NONE]  # the nearest first
+    assert bodies["kind"].tolist() == [
+        BodyKind.VEHICLE,
+        BodyKind.WALKER,
+        BodyKind.VEHICLE,
+        BodyKind.NONE,
+    ]  # the nearest first
     assert math.hypot(bodies["vx"][0], bodies["vy"][0]) > 1
     assert bodies["yaw_rate"][0] > 0.01
     for body, actor in zip(bodies[:3], (ego, walker, car), strict=True):
@@ -128,7 +133,7 @@ def test_it_follows_actors_that_come_and_go_and_lights_that_change(world, town):
     for light in traffic_lights(world):
         light.set_state(carla.TrafficLightState.Yellow)
     world.get_settings()  # waits for the calls above, which the tick could overtake
-    assert tick_and_read()["kind"] == Kind.NONE
+    assert tick_and_read()["kind"] == BodyKind.NONE
     has_light = town.stop_lines["kind"] == Signal.LIGHT
     assert (scene.lights[0, has_light] == Light.YELLOW).all()
 

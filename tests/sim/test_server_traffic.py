@@ -10,10 +10,10 @@ import pytest
 import support
 
 from carla_rl import Expert
-from carla_rl.env.expert import Heedless
+from carla_rl.env.expert import TrafficBlindExpert
 from carla_rl.sim.carla.connection import Connection
 from carla_rl.sim.carla.lights import LightController
-from carla_rl.sim.scene import Kind, Light
+from carla_rl.sim.scene import BodyKind, Light
 
 carla = pytest.importorskip("carla")
 
@@ -58,7 +58,7 @@ def test_traffic_is_driven_by_batched_controls_and_behaves_as_on_the_built_in_si
             on_server = scene(remote).bodies[0, :71]
             built_in = scene(local).bodies[0]
             assert np.array_equal(on_server["kind"], built_in["kind"])
-            for kind, metres in ((Kind.VEHICLE, 30), (Kind.WALKER, 6)):
+            for kind, metres in ((BodyKind.VEHICLE, 30), (BodyKind.WALKER, 6)):
                 of_kind = on_server["kind"] == kind
                 assert np.median(distances(on_server, built_in)[of_kind]) < 1
                 assert np.median(distances(on_server, start)[of_kind]) > metres
@@ -85,7 +85,9 @@ def test_a_reset_seeds_the_lights_and_their_states_are_the_servers(lite, monkeyp
 def test_the_expert_gets_through_and_the_heedless_driver_collides(task, lite):
     with make(lite(), task) as env:
         assert all(support.drive(env, Expert(env), seed)[2][-1]["is_success"] for seed in range(3))
-        assert any(support.drive(env, Heedless(env), seed)[2][-1]["ending"] == "collision" for seed in range(20))
+        assert any(
+            support.drive(env, TrafficBlindExpert(env), seed)[2][-1]["ending"] == "collision" for seed in range(20)
+        )
 
 
 @pytest.mark.slow

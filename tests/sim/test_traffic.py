@@ -10,10 +10,10 @@ from gymnasium.utils.env_checker import data_equivalence
 from benchmarks.traffic import TrafficOnlyWorld, measure_traffic
 from carla_rl import CarlaRLError, Expert
 from carla_rl.env.config.task import CHANNELS
-from carla_rl.env.expert import Heedless
+from carla_rl.env.expert import TrafficBlindExpert
 from carla_rl.roads import catalog
 from carla_rl.sim import vehicle
-from carla_rl.sim.scene import Kind, Light
+from carla_rl.sim.scene import BodyKind, Light
 from carla_rl.sim.traffic import car_following, rules
 from carla_rl.sim.traffic.config import TrafficConfig
 from carla_rl.sim.traffic.lights import LightCycle
@@ -107,7 +107,7 @@ def test_waiting_at_a_red_light_is_not_blocked_and_running_it_ends_the_episode()
     assert shows(observations[standing[0]], "red") or shows(observations[standing[0]], "yellow")
     assert infos[standing[0]]["target_speed"] < 0.5
     assert {float(each["state"][7]) for each in observations} == {float(np.float32(0.8))}
-    last = support.drive(env, Heedless(env), 0)[2][-1]
+    last = support.drive(env, TrafficBlindExpert(env), 0)[2][-1]
     assert (last["ending"], last["terminated"], last["reward_terms"]["failure"]) == ("red_light", True, -10)
     assert support.drive(env, lambda _: (-1, 0), 0)[2][-1]["ending"] == "blocked"
 
@@ -127,7 +127,7 @@ def test_a_stop_sign_is_drawn_obeyed_and_scored(tmp_path):
         1,
     ]
     assert infos[-1]["is_success"]
-    assert support.drive(env, Heedless(env), 0)[2][-1]["ending"] == "red_light"
+    assert support.drive(env, TrafficBlindExpert(env), 0)[2][-1]["ending"] == "red_light"
 
     others = measure_traffic(path, TrafficConfig(vehicles=6, signals=True), 200)
     assert [others[fault] for fault in FAULTS] == [0] * 4
@@ -154,7 +154,7 @@ def test_the_leader_brakes_to_a_stop_and_is_seen():
 def test_the_expert_gets_through_where_a_driver_that_ignores_hazards_does_not(task, max_success_rate):
     town = {"Follow": "Ring", "Roundabout": "Roundabout"}.get(task, "Grid")
     assert support.expert_scores(task, town, 20)["success_rate"] == 1
-    assert support.expert_scores(task, town, 40, driver=Heedless)["success_rate"] <= max_success_rate
+    assert support.expert_scores(task, town, 40, driver=TrafficBlindExpert)["success_rate"] <= max_success_rate
 
 
 def driver_at_speed(target_speed):
@@ -237,6 +237,6 @@ def test_densities_are_nocrashs_and_the_manager_needs_a_server():
         env = gym.make("CarlaRL/Town-v0", traffic={"density": density})
         env.reset(seed=0)
         kinds = env.unwrapped.core.state.scene.bodies["kind"]
-        assert ((kinds == Kind.VEHICLE).sum(), (kinds == Kind.WALKER).sum()) == counts
+        assert ((kinds == BodyKind.VEHICLE).sum(), (kinds == BodyKind.WALKER).sum()) == counts
     with pytest.raises(CarlaRLError, match="Traffic Manager needs a server"):
         gym.make("CarlaRL/Town-v0", traffic={"driver": "manager"})

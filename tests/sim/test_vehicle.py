@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from carla_rl.roads.shapes import boxes
 from carla_rl.sim import contact, vehicle
-from carla_rl.sim.scene import BODY, Kind
+from carla_rl.sim.scene import BODY, BodyKind
 
 
 @pytest.mark.parametrize("pedal", vehicle.MEASURED_ACCELERATIONS)
@@ -79,7 +79,7 @@ def test_overlap_agrees_with_polygon_clipping(a, b):
     bodies = np.zeros((1, 2), BODY)
     for field, values in zip(("x", "y", "yaw", "half_length", "half_width"), np.array([a, b]).T, strict=True):
         bodies[field] = values
-    bodies["kind"] = Kind.VEHICLE
+    bodies["kind"] = BodyKind.VEHICLE
     assert (contact.first_overlap(bodies, 0)[0] == 1) == overlaps(0.01)
     bodies["z"][0, 1] = 5
     assert contact.first_overlap(bodies, 0)[0] == -1

@@ -14,7 +14,7 @@ from support import settings
 import carla_rl
 from carla_rl import CarlaRLError, evaluate, train
 from carla_rl.agents.spaces import SpaceSpec
-from carla_rl.env.config.external_env import GymEnvConfig
+from carla_rl.env.config.external_env import ExternalEnvConfig
 from carla_rl.runs.metrics import read_rows
 
 QUICK = settings(
@@ -86,7 +86,7 @@ def test_what_is_unsupported_is_refused_by_name(arguments, message):
 
 
 def test_infinite_bounds_take_the_limit_and_our_own_ids_are_tasks(capsys):
-    actions = GymEnvConfig(id="Unbounded-v0", action_limit=3).spaces()[1]
+    actions = ExternalEnvConfig(id="Unbounded-v0", action_limit=3).spaces()[1]
     assert (actions.low.tolist(), actions.high.tolist()) == ([0, -3], [3, 3])
     train.main(["--env", "CarlaRL/Curve-v0", "--print-config"])
     assert 'name = "Curve"' in capsys.readouterr().out

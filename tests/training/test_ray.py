@@ -19,7 +19,7 @@ from support import TINY, settings
 
 from carla_rl import CarlaRLError, train
 from carla_rl.training.config.workers import RayConfig
-from carla_rl.training.runtime.worker_args import Job
+from carla_rl.training.runtime.worker_args import WorkerArgs
 
 ADDRESS = "127.0.0.2:6379"
 NODES = ("127.0.0.2", "127.0.0.3")  # Ray replaces 127.0.0.1 by an outside address
@@ -35,7 +35,9 @@ def test_a_proxy_unpickles_its_job_without_loading_torch():
     run = InProcessRun({"task": {"name": "Straight"}, "algo": "td3", "device": "cpu"})
     ray_config = RayConfig(ADDRESS, 1, run.resolved.config.timeouts, run.resolved.config.faults)
     heartbeat = run.resolved.heartbeat_config()
-    job = Job("actor", run.shared, run.rate_limiter, None, heartbeat, 0, run.resolved.actor_config(0), ray_config)
+    job = WorkerArgs(
+        "actor", run.shared, run.rate_limiter, None, heartbeat, 0, run.resolved.actor_config(0), ray_config
+    )
     script = (
         "import pickle, sys, carla_rl.training.runtime.worker, carla_rl.training.ray.proxy; "
         "pickle.load(sys.stdin.buffer); sys.exit('torch' in sys.modules)"

@@ -23,7 +23,7 @@ MIN_RETURN_VARIANCE = 1e-4
 MAX_LOG_RATIO = 20  # keeps the ratio finite
 
 
-class PPOOptions(Settings):
+class PPOUpdateConfig(Settings):
     """The table `agent.ppo`."""
 
     rollout_steps: int = setting(2048, "Steps that all actors together collect with one version of the weights", ge=2)
@@ -38,7 +38,7 @@ class PPOOptions(Settings):
 class PPOConfig(AgentConfig):
     ROLLOUT_KEY = "agent.ppo.rollout_steps"
 
-    ppo: PPOOptions = PPOOptions()
+    ppo: PPOUpdateConfig = PPOUpdateConfig()
 
     @property
     def rollout_steps(self) -> int:

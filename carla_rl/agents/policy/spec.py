@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from carla_rl.agents.algorithms import algorithm_class
-from carla_rl.agents.config import AgentConfig, NetworkConfig, ObservationConfig
+from carla_rl.agents.config import AgentConfig, NetworkConfig, PreprocessingConfig
 from carla_rl.agents.spaces import SpaceSpec
 
 
@@ -17,7 +17,7 @@ class PolicySpec:
     algo: str
     space_spec: SpaceSpec
     network: NetworkConfig
-    observation: ObservationConfig
+    observation: PreprocessingConfig
 
     @staticmethod
     def of(algo: str, space_spec: SpaceSpec, agent: AgentConfig) -> PolicySpec:
@@ -30,7 +30,7 @@ class PolicySpec:
             notes["algo"],
             SpaceSpec.from_dict(notes["layout"]),
             NetworkConfig.parse(notes["network"]),
-            ObservationConfig.parse(notes["observation"]),
+            PreprocessingConfig.parse(notes["observation"]),
         )
 
     def as_notes(self) -> dict[str, Any]:

@@ -17,7 +17,7 @@ from carla_rl.settings import Settings, setting
 DEFAULT_TIME_LIMIT = 1000
 
 
-class GymEnvConfig(Settings):
+class ExternalEnvConfig(Settings):
     id: str = setting("", "A Gymnasium id; MODULE:ID imports that module first")
     options: dict[str, Any] = setting({}, "Keyword arguments for gymnasium.make")
     max_steps: int | None = setting(None, "The time limit; by default its own, or 1,000 if it has none", ge=1)

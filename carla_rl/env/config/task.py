@@ -19,7 +19,7 @@ from carla_rl.sim.scene import TICKS
 from carla_rl.sim.traffic.config import TrafficConfig
 
 if TYPE_CHECKING:
-    from carla_rl.env.obs.base import Observation
+    from carla_rl.env.obs.base import ObservationBuilder
     from carla_rl.env.tasks.base import TaskKind
 
 Channel = Literal[
@@ -137,13 +137,13 @@ class TaskConfig(Settings):
         return _kind_type(tables[0] if tables else None)(self)
 
     @property
-    def observation_type(self) -> type[Observation]:
+    def observation_builder(self) -> type[ObservationBuilder]:
         return pkgutil.resolve_name(OBSERVATIONS[self.obs])
 
     def cameras(self, evaluating: bool) -> dict[str, CameraConfig]:
         """Those that a server has to carry. Only evaluations are recorded as videos."""
         cameras = {}
-        if self.observation_type.uses_camera:
+        if self.observation_builder.uses_camera:
             cameras["front"] = self.camera
         if self.chase and evaluating:
             cameras["chase"] = CHASE

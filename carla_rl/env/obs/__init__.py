@@ -1,6 +1,6 @@
 """What the policy observes. Each component is a file: `ego_state`, `route_ahead`, `neighbours`, `traffic_light`.
 
-To add a value of the setting `obs`, subclass `base.Observation` in a new file, and add a line to `OBSERVATIONS`.
+To add a value of the setting `obs`, subclass `base.ObservationBuilder` in a new file, and add a line to `OBSERVATIONS`.
 """
 
 OBSERVATIONS = {

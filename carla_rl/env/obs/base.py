@@ -20,7 +20,7 @@ Observer = Callable[[EnvState], Any]
 """Returns a fresh batch of observations."""
 
 
-class Observation(abc.ABC):
+class ObservationBuilder(abc.ABC):
     """One value of the setting `obs`."""
 
     settings_table: ClassVar[str | None] = None

@@ -5,13 +5,13 @@ from __future__ import annotations
 import numpy as np
 from gymnasium import spaces
 
-from carla_rl.env.obs.base import Observation, Observer
+from carla_rl.env.obs.base import ObservationBuilder, Observer
 from carla_rl.env.obs.bev_renderer import ROUTE_BITS, BevRenderer
 from carla_rl.env.state import EnvState
 from carla_rl.roads.town import Town
 
 
-class BevObservation(Observation):
+class BevObservation(ObservationBuilder):
     settings_table = "view"
 
     def space(self) -> spaces.Dict:

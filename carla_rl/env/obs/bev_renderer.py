@@ -18,7 +18,7 @@ from carla_rl.roads.graph import SPACING
 from carla_rl.roads.grid import Grid
 from carla_rl.roads.shapes import marking_outlines, stop_line_outlines
 from carla_rl.roads.town import LEVEL_GAP, Surface, Town
-from carla_rl.sim.scene import Kind, Light
+from carla_rl.sim.scene import BodyKind, Light
 
 ROUTE_WIDTH = 2.0  # m
 ROUTE_BITS = 4  # the route's edges carry coverage, which shows shifts far below a pixel; other channels are binary
@@ -27,7 +27,7 @@ UPRIGHT_SLOPE = 0.3  # an edge that moves fewer columns than this in a row needs
 MIN_HALF_EXTENT = 0.75  # of a road user, pixels
 FILLED = np.array([2 ** (8 * count) - 1 for count in range(9)], np.uint64)  # words with their first pixels set
 
-# The rows of a palette, which gives the channel of the route, of each Light, and of each Kind now and before; or -1.
+# The rows of a palette, which gives the channel of the route, each Light, and each BodyKind now and before; or -1.
 ROUTE, LIGHTS, NOW, PAST = range(4)
 
 Point = tuple[float, float]
@@ -108,10 +108,10 @@ def _palette(config: BevConfig) -> np.ndarray:
         "red": (LIGHTS, Light.RED),
         "yellow": (LIGHTS, Light.YELLOW),
         "green": (LIGHTS, Light.GREEN),
-        "vehicles": (NOW, Kind.VEHICLE),
-        "walkers": (NOW, Kind.WALKER),
-        "vehicles_past": (PAST, Kind.VEHICLE),
-        "walkers_past": (PAST, Kind.WALKER),
+        "vehicles": (NOW, BodyKind.VEHICLE),
+        "walkers": (NOW, BodyKind.WALKER),
+        "vehicles_past": (PAST, BodyKind.VEHICLE),
+        "walkers_past": (PAST, BodyKind.WALKER),
     }
     palette = np.full((4, 4), -1)
     for channel, name in enumerate(config.channels):

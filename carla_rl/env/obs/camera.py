@@ -5,14 +5,14 @@ from __future__ import annotations
 import numpy as np
 from gymnasium import spaces
 
-from carla_rl.env.obs.base import Observation, Observer
+from carla_rl.env.obs.base import ObservationBuilder, Observer
 from carla_rl.env.state import EnvState
 from carla_rl.roads.town import Town
 from carla_rl.sim.config import CameraConfig
 from carla_rl.sim.scene import Scene
 
 
-class CameraObservation(Observation):
+class CameraObservation(ObservationBuilder):
     settings_table = "camera"
     uses_camera = True
 

@@ -12,15 +12,15 @@ from carla_rl.env.obs.features import DISTANCE_SCALE, SPEED_SCALE, Feature
 from carla_rl.env.state import SENSING_RANGE, EnvState
 from carla_rl.jit import inner, kernel
 from carla_rl.roads.town import LEVEL_GAP
-from carla_rl.sim.scene import Kind
+from carla_rl.sim.scene import BodyKind
 
 COUNT = 4
 ROW_SIZE = 8
 
 
 class _Constants(NamedTuple):
-    vehicle: int = int(Kind.VEHICLE)
-    walker: int = int(Kind.WALKER)
+    vehicle: int = int(BodyKind.VEHICLE)
+    walker: int = int(BodyKind.WALKER)
     sensing_range: float = SENSING_RANGE
     level_gap: float = LEVEL_GAP
     distance_scale: float = DISTANCE_SCALE

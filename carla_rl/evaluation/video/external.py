@@ -12,9 +12,9 @@ import cv2
 import gymnasium
 import numpy as np
 
-from carla_rl.env.config.external_env import GymEnvConfig
+from carla_rl.env.config.external_env import ExternalEnvConfig
 from carla_rl.errors import CarlaRLError
-from carla_rl.evaluation.external_rollouts import GymEpisode, rollout
+from carla_rl.evaluation.external_rollouts import ExternalEpisode, rollout
 from carla_rl.rendering.video import encode
 from carla_rl.rendering.widgets import MUTED, PANEL, draw_text
 
@@ -24,9 +24,9 @@ DEFAULT_FPS = 30
 
 
 def record(
-    config: GymEnvConfig,
+    config: ExternalEnvConfig,
     driver: Any,
-    episodes: Sequence[GymEpisode],
+    episodes: Sequence[ExternalEpisode],
     count: int,
     stem: Path,
     caption: str,
@@ -43,7 +43,7 @@ def record(
     return paths
 
 
-def _frames(env: gymnasium.Env[Any, Any], driver: Any, episode: GymEpisode, caption: str) -> Iterator[np.ndarray]:
+def _frames(env: gymnasium.Env[Any, Any], driver: Any, episode: ExternalEpisode, caption: str) -> Iterator[np.ndarray]:
     for so_far in rollout(env, driver, episode.number, episode.seed):
         rendered = env.render()
         if not isinstance(rendered, np.ndarray) or rendered.ndim != 3:

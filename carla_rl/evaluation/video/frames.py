@@ -91,7 +91,7 @@ class _Dashboard:
         self._episode = episode
         self._task = episode.task
         self._kind = episode.task.kind
-        self._observe = self._task.observation_type(self._task).observer(episode.town)
+        self._observe = self._task.observation_builder(self._task).observer(episode.town)
         self._is_redrawn = episode.simulator != "builtin" and not episode.images  # a server's images were not kept
         self._charts = _charts(episode)
         self._background = self._draw_background(caption)
@@ -122,7 +122,7 @@ class _Dashboard:
             14,
             MUTED,
         )
-        view_is_redrawn = self._is_redrawn and self._task.observation_type.uses_camera
+        view_is_redrawn = self._is_redrawn and self._task.observation_builder.uses_camera
         title = "The policy's view, redrawn" if view_is_redrawn else "What the policy sees"
         draw_text(image, LEFT, VIEW_TOP - 21, title, 14, MUTED)
 

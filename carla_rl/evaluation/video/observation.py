@@ -11,7 +11,7 @@ from carla_rl.env.config.task import BevConfig
 from carla_rl.rendering.scene import ROAD_USERS, ROUTE, TRAIL
 from carla_rl.rendering.town import fill_circle
 from carla_rl.rendering.widgets import BAD, CHART_BACKGROUND, GOOD, TEXT, fill_rect
-from carla_rl.sim.scene import Kind
+from carla_rl.sim.scene import BodyKind
 
 CHANNEL_COLOURS = {  # in the order they are painted
     "road": (70, 78, 94),
@@ -21,9 +21,9 @@ CHANNEL_COLOURS = {  # in the order they are painted
     "yellow": (250, 204, 21),
     "green": GOOD,
     "vehicles_past": (52, 90, 140),
-    "vehicles": ROAD_USERS[Kind.VEHICLE],
+    "vehicles": ROAD_USERS[BodyKind.VEHICLE],
     "walkers_past": (134, 66, 104),
-    "walkers": ROAD_USERS[Kind.WALKER],
+    "walkers": ROAD_USERS[BodyKind.WALKER],
 }
 
 

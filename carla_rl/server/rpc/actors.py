@@ -6,16 +6,16 @@ import math
 from typing import Any
 
 from carla_rl.server import blueprints
-from carla_rl.server.actor import Actor
+from carla_rl.server.actor import CarlaActor
 from carla_rl.server.engine import Engine
 from carla_rl.server.rpc.registry import parse_floats, parse_transform, rpc
-from carla_rl.sim.scene import Kind
+from carla_rl.sim.scene import BodyKind
 
 MAX_TORQUE = 1e13  # large, since Unreal takes torques and angular impulses in centimetres and degrees
 
 
 def _body_slot(engine: Engine, actor_id: int) -> int:
-    return engine.world.get_actor(actor_id, Kind.VEHICLE, Kind.WALKER).slot
+    return engine.world.get_actor(actor_id, BodyKind.VEHICLE, BodyKind.WALKER).slot
 
 
 @rpc
@@ -52,7 +52,7 @@ def spawn_actor_with_parent(
     # The description is rebuilt from checked values, since a malformed one would abort other clients.
     uid, type_id, attributes = description
     attributes = [[str(name), int(type_code) % 8, str(value)] for name, type_code, value in attributes]
-    actor = Actor(
+    actor = CarlaActor(
         id=next(engine.actor_ids),
         description=[int(uid) % 2**32, str(type_id), attributes],
         parent_id=int(parent_id),
@@ -138,7 +138,7 @@ def set_actor_enable_gravity(engine: Engine, actor_id: int, enabled: bool) -> No
 
 @rpc
 def apply_control_to_walker(engine: Engine, actor_id: int, control: list[Any]) -> None:
-    walker = engine.world.get_actor(actor_id, Kind.WALKER)
+    walker = engine.world.get_actor(actor_id, BodyKind.WALKER)
     direction = parse_floats(control[0], 3)
     (speed,) = parse_floats(control[1:2], 1)
     engine.world.bodies.set_walker_control(walker.slot, direction, speed)

@@ -5,15 +5,15 @@ from __future__ import annotations
 from typing import Any
 
 from carla_rl.server import physics_control
-from carla_rl.server.actor import Actor
+from carla_rl.server.actor import CarlaActor
 from carla_rl.server.deferred_controls import AckermannControl
 from carla_rl.server.engine import Engine
 from carla_rl.server.rpc.registry import parse_floats, rpc
-from carla_rl.sim.scene import Kind
+from carla_rl.sim.scene import BodyKind
 
 
-def _require_vehicle(engine: Engine, actor_id: int) -> Actor:
-    return engine.world.get_actor(actor_id, Kind.VEHICLE)
+def _require_vehicle(engine: Engine, actor_id: int) -> CarlaActor:
+    return engine.world.get_actor(actor_id, BodyKind.VEHICLE)
 
 
 @rpc
@@ -70,7 +70,7 @@ def get_vehicle_light_state(engine: Engine, actor_id: int) -> list[int]:
 
 @rpc
 def get_vehicle_light_states(engine: Engine) -> list[Any]:
-    return [[actor.id, actor.light_state] for actor in engine.world.actors.values() if actor.kind == Kind.VEHICLE]
+    return [[actor.id, actor.light_state] for actor in engine.world.actors.values() if actor.kind == BodyKind.VEHICLE]
 
 
 @rpc

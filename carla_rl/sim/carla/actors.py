@@ -15,7 +15,7 @@ from carla_rl.sim.carla.cameras import Cameras
 from carla_rl.sim.carla.collisions import CollisionSensors
 from carla_rl.sim.carla.connection import ROLE_NAME, Connection
 from carla_rl.sim.carla.scene_reader import find_ego
-from carla_rl.sim.scene import WALKER_EXTENTS, ActorCounts, Kind
+from carla_rl.sim.scene import WALKER_EXTENTS, ActorCounts, BodyKind
 
 EGO = 0  # its slot
 CAR_SPAWN_HEIGHT = 0.3  # m; a car placed level with the road is refused, or hits it
@@ -104,7 +104,7 @@ class Actors:
         transforms = {}
         unused_slots = []
         for slot, start in enumerate(starts):
-            if start["kind"] != Kind.NONE:
+            if start["kind"] != BodyKind.NONE:
                 transforms[slot] = _spawn_transform(start, self._tick_seconds)
             elif self.ids[slot]:
                 unused_slots.append(slot)
@@ -131,7 +131,7 @@ class Actors:
         """Destroys a slot's actor, and spawns a new one at rest unless the START is empty."""
         if self.ids[slot]:
             self.destroy([slot])
-        if start["kind"] != Kind.NONE:
+        if start["kind"] != BodyKind.NONE:
             self._spawn({slot: _spawn_transform(start, self._tick_seconds)})
 
     def destroy(self, slots: list[int]) -> None:
@@ -323,6 +323,6 @@ def _spawn_transform(start: np.void, tick_seconds: float) -> Any:
     x -= distance * math.cos(yaw)
     y -= distance * math.sin(yaw)
     z -= distance * slope
-    z += WALKER_SPAWN_HEIGHT if kind == Kind.WALKER else CAR_SPAWN_HEIGHT
+    z += WALKER_SPAWN_HEIGHT if kind == BodyKind.WALKER else CAR_SPAWN_HEIGHT
     rotation = carla.Rotation(pitch=math.degrees(math.atan(slope)), yaw=math.degrees(yaw))
     return carla.Transform(carla.Location(x, y, z), rotation)

@@ -29,7 +29,7 @@ class Timeouts(Settings):
 
 
 @dataclasses.dataclass(frozen=True)
-class Server:
+class ServerAddress:
     """The address of a CARLA or lite server. It holds no connection."""
 
     host: str
@@ -41,14 +41,14 @@ class Server:
         return f"{self.host}:{self.port}"
 
     @staticmethod
-    def parse(text: str, timeouts: Timeouts | None = None) -> Server:
+    def parse(text: str, timeouts: Timeouts | None = None) -> ServerAddress:
         """Reads HOST:PORT, or PORT alone for this machine."""
         host, _, port = text.strip().rpartition(":")
         valid_port = port.isdecimal() and 1 <= int(port) <= 65536 - PORTS_PER_SERVER
         valid_host = set(host).isdisjoint("/:, ")
         if not valid_port or not valid_host:
             raise CarlaRLError(f"'{text}' is not a server. Write HOST:PORT, such as localhost:2000.")
-        return Server(host or "localhost", int(port), timeouts or Timeouts())
+        return ServerAddress(host or "localhost", int(port), timeouts or Timeouts())
 
     @property
     def machine(self) -> str:
@@ -75,7 +75,7 @@ class Server:
             time.sleep(RETRY_SECONDS)
 
     @contextlib.contextmanager
-    def claim(self) -> Iterator[Server]:
+    def claim(self) -> Iterator[ServerAddress]:
         """Locks the server against our other programs on this machine: two clients that tick corrupt each other."""
         if self.claimed:
             yield self
@@ -95,7 +95,7 @@ def simulator_name(version: str) -> str:
     return "lite" if version.endswith(LITE_SUFFIX) else "carla"
 
 
-def check_ports_disjoint(servers: Sequence[Server]) -> None:
+def check_ports_disjoint(servers: Sequence[ServerAddress]) -> None:
     """Raises if two servers are the same, or their ports overlap."""
     for a, b in itertools.combinations(servers, 2):
         if a.machine == b.machine and a.port == b.port:

@@ -11,7 +11,7 @@ import numpy as np
 
 from carla_rl.sim.carla.connection import ROLE_NAME, Connection
 from carla_rl.sim.carla.scene_reader import kind_of
-from carla_rl.sim.scene import Kind
+from carla_rl.sim.scene import BodyKind
 
 MAX_PENDING_EVENTS = 1000
 
@@ -20,7 +20,7 @@ class _Collision(NamedTuple):
     frame: int
     car_id: int
     other_id: int
-    other_kind: Kind
+    other_kind: BodyKind
 
 
 class CollisionSensors:
@@ -39,7 +39,7 @@ class CollisionSensors:
 
         def on_collision(event: Any) -> None:  # runs in the client's thread
             other = event.other_actor
-            events.append(_Collision(event.frame, car_id, other.id, kind_of(other.type_id, default=Kind.STATIC)))
+            events.append(_Collision(event.frame, car_id, other.id, kind_of(other.type_id, default=BodyKind.STATIC)))
 
         blueprint = self._blueprint_library.find("sensor.other.collision")
         blueprint.set_attribute("role_name", ROLE_NAME)
@@ -51,7 +51,7 @@ class CollisionSensors:
             self._connection.destroy_sensor(self._sensor_ids.pop(car_id))
 
     def pop_collisions(self, car_ids: Sequence[int]) -> np.ndarray:
-        """int8 (cars,): the Kind that each car has hit since the last call, with road users before scenery.
+        """int8 (cars,): the BodyKind that each car has hit since the last call, with road users before scenery.
 
         Where two of these cars collide, the first event counts for both.
         """
@@ -62,6 +62,6 @@ class CollisionSensors:
                 continue
             for slot, car_id in enumerate(car_ids):
                 involved = car_id != 0 and car_id in (event.car_id, event.other_id)
-                if involved and (kinds[slot] == Kind.NONE or event.other_kind < kinds[slot]):
+                if involved and (kinds[slot] == BodyKind.NONE or event.other_kind < kinds[slot]):
                     kinds[slot] = event.other_kind
         return kinds

@@ -13,7 +13,7 @@ from typing import Any
 
 from carla_rl.errors import SimulatorError
 from carla_rl.roads.town import Town
-from carla_rl.sim.carla.address import Server, simulator_name
+from carla_rl.sim.carla.address import ServerAddress, simulator_name
 from carla_rl.sim.carla.scene_reader import SceneReader
 from carla_rl.sim.carla.versions import check_version, require_client
 
@@ -38,7 +38,7 @@ class Connection:
     this process. Other classes therefore keep actor ids, and reach client objects only through this one.
     """
 
-    def __init__(self, server: Server) -> None:
+    def __init__(self, server: ServerAddress) -> None:
         require_client()
         version = server.wait()
         check_version(server, version)

@@ -12,11 +12,11 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from carla_rl.files import home, lock, write_bytes
-from carla_rl.sim.carla.address import Server
+from carla_rl.sim.carla.address import ServerAddress
 
 
 @contextlib.contextmanager
-def send_lock(server: Server, digest: str) -> Iterator[None]:
+def send_lock(server: ServerAddress, digest: str) -> Iterator[None]:
     """Any number of processes may send the same town to one machine at a time; a different town waits for them all.
 
     Each sender holds a shared lock on a file that has the town's digest. The gate lock lets one at a time change that.
@@ -37,22 +37,22 @@ def send_lock(server: Server, digest: str) -> Iterator[None]:
         yield
 
 
-def record_loaded(server: Server, world_id: int, digest: str) -> None:
+def record_loaded(server: ServerAddress, world_id: int, digest: str) -> None:
     """Records that we built the server's present world from the text with this digest."""
     write_bytes(_record_path(server), _record(world_id, digest))
 
 
-def is_loaded(server: Server, world_id: int, digest: str) -> bool:
+def is_loaded(server: ServerAddress, world_id: int, digest: str) -> bool:
     """Whether the server's present world is one that we built from the text with this digest."""
     path = _record_path(server)
     return path.is_file() and path.read_bytes() == _record(world_id, digest)
 
 
-def _machine_folder(server: Server) -> Path:
+def _machine_folder(server: ServerAddress) -> Path:
     return home() / "generated" / server.machine
 
 
-def _record_path(server: Server) -> Path:
+def _record_path(server: ServerAddress) -> Path:
     return _machine_folder(server) / str(server.port)
 
 

@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from carla_rl.roads.town import Signal, Town
-from carla_rl.sim.scene import BODY, Kind, Light, Scene
+from carla_rl.sim.scene import BODY, BodyKind, Light, Scene
 
 RELIST_INTERVAL = 10  # snapshots after which all actors are listed again
 NO_LIGHT = -1
-_ROAD_USER_KINDS = {"vehicle": Kind.VEHICLE, "walker": Kind.WALKER}
+_ROAD_USER_KINDS = {"vehicle": BodyKind.VEHICLE, "walker": BodyKind.WALKER}
 
 BodyValues = tuple[float, ...]  # the fields of one BODY, in order
 
@@ -24,7 +24,7 @@ class _Box(NamedTuple):
 
     half_length: float
     half_width: float
-    kind: Kind
+    kind: BodyKind
     z_offset: float  # from the actor's origin to its underside
 
 
@@ -78,7 +78,7 @@ class SceneReader:
         external.sort(key=lambda body: math.dist(body[:2], ego_position))
 
         bodies = scene.bodies[0]
-        bodies["kind"] = Kind.NONE
+        bodies["kind"] = BodyKind.NONE
         for slot, body in bodies_by_slot.items():
             bodies[slot] = body
         for slot, body in zip(range(len(actor_ids), len(bodies)), external, strict=False):
@@ -133,8 +133,8 @@ class SceneReader:
         new_ids = [actor_id for actor_id in unknown_ids if actor_id not in ignored_ids]
         if new_ids:
             for actor in self._world.get_actors(new_ids):
-                kind = kind_of(actor.type_id, default=Kind.NONE)
-                if kind != Kind.NONE:
+                kind = kind_of(actor.type_id, default=BodyKind.NONE)
+                if kind != BodyKind.NONE:
                     self._boxes[actor.id] = _box_of(actor, kind)
         self._known_ids = set(present_ids)
         self._boxes = {actor_id: self._boxes[actor_id] for actor_id in present_ids if actor_id in self._boxes}
@@ -162,8 +162,8 @@ class LightReader:
         return np.array(states, np.int8)[self.light_of_line]
 
 
-def kind_of(type_id: str, default: Kind) -> Kind:
-    """The Kind of a CARLA type id, or `default` if it is not a road user's."""
+def kind_of(type_id: str, default: BodyKind) -> BodyKind:
+    """The BodyKind of a CARLA type id, or `default` if it is not a road user's."""
     category = type_id.partition(".")[0]
     return _ROAD_USER_KINDS.get(category, default)
 
@@ -176,9 +176,9 @@ def find_ego(snapshot: Any, ego_id: int) -> Any:
     return state
 
 
-def _box_of(actor: Any, kind: Kind) -> _Box:
+def _box_of(actor: Any, kind: BodyKind) -> _Box:
     box = actor.bounding_box
-    z_offset = box.location.z - box.extent.z if kind == Kind.WALKER else 0.0
+    z_offset = box.location.z - box.extent.z if kind == BodyKind.WALKER else 0.0
     return _Box(box.extent.x, box.extent.y, kind, z_offset)
 
 

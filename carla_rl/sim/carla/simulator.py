@@ -16,10 +16,10 @@ from carla_rl.errors import SimulatorError
 from carla_rl.roads.town import Town
 from carla_rl.sim import contact
 from carla_rl.sim.carla import towns
-from carla_rl.sim.carla.address import Server
+from carla_rl.sim.carla.address import ServerAddress
 from carla_rl.sim.carla.connection import Connection
 from carla_rl.sim.config import CameraConfig
-from carla_rl.sim.scene import STEP, TICKS, ActorCounts, EpisodeWeather, Kind, Light, Scene, bodies_at
+from carla_rl.sim.scene import STEP, TICKS, ActorCounts, BodyKind, EpisodeWeather, Light, Scene, bodies_at
 
 if TYPE_CHECKING:
     from carla_rl.sim.carla.lights import LightController
@@ -34,7 +34,7 @@ class CarlaSimulator:
 
     def __init__(
         self,
-        server: Server,
+        server: ServerAddress,
         town: str,
         preferred_town: str,
         blueprint: str,
@@ -106,7 +106,7 @@ class CarlaSimulator:
         from carla_rl.sim.carla.weather import weather_parameters
 
         starts = self._without_occupied(starts)
-        if starts["kind"][0] == Kind.NONE:
+        if starts["kind"][0] == BodyKind.NONE:
             return False
         traffic_manager = self._traffic_manager
         managed_slots = self._actor_counts.managed_slots
@@ -137,7 +137,7 @@ class CarlaSimulator:
         for slot, body in enumerate(bodies_at(starts)):
             bodies = np.append(body, external)
             if contact.first_overlap(bodies[None], 0)[0] >= 0:
-                starts["kind"][slot] = Kind.NONE
+                starts["kind"][slot] = BodyKind.NONE
         return starts
 
     def step(self, controls: np.ndarray, lights: np.ndarray | None = None) -> None:

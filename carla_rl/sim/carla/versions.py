@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from carla_rl.errors import NO_CLIENT, CarlaRLError
 
 if TYPE_CHECKING:
-    from carla_rl.sim.carla.address import Server
+    from carla_rl.sim.carla.address import ServerAddress
 
 PYTHONS = {"0.9.15": "3.10", "0.9.16": "3.10 to 3.12"}  # the supported releases, and the Pythons of each
 RELEASE_COMMITS = {"294096e": "0.9.16"}
@@ -35,7 +35,7 @@ def require_client() -> None:
         raise CarlaRLError(f"cannot use a server: {NO_CLIENT}. The built-in simulator (--sim builtin) needs none.")
 
 
-def check_version(server: Server, version: str) -> None:
+def check_version(server: ServerAddress, version: str) -> None:
     """Raises if the releases differ: a client of another release aborts its process when it asks for the world."""
     server_release = release(version)
     client_release = client_version()

@@ -9,7 +9,7 @@ import numpy as np
 
 from carla_rl.roads.town import LEVEL_GAP, Town
 from carla_rl.sim import vehicle
-from carla_rl.sim.scene import BODY, POSE, START, STEP, Kind, Light, Scene, bodies_at
+from carla_rl.sim.scene import BODY, POSE, START, STEP, BodyKind, Light, Scene, bodies_at
 from carla_rl.sim.traffic import car_following, leader, paths, rules, sidewalks, spawning, walkers
 from carla_rl.sim.traffic.cars import CAR, LOOKAHEAD_POINT, MAX_PATH_LINKS
 from carla_rl.sim.traffic.checkpoint_layout import STORED_CAR, STORED_WALKER
@@ -61,9 +61,9 @@ class TrafficModel:
 
         network = network_of(town)
         self._network = network
-        self._path_network = paths.PathNetwork(network.links, network.waypoints, network.successors, itineraries)
-        self._rule_network = rules.RuleNetwork(network.links, network.conflicts, network.stop_lines, ENTRY_S)
-        self._spawn_network = spawning.SpawnNetwork(network.links, network.waypoints, network.predecessors)
+        self._path_network = paths.PathTables(network.links, network.waypoints, network.successors, itineraries)
+        self._rule_network = rules.RuleTables(network.links, network.conflicts, network.stop_lines, ENTRY_S)
+        self._spawn_network = spawning.SpawnTables(network.links, network.waypoints, network.predecessors)
         self._spawn_points = np.flatnonzero(network.waypoints["is_spawn_point"])
         self._respawn_area = spawning.SpawnArea(self._respawn_points(), _NO_LINKS, config.reach, MIN_RESPAWN_DISTANCE)
         self._is_stop_sign = network.signs >= 0
@@ -73,7 +73,7 @@ class TrafficModel:
             first_slot=self.actor_counts.cars,
             crossing_probability=sidewalks.NODE_SPACING / config.crossing_every,
             dt=STEP,
-            vehicle_kind=int(Kind.VEHICLE),
+            vehicle_kind=int(BodyKind.VEHICLE),
         )
 
         num_cars = self.actor_counts.cars
@@ -226,7 +226,7 @@ class TrafficModel:
         for field in POSE:
             starts[field] = waypoints[field]
         starts["yaw"] = np.arctan2(waypoints["sin"], waypoints["cos"])
-        starts["kind"] = np.where(chosen >= 0, Kind.VEHICLE, 0)
+        starts["kind"] = np.where(chosen >= 0, BodyKind.VEHICLE, 0)
         return starts
 
     def _draw_walkers(self, states: np.ndarray, rng: np.random.Generator, starts: np.ndarray) -> None:
@@ -243,7 +243,7 @@ class TrafficModel:
         states["rng_state"] = rng.integers(1, _MAX_RNG_STATE, len(states))
         for axis in "xyz":
             starts[axis][:count] = self._nodes[axis][nodes]
-        starts["kind"][:count] = Kind.WALKER
+        starts["kind"][:count] = BodyKind.WALKER
 
     def update(self, scene: Scene, worlds: np.ndarray | None = None) -> None:
         """Updates the model from the scene: of every world after a step, or of these `worlds` after their reset.
@@ -266,7 +266,7 @@ class TrafficModel:
         lookahead = self._lookahead
         waypoints = self._network.waypoints
         preview = vehicle.STEERING_PREVIEW
-        walker_kind = int(Kind.WALKER)
+        walker_kind = int(BodyKind.WALKER)
         paths.track(worlds, bodies, cars, self._paths, lookahead, self._path_network, preview, vehicle.REAR_AXLE)
         car_following.limit_speeds(worlds, bodies, cars, lookahead, self._crossing, waypoints, walker_kind, LEVEL_GAP)
         rules.obey(worlds, bodies, lights, cars, self._paths, self._rule_network, self.config.signals, dt)

@@ -56,7 +56,7 @@ LINK = np.dtype(
         ("last_waypoint", "i4"),  # inclusive
         ("priority", "i4"),  # the higher has the right of way
         ("in_roundabout", "i4"),
-        # Its slices of the Network's last four arrays.
+        # Its slices of the RoadNetwork's last four arrays.
         ("successor_first", "i4"),
         ("successor_end", "i4"),
         ("predecessor_first", "i4"),
@@ -84,7 +84,7 @@ class _LinkStopLine(NamedTuple):
     sign: int
 
 
-class Network(NamedTuple):
+class RoadNetwork(NamedTuple):
     """Flat arrays that kernels can read. Each link has a slice of each of the last four."""
 
     links: np.ndarray  # LINK
@@ -98,7 +98,7 @@ class Network(NamedTuple):
 
 
 @functools.lru_cache(maxsize=8)
-def network_of(town: Town) -> Network:
+def network_of(town: Town) -> RoadNetwork:
     """Builds a town's traffic network, once."""
     graph = LaneGraph(town)
     chains = _lane_chains(graph)
@@ -132,7 +132,7 @@ def network_of(town: Town) -> Network:
     waypoints = np.concatenate(link_waypoints)
     _restrict_spawn_points(waypoints, links, allows_spawning)
     choices = [_prefer_endless(options, endless) for options in successors]
-    return Network(
+    return RoadNetwork(
         links=links,
         waypoints=waypoints,
         link_of_lane=link_of_lane,

@@ -21,8 +21,8 @@ _RNG_MULTIPLIER = 48271
 _RNG_MODULUS = 2**31 - 1
 
 
-class PathNetwork(NamedTuple):
-    """The arrays of a `Network` that paths run over, and the links of every route, each route followed by -1."""
+class PathTables(NamedTuple):
+    """The arrays of a `RoadNetwork` that paths run over, and the links of every route, each route followed by -1."""
 
     links: np.ndarray
     waypoints: np.ndarray
@@ -37,7 +37,7 @@ def track(
     cars: np.ndarray,
     paths: np.ndarray,
     lookahead: np.ndarray,
-    network: PathNetwork,
+    network: PathTables,
     preview_seconds: float,
     rear_axle: float,
 ) -> None:

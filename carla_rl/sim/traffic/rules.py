@@ -71,8 +71,8 @@ _APPROACH = np.dtype(
 """A car that has yet to clear the conflict zone of one link of its path."""
 
 
-class RuleNetwork(NamedTuple):
-    """The arrays of a `Network` that the rules read."""
+class RuleTables(NamedTuple):
+    """The arrays of a `RoadNetwork` that the rules read."""
 
     links: np.ndarray
     conflicts: np.ndarray
@@ -96,7 +96,7 @@ def obey(
     lights: np.ndarray,
     cars: np.ndarray,
     paths: np.ndarray,
-    network: RuleNetwork,
+    network: RuleTables,
     stop_signs_apply: bool,
     dt: float,
 ) -> None:
@@ -129,7 +129,7 @@ def _list_approaches(
     lights: np.ndarray,
     cars: np.ndarray,
     paths: np.ndarray,
-    network: RuleNetwork,
+    network: RuleTables,
     stop_signs_apply: bool,
 ) -> None:
     """Finds each car's next signal and the conflict zones ahead of it. A car inside a zone reserves it by force."""
@@ -228,7 +228,7 @@ def _handle_light(car: np.record, line: int, light: int, distance: float, just_c
 
 @inner
 def _limit_speeds(
-    approaches: _Approaches, bodies: np.ndarray, cars: np.ndarray, paths: np.ndarray, network: RuleNetwork, dt: float
+    approaches: _Approaches, bodies: np.ndarray, cars: np.ndarray, paths: np.ndarray, network: RuleTables, dt: float
 ) -> None:
     """Slows each car for the nearer of its next signal and the first conflict zone that it cannot reserve."""
     for slot in range(len(cars)):
@@ -254,7 +254,7 @@ def _limit_speeds(
 
 
 @inner
-def _reserve(approaches: _Approaches, slot: int, cars: np.ndarray, path: np.ndarray, network: RuleNetwork) -> int:
+def _reserve(approaches: _Approaches, slot: int, cars: np.ndarray, path: np.ndarray, network: RuleTables) -> int:
     """Reserves the car's conflict zones in order. Returns its first approach that is left without one, or -1."""
     car = cars[slot]
     speed = max(car.speed, 0.0)
@@ -282,9 +282,7 @@ def _has_room(car: np.record, approach: np.record) -> bool:
 
 
 @inner
-def _may_enter(
-    own: np.record, link: np.record, approaches: _Approaches, cars: np.ndarray, network: RuleNetwork
-) -> bool:
+def _may_enter(own: np.record, link: np.record, approaches: _Approaches, cars: np.ndarray, network: RuleTables) -> bool:
     """Gap acceptance: whether no conflicting link is reserved, and no car with the right of way arrives too soon."""
     car = cars[own.slot]
     crossing_speed = max(min(car.desired_speed, math.sqrt(LATERAL_ACCELERATION * link.min_radius)), MIN_CROSSING_SPEED)

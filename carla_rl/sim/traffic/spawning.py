@@ -22,8 +22,8 @@ _RNG_MULTIPLIER = 48271
 _RNG_MODULUS = 2**31 - 1
 
 
-class SpawnNetwork(NamedTuple):
-    """The arrays of a `Network` that spawning reads."""
+class SpawnTables(NamedTuple):
+    """The arrays of a `RoadNetwork` that spawning reads."""
 
     links: np.ndarray
     waypoints: np.ndarray
@@ -42,7 +42,7 @@ class SpawnArea(NamedTuple):
 
 @kernel
 def spawn(
-    slots: np.ndarray, bodies: np.ndarray, cars: np.ndarray, paths: np.ndarray, network: SpawnNetwork, area: SpawnArea
+    slots: np.ndarray, bodies: np.ndarray, cars: np.ndarray, paths: np.ndarray, network: SpawnTables, area: SpawnArea
 ) -> np.ndarray:
     """Gives these slots of one world a path and an `s`. Returns each one's waypoint, or -1 if it found none free."""
     chosen = np.full(len(slots), -1)
@@ -93,9 +93,7 @@ def _store_position(positions: np.ndarray, row: int, source: np.record) -> None:
 
 
 @inner
-def _draw_upstream(
-    car: np.record, network: SpawnNetwork, area: SpawnArea, reversed_path: np.ndarray
-) -> tuple[int, int]:
+def _draw_upstream(car: np.record, network: SpawnTables, area: SpawnArea, reversed_path: np.ndarray) -> tuple[int, int]:
     """Goes a random distance back from a random target link, and writes the links on the way into `reversed_path`.
 
     Returns the waypoint reached and the number of links.

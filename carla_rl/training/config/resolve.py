@@ -15,7 +15,7 @@ from carla_rl.errors import CarlaRLError
 from carla_rl.fleet.selection import check_renders, choose_servers
 from carla_rl.runs.env_spec import EnvSpec, env_spec_from
 from carla_rl.settings import merge
-from carla_rl.sim.carla.address import Server
+from carla_rl.sim.carla.address import ServerAddress
 from carla_rl.training.config.schema import Config
 from carla_rl.training.config.workers import ActorConfig, EvaluatorConfig, HeartbeatConfig, LearnerConfig, RayConfig
 from carla_rl.training.rate_limiter import Budget, OffPolicyRateLimiter, OnPolicyRateLimiter, RateLimiter
@@ -55,7 +55,7 @@ class ResolvedConfig:
     env_spec: EnvSpec
     space_spec: SpaceSpec
     devices: tuple[str, ...]  # one for each learner
-    servers: tuple[Server, ...]  # one for each actor, then the evaluator's if it has its own; or none
+    servers: tuple[ServerAddress, ...]  # one for each actor, then the evaluator's if it has its own; or none
 
     @functools.cached_property
     def policy_spec(self) -> PolicySpec:
@@ -221,7 +221,7 @@ def _default_values(config: Config, space_spec: SpaceSpec, uses_servers: bool) -
     return values
 
 
-def _available_servers(config: Config, nodes: Sequence[Node]) -> list[Server]:
+def _available_servers(config: Config, nodes: Sequence[Node]) -> list[ServerAddress]:
     """The last is the evaluator's. On a cluster, every node's started servers are used, and this node's come last."""
     cluster_has_servers = any(node.ports for node in nodes)
     if config.servers or config.sim == "builtin" or not cluster_has_servers:
@@ -231,7 +231,7 @@ def _available_servers(config: Config, nodes: Sequence[Node]) -> list[Server]:
     servers = []
     for node in sorted(nodes, key=lambda node: (node.is_local, node.ip)):
         host = "127.0.0.1" if node.is_local else node.ip
-        servers += [Server(host, port, config.timeouts) for port in node.ports]
+        servers += [ServerAddress(host, port, config.timeouts) for port in node.ports]
     return servers
 
 

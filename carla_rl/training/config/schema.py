@@ -10,7 +10,7 @@ from pydantic_core import PydanticKnownError
 
 from carla_rl.agents.algorithms import ALGORITHMS, DEFAULT_ALGORITHM, algorithm_class
 from carla_rl.agents.config import AgentConfig, validate_agent_config
-from carla_rl.env.config.external_env import GymEnvConfig
+from carla_rl.env.config.external_env import ExternalEnvConfig
 from carla_rl.env.config.task import TaskConfig
 from carla_rl.settings import Settings, setting
 from carla_rl.sim.carla.address import Timeouts
@@ -77,7 +77,7 @@ class Config(Settings):
     serial: bool = setting(False, "Run everything in one process, repeatably")
     init_from: str = setting("", "The policy whose weights the run starts from")
     task: TaskConfig | None = None
-    env: GymEnvConfig | None = None
+    env: ExternalEnvConfig | None = None
     agent: AgentConfig = pydantic.Field(default_factory=dict, validate_default=True)
     collect: CollectConfig = CollectConfig()
     eval: EvalConfig = EvalConfig()

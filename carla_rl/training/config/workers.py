@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from carla_rl.agents.config import AgentConfig, ExplorationConfig
     from carla_rl.agents.policy.spec import PolicySpec
     from carla_rl.runs.env_spec import EnvSpec
-    from carla_rl.sim.carla.address import Server, Timeouts
+    from carla_rl.sim.carla.address import ServerAddress, Timeouts
     from carla_rl.training.config.schema import EvalConfig, FaultConfig
 
 
@@ -20,7 +20,7 @@ class ActorConfig:
 
     index: int
     env_spec: EnvSpec
-    server: Server | None
+    server: ServerAddress | None
     num_envs: int  # each agent of a shared world counts as one
     policy_spec: PolicySpec
     exploration: ExplorationConfig
@@ -48,7 +48,7 @@ class EvaluatorConfig:
     agent: AgentConfig
     policy_spec: PolicySpec
     env_spec: EnvSpec
-    server: Server | None
+    server: ServerAddress | None
     seed: int
     eval: EvalConfig
 

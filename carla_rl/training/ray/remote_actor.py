@@ -23,7 +23,7 @@ from carla_rl.files import write_bytes
 from carla_rl.fleet import control
 from carla_rl.roads import catalog
 from carla_rl.runs.env_spec import TaskEnvSpec
-from carla_rl.sim.carla.address import Server
+from carla_rl.sim.carla.address import ServerAddress
 from carla_rl.training.config.schema import FaultConfig
 from carla_rl.training.config.workers import ActorConfig
 from carla_rl.training.runtime import resources
@@ -145,7 +145,7 @@ class RemoteActor:
         env_spec = TaskEnvSpec(task.model_copy(update={key: entries}))
         self._config = dataclasses.replace(self._config, env_spec=env_spec)
 
-    def _claim(self, server: Server) -> Server:
+    def _claim(self, server: ServerAddress) -> ServerAddress:
         deadline = time.monotonic() + CLAIM_SECONDS
         while not server.claimed:
             try:
@@ -156,7 +156,7 @@ class RemoteActor:
                 time.sleep(CLAIM_RETRY_SECONDS)
         return server
 
-    def _restart_if_lost(self, server: Server) -> None:
+    def _restart_if_lost(self, server: ServerAddress) -> None:
         """The supervisor cannot reach this node's server, so it is brought back from here."""
         if server.version(server.timeouts.tick) is not None:
             return

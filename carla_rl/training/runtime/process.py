@@ -13,7 +13,7 @@ import time
 from typing import Any
 
 from carla_rl.training.runtime.messages import Channel, Failed, HeartbeatMessage, Ready, Stop
-from carla_rl.training.runtime.worker_args import STARTUP_SECONDS, Job
+from carla_rl.training.runtime.worker_args import STARTUP_SECONDS, WorkerArgs
 
 SEND_TIMEOUT_SECONDS = 30  # bounds sending to a frozen child
 
@@ -24,7 +24,7 @@ _ONE_THREAD = dict.fromkeys(("OPENBLAS_NUM_THREADS", "OPENCV_FOR_THREADS_NUM"), 
 class WorkerProcess:
     """Starts one worker, and tells from its heartbeats and its exit whether it has failed."""
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: WorkerArgs) -> None:
         parent_end, child_end = socket.socketpair()
         parent_end.settimeout(SEND_TIMEOUT_SECONDS)
         with child_end, job.paths.log.open("ab") as log:
@@ -84,7 +84,7 @@ class WorkerProcess:
 class ProcessGroup:
     """The processes of one worker: a single one, or learners that cannot go on without one another."""
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: WorkerArgs) -> None:
         count = len(job.learner.devices) if job.learner else 1
         self._rendezvous_folder = None
         if count > 1:

@@ -11,12 +11,12 @@ from typing import Any, TypeVar
 
 from carla_rl.errors import RunError, SimulatorError
 from carla_rl.fleet import control
-from carla_rl.sim.carla.address import Server
+from carla_rl.sim.carla.address import ServerAddress
 from carla_rl.training.config.schema import FaultConfig
 from carla_rl.training.logger import RunLogger
 from carla_rl.training.runtime.messages import Evaluate, Evaluated, Failed
 from carla_rl.training.runtime.process import ProcessGroup
-from carla_rl.training.runtime.worker_args import Job
+from carla_rl.training.runtime.worker_args import WorkerArgs
 
 MAX_BACKOFF_SECONDS = 30.0
 MAX_BACKOFF_DOUBLINGS = 10
@@ -42,7 +42,7 @@ def _in_background(work: Callable[[], Result]) -> Future[Result]:
 class RestartingWorker:
     """Keeps one worker running, such as actor 2 on port 2006, through failures of its process and its server."""
 
-    def __init__(self, job: Job, server: Server | None, faults: FaultConfig, logger: RunLogger) -> None:
+    def __init__(self, job: WorkerArgs, server: ServerAddress | None, faults: FaultConfig, logger: RunLogger) -> None:
         self.job = job
         self.name = f"actor {job.index}" if job.role == "actor" else job.role  # its key in run.json
         self._faults = faults

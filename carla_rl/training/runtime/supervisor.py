@@ -10,13 +10,13 @@ from typing import Any
 
 from carla_rl.errors import DivergedError, RunError
 from carla_rl.runs.folder import RunPaths
-from carla_rl.sim.carla.address import Server
+from carla_rl.sim.carla.address import ServerAddress
 from carla_rl.training.config.resolve import ResolvedConfig
 from carla_rl.training.coordinator import Coordinator
 from carla_rl.training.runtime.interrupts import Interrupts
 from carla_rl.training.runtime.messages import Evaluate, Failed
 from carla_rl.training.runtime.restarts import RestartingWorker
-from carla_rl.training.runtime.worker_args import Job
+from carla_rl.training.runtime.worker_args import WorkerArgs
 
 POLL_SECONDS = 0.05
 STOP_POLL_SECONDS = 0.01
@@ -141,17 +141,21 @@ class Supervisor:
         return messages
 
 
-def _make_jobs(resolved: ResolvedConfig, coordinator: Coordinator, paths: RunPaths) -> list[tuple[Job, Server | None]]:
+def _make_jobs(
+    resolved: ResolvedConfig, coordinator: Coordinator, paths: RunPaths
+) -> list[tuple[WorkerArgs, ServerAddress | None]]:
     """Each worker's job and server. Exactly one job has the evaluator's config: its own, or the last actor's."""
     make_job = functools.partial(
-        Job,
+        WorkerArgs,
         shared=coordinator.shared,
         rate_limiter=coordinator.rate_limiter,
         paths=paths,
         heartbeat=resolved.heartbeat_config(),
     )
     evaluator = resolved.evaluator_config()
-    jobs: list[tuple[Job, Server | None]] = [(make_job("learner", learner=resolved.learner_config()), None)]
+    jobs: list[tuple[WorkerArgs, ServerAddress | None]] = [
+        (make_job("learner", learner=resolved.learner_config()), None)
+    ]
     for index in range(resolved.num_actors):
         actor = resolved.actor_config(index)
         also_evaluates = resolved.evaluator_takes_turns and index == resolved.num_actors - 1

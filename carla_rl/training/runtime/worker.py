@@ -17,10 +17,10 @@ from typing import TYPE_CHECKING
 from carla_rl.errors import SimulatorError
 from carla_rl.training.runtime import resources
 from carla_rl.training.runtime.messages import Channel, Evaluate, Failed, HeartbeatMessage, MetricValues, Ready, Stop
-from carla_rl.training.runtime.worker_args import STARTUP_SECONDS, Job
+from carla_rl.training.runtime.worker_args import STARTUP_SECONDS, WorkerArgs
 
 if TYPE_CHECKING:
-    from carla_rl.sim.carla.address import Server
+    from carla_rl.sim.carla.address import ServerAddress
     from carla_rl.training.actor import Actor
     from carla_rl.training.evaluator import Evaluator
     from carla_rl.training.ray.proxy import ActorProxy
@@ -46,7 +46,7 @@ class _Stopped(BaseException):
 
 
 class Worker:
-    def __init__(self, channel: Channel, job: Job, inbox: list[object]) -> None:
+    def __init__(self, channel: Channel, job: WorkerArgs, inbox: list[object]) -> None:
         self._channel = channel
         self._job = job
         self._inbox = inbox
@@ -149,7 +149,7 @@ class Worker:
                 else:
                     self._channel.send(evaluator.evaluate(request.final))
 
-    def _make_actor(self) -> tuple[Actor | ActorProxy, Server | None]:
+    def _make_actor(self) -> tuple[Actor | ActorProxy, ServerAddress | None]:
         """The actor, and its server if that is this process's to watch."""
         job = self._job
         assert job.actor is not None
@@ -187,7 +187,7 @@ class Worker:
         if self._channel.closed or Stop() in self._inbox:
             raise _Stopped
 
-    def _idle(self, server: Server | None, seconds: float) -> None:
+    def _idle(self, server: ServerAddress | None, seconds: float) -> None:
         self._heartbeat(wait=seconds)
         if server is not None and time.monotonic() > self._last_probe + PROBE_SECONDS:
             if server.version(server.timeouts.tick) is None:
@@ -214,7 +214,7 @@ def main() -> None:
         while not inbox and not channel.closed:
             inbox = channel.receive(1.0)
         job = inbox.pop(0) if inbox else None
-        if isinstance(job, Job):
+        if isinstance(job, WorkerArgs):
             Worker(channel, job, inbox).run()
     except Exception as error:
         failure = Failed.of(error)

@@ -17,7 +17,7 @@ Role = Literal["actor", "learner", "evaluator"]
 
 
 @dataclasses.dataclass(frozen=True)
-class Job:
+class WorkerArgs:
     """Only the configs that the worker uses are set. An actor that lends its server also has the evaluator's."""
 
     role: Role

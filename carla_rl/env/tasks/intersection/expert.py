@@ -9,7 +9,7 @@ from carla_rl.env.state import EnvState
 from carla_rl.env.tasks.intersection.config import MAX_AGENTS
 from carla_rl.env.tasks.intersection.junctions import JunctionRoutes
 from carla_rl.roads import routes
-from carla_rl.sim.scene import Kind
+from carla_rl.sim.scene import BodyKind
 
 WAITING_GAP = 4.0  # how far before the junction it waits, m
 QUEUE_HEAD = routes.RUN_OUT - 8  # how far past its goal the first car to arrive stops, m
@@ -20,7 +20,7 @@ def safe_speed(route_set: JunctionRoutes, state: EnvState) -> np.ndarray:
     """The speed from which each car can stop: before the junction until its turn, and then in the queue beyond."""
     frenet = state.frenet.reshape(-1, MAX_AGENTS)
     route = np.searchsorted(route_set.bounds, frenet["first"])
-    present = state.scene.ego["kind"].reshape(-1, MAX_AGENTS) != Kind.NONE
+    present = state.scene.ego["kind"].reshape(-1, MAX_AGENTS) != BodyKind.NONE
 
     # Arrays of three axes are (world, agent, other agent).
     clear_at = route_set.clear_at[route[:, :, None], route[:, None]]

@@ -7,7 +7,7 @@ import numpy as np
 from carla_rl.env.obs.features import SPEED_SCALE, Feature
 from carla_rl.env.state import EnvState
 from carla_rl.env.tasks.intersection.config import MAX_AGENTS
-from carla_rl.sim.scene import Kind
+from carla_rl.sim.scene import BodyKind
 
 ARM_SIZE = 4
 DISTANCE_SCALE = 10.0  # m
@@ -23,7 +23,7 @@ def _arms(state: EnvState) -> np.ndarray:
     to_centre = centre[:, :1] - cars["x"] + 1j * (centre[:, 1:] - cars["y"])
     to_centre = to_centre * np.exp(-1j * cars["yaw"]) / DISTANCE_SCALE
     speed = np.hypot(cars["vx"], cars["vy"]) / SPEED_SCALE
-    present = cars["kind"] != Kind.NONE
+    present = cars["kind"] != BodyKind.NONE
 
     arms = np.zeros((len(cars), MAX_AGENTS, ARM_SIZE))  # a stored episode's scene may have fewer slots
     values = np.stack([np.ones(cars.shape), to_centre.real, to_centre.imag, speed], 2)

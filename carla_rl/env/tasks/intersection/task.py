@@ -17,7 +17,7 @@ from carla_rl.env.tasks.intersection.config import MAX_AGENTS, IntersectionConfi
 from carla_rl.env.tasks.intersection.junctions import JunctionRoutes, junctions_for
 from carla_rl.env.tasks.route.task import RouteTask
 from carla_rl.roads.town import Town
-from carla_rl.sim.scene import ActorCounts, Kind
+from carla_rl.sim.scene import ActorCounts, BodyKind
 
 SLOWEST_START = 0.75  # as a fraction of the target speed
 
@@ -35,7 +35,7 @@ class IntersectionTask(RouteTask):
     vector_features = (observation.ARMS,)
 
     def check(self) -> None:
-        if self.task.observation_type.uses_camera:
+        if self.task.observation_builder.uses_camera:
             raise ValueError("the cars of an [intersection] have no cameras; use obs 'vector' or 'bev'")
 
     def actor_counts(self) -> ActorCounts:
@@ -64,7 +64,7 @@ class IntersectionTask(RouteTask):
         state.frenet[worlds], starts = route_set.starts_at(route, distance, draws[:, 1:])
         state.agent_id[worlds] = np.where(present, worlds % MAX_AGENTS + 1, 0)
         state.junction_centre[worlds] = route_set.centres[route]
-        starts["kind"] = np.where(present, Kind.VEHICLE, Kind.NONE)
+        starts["kind"] = np.where(present, BodyKind.VEHICLE, BodyKind.NONE)
         return starts
 
     def after_reset(self, state: EnvState, worlds: np.ndarray) -> None:

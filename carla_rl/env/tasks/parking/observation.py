@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 from gymnasium import spaces
 
-from carla_rl.env.obs.base import Observation, Observer
+from carla_rl.env.obs.base import ObservationBuilder, Observer
 from carla_rl.env.obs.features import clip_and_join, number_space
 from carla_rl.env.state import EnvState
 from carla_rl.env.tasks.parking import goals
@@ -13,7 +13,7 @@ from carla_rl.env.tasks.parking.config import ParkingConfig
 from carla_rl.roads.town import Town
 
 
-class GoalObservation(Observation):
+class GoalObservation(ObservationBuilder):
     task: ParkingConfig
 
     def space(self) -> spaces.Dict:

@@ -16,7 +16,7 @@ from carla_rl.env.tasks.parking import expert, goals
 from carla_rl.env.tasks.parking.config import ParkingConfig
 from carla_rl.env.tasks.parking.lot import APPROACH, BayRoutes, frame, target_bay
 from carla_rl.roads.town import Town
-from carla_rl.sim.scene import CAR_EXTENTS, START, Kind
+from carla_rl.sim.scene import CAR_EXTENTS, START, BodyKind
 
 if TYPE_CHECKING:
     from carla_rl.rendering.town import Camera
@@ -69,7 +69,7 @@ class ParkingTask(TaskKind):
         starts["y"] = position.imag
         starts["z"] = route_set.points["z"][0]
         starts["yaw"] = (2 * draws[:, 3] - 1) * math.pi
-        starts["kind"] = Kind.VEHICLE
+        starts["kind"] = BodyKind.VEHICLE
         return starts
 
     def adapt_controls(self, state: EnvState, controls: np.ndarray) -> None:

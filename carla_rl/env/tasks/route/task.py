@@ -12,7 +12,7 @@ from carla_rl.env.route_set import RouteSet, route_set_for
 from carla_rl.env.state import EnvState
 from carla_rl.env.tasks.base import TaskKind
 from carla_rl.env.tasks.route import expert
-from carla_rl.env.tasks.route import termination as endings
+from carla_rl.env.tasks.route.termination import update_endings
 from carla_rl.roads.town import Town
 from carla_rl.sim.scene import STEP
 
@@ -50,7 +50,7 @@ class RouteTask(TaskKind):
         return route_set.starts_at(route, distance, draws[:, 2:])
 
     def update_endings(self, state: EnvState) -> None:
-        endings.update(state)
+        update_endings(state)
 
     def succeeded(self, state: EnvState) -> np.ndarray:
         rules = self.task.endings

@@ -35,7 +35,7 @@ class _Egos(NamedTuple):
     steps: np.ndarray
 
 
-def update(state: EnvState) -> None:
+def update_endings(state: EnvState) -> None:
     """Sets `state.ending` and `state.blocked_steps` after a step."""
     task = state.task
     config = task.endings
