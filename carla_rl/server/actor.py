@@ -53,6 +53,6 @@ class CarlaActor:
         return [centre, extents, wire.ZERO_VECTOR, self.id]
 
     def serialize(self) -> list[Any]:
-        """The fields of CARLA's `rpc::CarlaActor`."""
+        """The fields of CARLA's `rpc::Actor`."""
         tags = bytes([SEMANTIC_TAGS[self.kind]]) if self.has_body else b""
         return [self.id, self.parent_id, self.description, self.bounding_box, tags, self.stream_token]
