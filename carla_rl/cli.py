@@ -10,9 +10,11 @@ import os
 import re
 import sys
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import NoReturn
 
 from carla_rl.errors import CarlaRLError, RunError, SimulatorError
+from carla_rl.files import expand_path
 
 # Exit statuses.
 FAILED = 1
@@ -54,6 +56,14 @@ def add_simulator_flags(parser: Parser) -> None:
 
 def add_trust_flag(parser: Parser) -> None:
     parser.add_argument("--trust-code", action="store_true", help="let a stored run import the modules that it names")
+
+
+def path(text: str) -> Path:
+    """An argparse type for paths. It expands `~`, which the shell leaves alone in `--out=~/run` and in quotes."""
+    try:
+        return expand_path(text)
+    except CarlaRLError as error:
+        raise argparse.ArgumentTypeError(str(error).removesuffix(".")) from None
 
 
 def bounded_int(minimum: int, maximum: int | None = None) -> Callable[[str], int]:

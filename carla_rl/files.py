@@ -13,11 +13,23 @@ from typing import IO, Any
 from carla_rl.errors import CarlaRLError
 
 
+def expand_path(path: str | os.PathLike[str]) -> Path:
+    """A path that a user wrote, with a leading `~` or `~user` replaced by that home folder."""
+    text = os.path.expanduser(path)  # noqa: PTH111 (Path would take "./~name" for "~name")
+    if text.startswith("~"):
+        prefix = text.partition("/")[0]
+        cause = "HOME is not set" if prefix == "~" else f"there is no user '{prefix[1:]}'"
+        raise CarlaRLError(f"cannot expand {prefix} in {text}: {cause}. Give the full path.")
+    expanded = Path(text)
+    # Path drops the "./" of "./~name", which would then be expanded the next time.
+    return expanded.absolute() if str(expanded).startswith("~") else expanded
+
+
 def home() -> Path:
     """The folder of the town cache and the record of running servers."""
     override = os.environ.get("CARLA_RL_HOME")
     if override:
-        return Path(override).expanduser().absolute()
+        return expand_path(override).absolute()
     return Path.home() / ".cache" / "carla_rl"
 
 
