@@ -29,6 +29,10 @@ SHORT_ID_LENGTH = 12  # of a container, as Docker prints it
 _BYTES_PER_UNIT = {"K": 1024, "M": 1024**2, "G": 1024**3, "T": 1024**4}  # of `docker stats`
 
 
+class WaitCancelled(Exception):
+    """The caller no longer wants the server. That says nothing about its health."""
+
+
 def first_port_in_use(first_port: int) -> int | None:
     """The first of a server's three ports that is in use. Unreal crashes if it finds one taken."""
     for port in range(first_port, first_port + PORTS_PER_SERVER):
@@ -135,7 +139,10 @@ def _wait_for_exit(entry: ServerEntry) -> None:
 
 
 def wait_until_up(entry: ServerEntry, timeout: float, cancelled: threading.Event | None = None) -> str:
-    """Returns the server's version, or raises an error with the end of its log. `timeout` is in seconds."""
+    """Returns the server's version, or raises an error with the end of its log. `timeout` is in seconds.
+
+    Raises WaitCancelled once `cancelled` is set.
+    """
     deadline = time.monotonic() + timeout
     if cancelled is None:
         cancelled = threading.Event()
@@ -143,10 +150,13 @@ def wait_until_up(entry: ServerEntry, timeout: float, cancelled: threading.Event
         version = entry.server.version()
         if version is not None:
             return version
+        if cancelled.is_set():
+            raise WaitCancelled
         if not is_running(entry):
             raise _start_error(entry, "exited while starting")
-        if time.monotonic() > deadline or cancelled.wait(SERVER_POLL_SECONDS):
-            raise _start_error(entry, f"did not answer within {timeout:g} s")
+        if time.monotonic() > deadline:
+            raise _start_error(entry, f"did not answer within {max(timeout, 0):.0f} s")
+        cancelled.wait(SERVER_POLL_SECONDS)
 
 
 def _start_error(entry: ServerEntry, problem: str) -> RunError:
@@ -207,7 +217,11 @@ def restart_or_wait(server: ServerAddress, timeout: float, retries: int, cancell
                 entries[entry.port] = entry
             wait_until_up(entry, deadline - time.monotonic(), cancelled)
             return
+        except WaitCancelled:
+            return
         except (CarlaRLError, OSError) as error:
+            if cancelled.is_set():
+                return
             if attempt == retries or time.monotonic() > deadline:
                 raise RunError(f"the server {server} could not be restarted: {error}") from None
             back_off_seconds = 2.0**attempt
