@@ -32,18 +32,32 @@ def _python(flags: argparse.Namespace) -> Iterator[Finding]:
 
 
 def _torch(flags: argparse.Namespace) -> Iterator[Finding]:
-    from carla_rl.fleet.gpus import installed_gpus
+    import torch
+
     from carla_rl.training.runtime import resources
 
-    usable = resources.usable_gpus()
-    installed = installed_gpus()
-    summary = f"{importlib.metadata.version('torch')} with {resources.cores()} cores"
-    if usable:
-        yield "ok", f"{summary} and {usable} GPU(s): {', '.join(sorted({gpu.name for gpu in installed}))}"
-    elif installed:
-        yield "PROBLEM", f"{summary} cannot use this machine's {len(installed)} GPU(s). {resources.CUDA_REMEDY}"
-    else:
-        yield "ok", f"{summary} and no GPU; the learner will use the CPU"
+    yield "ok", f"{torch.__version__} with {resources.cores()} cores"
+
+
+def _gpus(flags: argparse.Namespace) -> Iterator[Finding]:
+    import torch
+
+    from carla_rl.training.runtime import devices, gpu_probe
+
+    machine = devices.survey(always_ask_torch=bool(torch.version.cuda or torch.version.hip))
+    if machine.state == "absent":
+        yield "ok", "none; the learner will use the CPU"
+    elif machine.state == "unavailable":
+        yield "note", f"the learner will use the CPU, because {machine.problem}"
+    elif machine.state == "unusable":
+        yield "PROBLEM", machine.problem
+    probes = gpu_probe.try_gpus(range(machine.count))
+    failures = {ordinal: probe for ordinal, probe in probes.items() if probe.error}
+    for ordinal, probe in probes.items():
+        if ordinal not in failures:
+            yield "ok", f"GPU {ordinal} ({probe.name}) runs kernels"
+    if failures:
+        yield "PROBLEM" if len(failures) == machine.count else "note", machine.explain(failures)
 
 
 def _shared_memory(flags: argparse.Namespace) -> Iterator[Finding]:
@@ -152,6 +166,7 @@ def _video(flags: argparse.Namespace) -> Iterator[Finding]:
 CHECKS: dict[str, tuple[Callable[[argparse.Namespace], Iterator[Finding]], str]] = {  # with the remedy if it raises
     "Python": (_python, "Install carla_rl again."),
     "torch": (_torch, "Run: pip install --force-reinstall torch"),
+    "GPUs": (_gpus, "Check that `nvidia-smi` works."),
     "shared memory": (_shared_memory, "Lift `ulimit -v` and `ulimit -f`, or lower collect.replay_size."),
     "cache": (_home, "Set CARLA_RL_HOME to a folder that you can write to."),
     "CARLA client": (_client, "Run: pip install --force-reinstall carla"),

@@ -16,14 +16,14 @@ from collections.abc import Sequence
 
 from carla_rl import cli
 from carla_rl.errors import CarlaRLError
-from carla_rl.fleet import control, launch_commands, record
-from carla_rl.fleet.gpus import installed_gpus
+from carla_rl.fleet import control, gpus, launch_commands, record
 from carla_rl.fleet.record import ServerEntry, ServerKind
 from carla_rl.sim.carla.address import PORTS_PER_SERVER
 
 # The pause between starts. Unreal servers that start together contend for their caches.
 STAGGER_SECONDS = {"lite": 0.2, "unreal": 5.0, "docker": 5.0}
 PORT_LIMIT = 65536
+MAX_GPUS = 64
 
 
 def _parser() -> cli.Parser:
@@ -42,7 +42,7 @@ def _parser() -> cli.Parser:
     kinds = start.add_mutually_exclusive_group()
     kinds.add_argument("--lite", action="store_true", help="start lite servers even if CARLA_ROOT is set")
     kinds.add_argument("--docker", action="store_true", help="run carlasim/carla, or the image in CARLA_RL_IMAGE")
-    add("--gpus", metavar="0,1", help="the GPUs to spread Unreal servers over (default: all)")
+    add("--gpus", metavar="0,1", help="the GPUs for Unreal, counted within CUDA_VISIBLE_DEVICES (default: all)")
     add("--no-render", action="store_true", help="run Unreal without a renderer (-nullrhi)")
     add("--timeout", metavar="S", type=cli.bounded_int(1), default=300, help="seconds to wait for each (default: 300)")
     add("--dry-run", action="store_true", help="print the commands and start nothing")
@@ -57,18 +57,30 @@ def _choose_kind(flags: argparse.Namespace) -> ServerKind:
     return "lite"
 
 
-def _choose_gpus(flags: argparse.Namespace, kind: ServerKind) -> list[int]:
-    installed = [gpu.index for gpu in installed_gpus()] if kind != "lite" else []
-    if flags.gpus is None:
-        return installed
-    parts = flags.gpus.split(",")
+def _parse_gpus(text: str | None) -> list[int]:
+    parts = [] if text is None else text.split(",")
     if not all(part.strip().isdecimal() for part in parts):
-        raise CarlaRLError(f"--gpus takes numbers such as 0,1; got '{flags.gpus}'.")
-    requested = [int(part) for part in parts]
-    missing = set(requested) - set(installed)
-    if installed and missing:
-        raise CarlaRLError(f"there is no GPU {min(missing)}. Choose from {', '.join(map(str, installed))}.")
-    return requested
+        raise CarlaRLError(f"--gpus takes numbers such as 0,1; got '{text}'.")
+    return [int(part) for part in parts]
+
+
+def _choose_gpus(ordinals: Sequence[int], renders: bool) -> list[gpus.Gpu]:
+    """The GPUs for Unreal servers. An empty list leaves the choice to a server, or means that it needs none."""
+    installed, _ = gpus.query_driver()
+    if not installed and not ordinals and not gpus.is_restricted():
+        return []
+    unchecked = [gpus.Gpu(index) for index in range(MAX_GPUS)]  # without nvidia-smi, numbers are taken on trust
+    visible = gpus.visible_gpus(installed or unchecked)
+    if renders and not visible:
+        if gpus.mig_is_selected():
+            cause = "names a MIG instance, and Unreal needs a whole GPU to render"
+        elif installed:
+            cause = f"leaves none of this machine's {len(installed)} GPU(s), and Unreal needs one to render"
+        else:
+            cause = "holds no GPU's number, and `nvidia-smi` lists none"
+        raise CarlaRLError(f"{gpus.visibility()} {cause}. Change or unset it, or use --no-render or --lite.")
+    gpus.check_ordinals(ordinals, len(visible))
+    return [visible[ordinal] for ordinal in ordinals] or visible
 
 
 def _plan(flags: argparse.Namespace, server_arguments: Sequence[str]) -> list[ServerEntry]:
@@ -77,10 +89,14 @@ def _plan(flags: argparse.Namespace, server_arguments: Sequence[str]) -> list[Se
     ports = range(flags.port, flags.port + PORTS_PER_SERVER * flags.count, PORTS_PER_SERVER)
     if ports[-1] + PORTS_PER_SERVER > PORT_LIMIT:
         raise CarlaRLError(f"{flags.count} servers do not fit above port {flags.port}. Choose a lower --port.")
-    gpus = _choose_gpus(flags, kind)
+    ordinals = _parse_gpus(flags.gpus)
+    renders = not flags.no_render and launch_commands.has_renderer(server_arguments)
+    chosen = [] if kind == "lite" else _choose_gpus(ordinals, renders)
+    if kind == "lite" and ordinals:
+        print("Lite servers use no GPU, so --gpus has no effect.", file=sys.stderr)
     planned = []
     for index, port in enumerate(ports):
-        gpu = gpus[index % len(gpus)] if gpus else None
+        gpu = chosen[index % len(chosen)] if chosen else None
         planned.append(launch_commands.plan_server(kind, port, gpu, not flags.no_render, server_arguments))
     return planned
 

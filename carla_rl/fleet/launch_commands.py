@@ -10,6 +10,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from carla_rl.errors import NO_CLIENT, CarlaRLError
+from carla_rl.files import expand_path
+from carla_rl.fleet.gpus import Gpu
 from carla_rl.fleet.record import ServerEntry, ServerKind
 from carla_rl.sim.carla.versions import client_version
 
@@ -23,7 +25,7 @@ def docker_image() -> str:
 
 
 def unreal_launcher() -> Path:
-    root = Path(os.environ["CARLA_ROOT"]).expanduser().absolute()
+    root = expand_path(os.environ["CARLA_ROOT"]).absolute()
     launcher = root / LAUNCHER
     if not launcher.is_file():
         raise CarlaRLError(
@@ -46,7 +48,7 @@ def check_prerequisites(kind: ServerKind) -> None:
 
 
 def plan_server(
-    kind: ServerKind, port: int, gpu: int | None, renders: bool, extra_arguments: Sequence[str]
+    kind: ServerKind, port: int, gpu: Gpu | None, renders: bool, extra_arguments: Sequence[str]
 ) -> ServerEntry:
     """The entry of a server that has not been started yet. `extra_arguments` are appended to its own."""
     if kind == "lite":
@@ -54,9 +56,14 @@ def plan_server(
         return ServerEntry(kind, port, command, _map_environment(), renders=renders)
     render_flag = "-RenderOffScreen" if renders else "-nullrhi"
     arguments = [f"-carla-rpc-port={port}", render_flag, "-nosound", *extra_arguments]
-    renders = "-nullrhi" not in map(str.lower, arguments)  # it may be among the extra arguments
+    renders = has_renderer(arguments)
     command = _unreal_command(arguments, gpu) if kind == "unreal" else _docker_command(arguments, gpu, renders)
-    return ServerEntry(kind, port, command, gpu=gpu, renders=renders)
+    return ServerEntry(kind, port, command, gpu=gpu.index if gpu else None, renders=renders)
+
+
+def has_renderer(arguments: Sequence[str]) -> bool:
+    """Whether Unreal renders when it is given these arguments."""
+    return "-nullrhi" not in map(str.lower, arguments)
 
 
 def _map_environment() -> dict[str, str]:
@@ -64,22 +71,23 @@ def _map_environment() -> dict[str, str]:
     environment = {}
     for name in ("CARLA_RL_MAPS", "CARLA_ROOT"):
         folders = os.environ.get(name, "").split(os.pathsep)
-        absolute = [str(Path(folder).expanduser().absolute()) for folder in folders if folder]
+        absolute = [str(expand_path(folder).absolute()) for folder in folders if folder]
         environment[name] = os.pathsep.join(absolute)
     return environment
 
 
-def _unreal_command(arguments: Sequence[str], gpu: int | None) -> list[str]:
+def _unreal_command(arguments: Sequence[str], gpu: Gpu | None) -> list[str]:
     command = [str(unreal_launcher()), *arguments]
     if gpu is not None:
-        command.append(f"-graphicsadapter={gpu}")
+        command.append(f"-graphicsadapter={gpu.index}")  # Vulkan knows nothing of CUDA_VISIBLE_DEVICES
     return command
 
 
-def _docker_command(arguments: Sequence[str], gpu: int | None, renders: bool) -> list[str]:
+def _docker_command(arguments: Sequence[str], gpu: Gpu | None, renders: bool) -> list[str]:
     command = ["docker", "run", "--detach", "--net=host"]  # not --rm, which would delete the log of a crash
     if renders or gpu is not None:
-        devices = "all" if gpu is None else gpu
+        # Inside a cluster job, nvidia-smi may number the GPUs differently from Docker's daemon.
+        devices = "all" if gpu is None else gpu.uuid or gpu.index
         command += [
             "--runtime=nvidia",
             f"--env=NVIDIA_VISIBLE_DEVICES={devices}",

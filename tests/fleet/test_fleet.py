@@ -7,6 +7,7 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 
 import psutil
 import pytest
@@ -27,6 +28,7 @@ def tools(tmp_path, monkeypatch):
     stand_ins.install(tmp_path / "bin", "nvidia-smi", stand_ins.NVIDIA_SMI)
     stand_ins.install(tmp_path / "bin", "docker", stand_ins.DOCKER)
     monkeypatch.setenv("PATH", f"{tmp_path / 'bin'}:{os.environ['PATH']}")
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     monkeypatch.setattr("carla_rl.fleet.__main__.STAGGER_SECONDS", {"unreal": 0.1, "docker": 0.1})
     previous_handler = signal.getsignal(signal.SIGTERM)
     yield tmp_path / "bin"
@@ -98,7 +100,7 @@ def test_docker_containers_get_a_gpu_and_a_log_and_are_stopped_by_id(tools):
     runs = [line for line in (tools / "calls").read_text().splitlines() if line.startswith("run")]
     entries = record.read()
     for i, (line, entry) in enumerate(zip(runs, entries, strict=True)):
-        assert f"--net=host --runtime=nvidia --env=NVIDIA_VISIBLE_DEVICES={i} " in line
+        assert f"--net=host --runtime=nvidia --env=NVIDIA_VISIBLE_DEVICES={('GPU-aaa', 'GPU-bbb')[i]} " in line
         assert f" bash CarlaUE4.sh -carla-rpc-port={port + 3 * i} -RenderOffScreen" in line
         support.wait_for(lambda entry=entry: "listening" in entry.log.read_text())
     assert control.memory_megabytes(entries[0].server) == pytest.approx(1610.6, abs=0.1)
@@ -144,6 +146,21 @@ def test_what_cannot_work_is_refused_before_anything_starts(unreal, monkeypatch)
     monkeypatch.setenv("CARLA_ROOT", str(unreal.parent))
     refused("has no CarlaUE4.sh")
     assert not (unreal / "calls").exists()
+
+
+def test_a_cancelled_restart_is_no_failure_even_on_the_last_try():
+    entry = record.ServerEntry("lite", support.free_port(), ["sleep", "600"])
+    with record.edit() as entries:
+        entries[entry.port] = entry
+    cancelled = threading.Event()
+    cancelled.set()
+    control.restart_or_wait(entry.server, timeout=600, retries=0, cancelled=cancelled)
+    (restarted,) = record.read()
+    assert control.is_running(restarted)
+    with pytest.raises(control.WaitCancelled):
+        control.wait_until_up(restarted, 600, cancelled)
+    with pytest.raises(RunError, match="did not answer within 0 s"):
+        control.wait_until_up(restarted, -0.0123)
 
 
 def test_a_dead_server_is_an_error_and_its_reused_process_id_is_left_alone(tmp_path):
