@@ -7,5 +7,4 @@ dependencies:
   - python=3.11
   - pip
   - pip:
-      - torch==2.13.0
-      - -e .
+      - -e .  # keeps a torch that is already there; docs/gpus.md says which build a GPU needs
