@@ -9,14 +9,16 @@ example:
 from __future__ import annotations
 
 import contextlib
+import functools
 import shlex
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from carla_rl import cli
 from carla_rl.errors import CarlaRLError
+from carla_rl.files import check_output, holds_data, make_output_folder, message_stream, write_output
 
 if TYPE_CHECKING:  # the rest is imported where it is used, so that --help is quick
     from carla_rl.sim.calibration import Measurements
@@ -30,7 +32,7 @@ def _parser() -> cli.Parser:
     parser = cli.Parser("carla-rl calibrate", __doc__)
     add = parser.add_argument
     add("--server", metavar="HOST:PORT", required=True, help="a CARLA or lite server")
-    add("--out", metavar="FILE", type=Path, required=True, help="the vehicle file to write")
+    add("--out", metavar="FILE", type=cli.path, required=True, help="the vehicle file to write")
     add("--blueprint", metavar="FILTER", default="vehicle.lincoln*", help="the car (default: vehicle.lincoln*)")
     return parser
 
@@ -39,16 +41,18 @@ def _check_output_path(path: Path) -> None:
     """Fails before any driving if the file cannot be written, or would overwrite something else."""
     from carla_rl.sim.config import VehicleConfig
 
-    if path.exists():
+    make_output_folder(path.parent)
+    check_output(path)
+    if holds_data(path):
         try:
             VehicleConfig.read(path)
         except CarlaRLError:
             raise CarlaRLError(f"{path} exists, and is not a vehicle file. Give --out another name.") from None
-    path.parent.mkdir(parents=True, exist_ok=True)
-    tempfile.TemporaryFile(dir=path.parent).close()
 
 
-def _measure(server: ServerAddress, blueprint: str) -> tuple[str, Measurements, Measurements]:
+def _measure(
+    server: ServerAddress, blueprint: str, say: Callable[[str], None]
+) -> tuple[str, Measurements, Measurements]:
     """Drives the server's car. Returns a description of it, the measurements to fit, and the held-out ones."""
     from carla_rl.sim import calibration
     from carla_rl.sim.carla.simulator import CarlaSimulator
@@ -63,7 +67,7 @@ def _measure(server: ServerAddress, blueprint: str) -> tuple[str, Measurements, 
         )
         with contextlib.closing(simulator):
             description = f"{blueprint} on the {SIMULATOR_LABELS[simulator.name]} at {server}"
-            print(f"Driving {description}.", flush=True)
+            say(f"Driving {description}.")
             fit_data = calibration.measure(simulator, calibration.FIT_MANOEUVRES)
             held_out_data = calibration.measure(simulator, calibration.HELD_OUT_MANOEUVRES)
     return description, fit_data, held_out_data
@@ -85,27 +89,27 @@ def _error_table(fitted: VehicleConfig, fit_data: Measurements, held_out_data: M
 
 def main(arguments: Sequence[str] | None = None) -> int:
     flags = _parser().parse_args(arguments)
-    from carla_rl.files import write_bytes
     from carla_rl.fleet.selection import check_servers
     from carla_rl.sim.carla.address import ServerAddress
 
     server = ServerAddress.parse(flags.server)
-    out = flags.out.expanduser()
+    out = flags.out
     _check_output_path(out)
-    check_servers([server], print)
-    description, fit_data, held_out_data = _measure(server, flags.blueprint)
+    say = functools.partial(print, file=message_stream(out), flush=True)
+    check_servers([server], say)
+    description, fit_data, held_out_data = _measure(server, flags.blueprint, say)
     fitted = fit_data.fit()
     table = _error_table(fitted, fit_data, held_out_data)
 
     header = "".join(f"# {line}\n" for line in [f"Fitted to {description}.", *table])
-    write_bytes(out, (header + fitted.as_toml()).encode())
+    write_output(out, (header + fitted.as_toml()).encode())
 
-    print("\n".join(table))
-    print(", ".join(f"{name} {value:g}" for name, value in fitted.as_dict().items()))
+    say("\n".join(table))
+    say(", ".join(f"{name} {value:g}" for name, value in fitted.as_dict().items()))
     if held_out_data.rms_errors(fitted).speed > POOR_FIT:
-        print("The fit is poor: the built-in model cannot match this car. Set task.randomise when you train.")
+        say("The fit is poor: the built-in model cannot match this car. Set task.randomise when you train.")
     override = shlex.quote(f"task.vehicle={out}")
-    print(f"Wrote {out}. Train with it: python -m carla_rl.train --task Curve --set {override}")
+    say(f"Wrote {out}. Train with it: python -m carla_rl.train --task Curve --set {override}")
     return 0
 
 

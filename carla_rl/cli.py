@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import difflib
 import errno
 import io
@@ -14,7 +15,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from carla_rl.errors import CarlaRLError, RunError, SimulatorError
-from carla_rl.files import expand_path
+from carla_rl.files import expand_path, home
 
 # Exit statuses.
 FAILED = 1
@@ -83,11 +84,23 @@ def bounded_int(minimum: int, maximum: int | None = None) -> Callable[[str], int
     return convert
 
 
+def _is_in_home(filename: object) -> bool:
+    """Whether it is our home folder, something in it, or a folder that was to be made for it."""
+    with contextlib.suppress(CarlaRLError):
+        if isinstance(filename, (str, Path)):
+            is_missing_parent = home().is_relative_to(filename) and not os.path.lexists(filename)
+            return is_missing_parent or Path(filename).is_relative_to(home())
+    return False
+
+
 def _report_os_error(error: OSError) -> int:
     """Prints the error with its remedy, and returns the exit status."""
     if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
         remedy = "Make room on the disk."
         status = FAILED
+    elif _is_in_home(error.filename):
+        remedy = "Set CARLA_RL_HOME to a folder that you can write to."
+        status = BAD_INPUT
     elif error.filename:
         remedy = "Fix that, or choose another path."
         status = BAD_INPUT

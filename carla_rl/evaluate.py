@@ -13,11 +13,11 @@ import contextlib
 import json
 import sys
 from collections.abc import Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from carla_rl import cli
 from carla_rl.errors import CarlaRLError
+from carla_rl.files import expand_path, message_stream
 
 if TYPE_CHECKING:
     from carla_rl.env.config.task import TaskConfig
@@ -48,8 +48,8 @@ def _parser() -> cli.Parser:
         default=0,
         help="record videos of this many episodes, failures first",
     )
-    add("--out", metavar="DIR", type=Path, help="for scores, episodes and videos (default: the run's folder)")
-    add("--csv", metavar="FILE", type=Path, help="write a row for each episode")
+    add("--out", metavar="DIR", type=cli.path, help="for scores, episodes and videos (default: the run's folder)")
+    add("--csv", metavar="FILE", type=cli.path, help="write a row for each episode")
     add("--leaderboard", choices=LEADERBOARDS, help="rules of the driving score (default: 2.1 if the task must arrive)")
     add("--set", metavar="KEY=VALUE", action="append", default=[], help="change a task.*, env.* or timeouts.* setting")
     add("--json", action="store_true", help="print the scores as one JSON object")
@@ -96,7 +96,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     from carla_rl.runs.seeds import SeedSet
 
     def say(message: str) -> None:
-        print(message, file=sys.stderr if flags.json else sys.stdout)
+        print(message, file=sys.stderr if flags.json else message_stream(flags.csv))
 
     changes = _setting_changes(flags)
     timeouts = changes.pop("timeouts", {})
@@ -107,7 +107,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if task is None and (choice.servers or choice.sim == "carla"):
         raise CarlaRLError("--env goes with no task, town, --obs or server. Leave those out.")
 
-    run = RunPaths(Path(flags.driver).expanduser())
+    run = RunPaths(expand_path(flags.driver))
     outputs = Outputs(flags.out, run.path if run.record.is_file() else None, flags.csv, flags.videos)
     outputs.check_writable()
 
@@ -122,7 +122,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
         stack.callback(suite.close)
         result = suite.evaluate(driver.make_driver, first_seed, _leaderboard_version(flags.leaderboard, task))
 
-    print(json.dumps(result.scores) if flags.json else describe_in_full(result.scores))
+    if flags.json:
+        print(json.dumps(result.scores))
+    else:
+        say(describe_in_full(result.scores))
     about = {"caption": driver.caption, "first_seed": str(first_seed), **env_spec.notes()}
     outputs.write(result, driver.label, flags.seed, about, say)
     return 0

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import re
 import sys
 import typing
@@ -82,6 +83,10 @@ class Settings(pydantic.BaseModel):
         types = _annotated_types(cls.model_fields[str(info.field_name)])
         if isinstance(value, bool) and bool not in types:
             raise ValueError(f"cannot be {str(value).lower()}")
+        if str in types and isinstance(value, os.PathLike):
+            return [os.fspath(value)] if tuple in types else os.fspath(value)
+        if str in types and isinstance(value, (list, tuple)):
+            return [os.fspath(item) if isinstance(item, os.PathLike) else item for item in value]
         if isinstance(value, str) and int in types and tuple not in types:
             with contextlib.suppress(ValueError):
                 return int(value) if value.strip().isdigit() else float(value)  # 1e6 is a whole number too

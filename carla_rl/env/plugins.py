@@ -19,6 +19,7 @@ from carla_rl.env.config.task import TaskConfig
 from carla_rl.env.state import EnvState
 from carla_rl.env.step_context import StepContext, step_context_of
 from carla_rl.errors import CarlaRLError
+from carla_rl.files import expand_path
 
 Function = TypeVar("Function", bound=Callable[[StepContext], Any])
 
@@ -99,6 +100,8 @@ def is_file(plugin: str) -> bool:
 
 def _load(plugin: str) -> str:
     """Imports a file or a module, once, and returns the module's name."""
+    if plugin.startswith("~"):
+        plugin = str(expand_path(plugin))
     name = f"carla_rl_plugin_{hashlib.sha256(os.fsencode(plugin)).hexdigest()[:12]}" if is_file(plugin) else plugin
     if name in sys.modules:
         return name

@@ -8,10 +8,11 @@ import importlib.util
 import os
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 from carla_rl.errors import NO_CLIENT, CarlaRLError, unknown
-from carla_rl.files import home, read_text, shipped
+from carla_rl.files import expand_path, home, preferred_home, read_text, shipped, write_bytes
 from carla_rl.roads import compiler, opendrive
 from carla_rl.roads.town import FORMAT, Town
 
@@ -32,13 +33,17 @@ def pulled_folder() -> Path:
 def _search_path() -> list[Path]:
     """The folders that hold towns: the shipped ones first, then CARLA_RL_MAPS, CARLA_ROOT and pulled ones."""
     folders = [shipped_folder()]
-    folders += [Path(part).expanduser() for part in os.environ.get("CARLA_RL_MAPS", "").split(os.pathsep) if part]
+    maps_folders = os.environ.get("CARLA_RL_MAPS", "").split(os.pathsep)
+    folders += [expand_path(folder, "CARLA_RL_MAPS") for folder in maps_folders if folder]
     root = os.environ.get("CARLA_ROOT")
     if root:
         for content in ("Carla*/Content", "Unreal/Carla*/Content"):
             for maps in ("*/Maps/OpenDrive", "*/Maps/*/OpenDrive"):
-                folders += sorted(Path(root).expanduser().glob(f"{content}/{maps}"))
+                folders += sorted(expand_path(root, "CARLA_ROOT").glob(f"{content}/{maps}"))
     folders.append(pulled_folder())
+    preferred = preferred_home()
+    if preferred != home() and os.access(preferred, os.R_OK | os.X_OK):  # a read-only home
+        folders.append(preferred / pulled_folder().name)
     return folders
 
 
@@ -62,7 +67,7 @@ def find(town: str) -> Path:
         if name.lower() == town.lower():
             return path
     if is_path(town) or Path(town).is_file():
-        return Path(town).expanduser()
+        return expand_path(town)
     raise CarlaRLError(
         f"{unknown('town', town, towns)} For another, give the path of its .xodr file, set CARLA_RL_MAPS to its "
         "folder, or fetch it from a server with `carla-rl maps pull`."
@@ -98,10 +103,30 @@ def from_text(text: str, name: str, source: str) -> Town:
     cached = cache_path(text)
     town = Town.load(cached, name)
     if town is None:
-        compile_to(cached, text, source)
-        town = Town.load(cached, name)
+        town = _compile(text, name, source)
+        try:
+            write_bytes(cached, town.as_bytes())
+        except OSError as error:
+            _note_no_cache(cached.parent, error.strerror)
+    return town
+
+
+def _compile(text: str, name: str, source: str) -> Town:
+    with tempfile.TemporaryDirectory(prefix="carla_rl-") as folder:
+        path = Path(folder, "town.npz")
+        compile_to(path, text, source)
+        town = Town.load(path, name)
     assert town is not None
     return town
+
+
+@functools.cache  # says it once
+def _note_no_cache(folder: Path, reason: str | None) -> None:
+    print(
+        f"note: cannot write to {folder}: {reason}. Maps are compiled anew each time. To cache them, set "
+        "CARLA_RL_HOME to a folder that you can write to.",
+        file=sys.stderr,
+    )
 
 
 def compile_to(path: Path, text: str, source: str) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 
 from carla_rl.agents import serialization
 from carla_rl.errors import CarlaRLError
-from carla_rl.files import shipped
+from carla_rl.files import expand_path, shipped
 from carla_rl.runs.folder import RunPaths
 
 
@@ -19,7 +19,7 @@ def shipped_policies() -> dict[str, Path]:
 
 def find_policy(source: str | os.PathLike[str]) -> Path:
     """A policy file, the best policy of a run folder (else its last), or failing those a shipped one of that name."""
-    path = Path(source).expanduser()
+    path = expand_path(source)
     run = RunPaths(path)
     for file in (path, run.best, run.last):
         if file.is_file():

@@ -8,7 +8,6 @@ from __future__ import annotations
 import logging
 import sys
 from collections.abc import Sequence
-from pathlib import Path
 
 from carla_rl import cli
 from carla_rl.server.wire import LATEST_PROTOCOL, PROTOCOLS
@@ -29,7 +28,7 @@ def _parser() -> cli.Parser:
     add("--host", default="127.0.0.1", help="the address to listen on; the protocol has no authentication")
     add("--client-version", choices=list(PROTOCOLS), help="the client version to serve (default: the installed one)")
     add("--tick-ms", metavar="MS", type=cli.bounded_int(0), default=0, help="make each tick take this long")
-    add("--vehicle", metavar="FILE", type=Path, help="a vehicle file, for all its cars (default: the Lincoln)")
+    add("--vehicle", metavar="FILE", type=cli.path, help="a vehicle file, for all its cars (default: the Lincoln)")
     return parser
 
 

@@ -9,6 +9,7 @@ from typing import Any
 import pydantic
 
 from carla_rl.errors import CarlaRLError, unknown
+from carla_rl.files import expand_path
 from carla_rl.settings import Settings, read_toml, setting
 
 LINCOLN = "vehicle.lincoln*"
@@ -55,7 +56,7 @@ class VehicleConfig(Settings):
     def _from_file(cls, value: Any) -> Any:
         """Accepts the path of a vehicle file in place of the values."""
         if isinstance(value, (str, os.PathLike)):
-            return cls.read(Path(value).expanduser()).as_dict()
+            return cls.read(expand_path(value)).as_dict()
         return value
 
     @classmethod

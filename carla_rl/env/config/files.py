@@ -10,6 +10,7 @@ from typing import Any
 from carla_rl.env.config.task import TaskConfig
 from carla_rl.env.registration import shipped_tasks
 from carla_rl.errors import CarlaRLError, unknown
+from carla_rl.files import expand_path
 from carla_rl.settings import merge, read_toml
 from carla_rl.sim.config import VehicleConfig
 
@@ -24,7 +25,7 @@ def task_file(task: str | os.PathLike[str]) -> Path:
     for known, path in shipped.items():
         if known.lower() == bare_name:
             return path
-    path = Path(name).expanduser()
+    path = expand_path(name)
     if not (path.suffix or os.sep in name or path.is_file()):
         raise CarlaRLError(f"{unknown('task', name, shipped)} Or give the path of a task file.")
     return path
@@ -60,24 +61,28 @@ def path_beside(file: Path, name: str) -> str:
 def resolve_task_changes(changes: Mapping[str, Any]) -> Mapping[str, Any]:
     """Changes that name towns also drop the task's `carla_town`. Paths become absolute, so a run resumes anywhere."""
     changes = dict(changes)
-    if isinstance(changes.get("plugins"), os.PathLike):
-        changes["plugins"] = [os.fspath(changes["plugins"])]
     with_paths: dict[str, Any] = {key: changes[key] for key in ("vehicle", "plugins") if key in changes}
     if with_paths:
         changes |= _with_paths_in(_WORKING_FOLDER, with_paths)
     if "towns" in changes:
         given = changes["towns"]
-        is_one_file = isinstance(given, str) and Path(given).is_file()  # its name may hold a comma
-        towns = [given] if is_one_file else TaskConfig.parse({"towns": given}).towns
+        is_one_file = isinstance(given, (str, os.PathLike)) and expand_path(given).is_file()  # it may hold a comma
+        towns = [os.fspath(given)] if is_one_file else TaskConfig.parse({"towns": given}).towns
         changes["towns"] = [_resolve(_WORKING_FOLDER, town) for town in towns]
         changes.setdefault("carla_town", "")
     return changes
 
 
-def _with_paths_in(folder: Path, values: Mapping[str, Any], source: str = "") -> dict[str, Any]:
+def with_vehicle_read(folder: Path, values: Mapping[str, Any]) -> dict[str, Any]:
+    """A task's values with the contents of its vehicle file in place of the path: a run must not depend on the file."""
     values = dict(values)
-    if isinstance(values.get("vehicle"), (str, os.PathLike)):  # a run must not depend on the file
-        values["vehicle"] = VehicleConfig.read(folder / Path(values["vehicle"]).expanduser()).as_dict()
+    if isinstance(values.get("vehicle"), (str, os.PathLike)):
+        values["vehicle"] = VehicleConfig.read(_path_in(folder, values["vehicle"])).as_dict()
+    return values
+
+
+def _with_paths_in(folder: Path, values: Mapping[str, Any], source: str = "") -> dict[str, Any]:
+    values = with_vehicle_read(folder, values)
     only_changes = "name" not in values
     task = TaskConfig.parse(values, source, partial=only_changes)
     for key in ("towns", "plugins"):
@@ -86,7 +91,11 @@ def _with_paths_in(folder: Path, values: Mapping[str, Any], source: str = "") ->
     return values
 
 
+def _path_in(folder: Path, name: str | os.PathLike[str]) -> Path:
+    return expand_path(name) if os.fspath(name).startswith("~") else folder / name
+
+
 def _resolve(folder: Path, name: str) -> str:
     """The absolute path of a file in that folder. Any other name is left as it is."""
-    candidate = folder / Path(name).expanduser()
+    candidate = _path_in(folder, name)
     return str(candidate.resolve()) if Path(name).suffix and candidate.is_file() else name

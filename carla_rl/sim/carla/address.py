@@ -80,7 +80,14 @@ class ServerAddress:
         if self.claimed:
             yield self
             return
-        lock_file = lock(home() / "locks" / f"{self.machine}-{self.port}")
+        path = home() / "locks" / f"{self.machine}-{self.port}"
+        try:
+            lock_file = lock(path)
+        except OSError as error:
+            raise CarlaRLError(
+                f"cannot reserve the server {self} in {path}: {error.strerror}. Set CARLA_RL_HOME to a folder that you "
+                "can write to."
+            ) from None
         if lock_file is None:
             raise CarlaRLError(
                 f"the server {self} is in use by another carla_rl run or environment. Wait for that to end, or use "

@@ -9,10 +9,18 @@ from typing import Any
 from carla_rl.agents.algorithms import algorithm_class
 from carla_rl.agents.config import AgentConfig, settings_for
 from carla_rl.agents.policy.spec import PolicySpec
-from carla_rl.env.config.files import path_beside, read_task, resolve_task_changes, task_file, with_paths_from
+from carla_rl.env.config.files import (
+    path_beside,
+    read_task,
+    resolve_task_changes,
+    task_file,
+    with_paths_from,
+    with_vehicle_read,
+)
 from carla_rl.env.config.task import policy_io_settings
 from carla_rl.env.registration import shipped_tasks
 from carla_rl.errors import CarlaRLError
+from carla_rl.files import expand_path
 from carla_rl.runs.env_spec import env_spec_from, named_env
 from carla_rl.runs.folder import RunFolder
 from carla_rl.runs.policy_files import find_policy, policy_notes
@@ -52,7 +60,7 @@ def new_config(flags: Mapping[str, Any], assignments: Sequence[str]) -> Config:
     stored: Values = {}
     task_source = None
     if flags.get("config"):
-        stored, task_source = _read_config(Path(flags["config"]).expanduser())
+        stored, task_source = _read_config(expand_path(flags["config"]))
     named = named_env(flags)
     overrides = _overrides(flags, assignments)
     init_from = merge(stored, overrides).get("init_from")
@@ -180,6 +188,8 @@ def _read_config(path: Path) -> tuple[Values, str | None]:
         values["task"] = read_task(task_source)
     if isinstance(values.get("env"), str):
         values["env"] = {"id": values["env"]}
+    if isinstance(values.get("task"), dict):
+        values["task"] = with_vehicle_read(path.parent, values["task"])
     Config.parse(values, str(path), partial=True)  # rules between settings are checked once the flags are applied
     if "task" in values:
         values["task"] = with_paths_from(path, values["task"])
