@@ -26,7 +26,6 @@ class MetricsWriter:
         for path in (paths.metrics, paths.evals):
             lines = [json.dumps(row) + "\n" for row in read_rows(path) if row["step"] <= step]
             write_bytes(path, "".join(lines).encode())
-        paths.tensorboard.mkdir(exist_ok=True)
         self._events = paths.tensorboard / f"events.out.tfevents.{int(time.time())}.{os.getpid()}"
         self._write_event(file_version="brain.Event:2")
         # This makes TensorBoard discard the later points of earlier event files.
@@ -46,6 +45,7 @@ class MetricsWriter:
         self._write_event(step=row["step"], summary=Summary(value=values))
 
     def _write_event(self, **fields: Any) -> None:
+        self._events.parent.mkdir(exist_ok=True)  # it may have been deleted to make room
         with self._events.open("ab") as file:
             RecordWriter(file).write(Event(wall_time=time.time(), **fields).SerializeToString())
 

@@ -49,6 +49,8 @@ class ReplayBufferStore:
             head = shard.head
             steps = shard.steps
             segments = [segment for segment in self._saved.get(i, []) if segment.end_row > shard.oldest]
+            if not all((self._folder / segment.file_name).exists() for segment in segments):
+                segments = []  # somebody has deleted them, so their rows are written again
             if with_rows:
                 saved_until = segments[-1].end_row if segments else 0
                 start = max(saved_until, shard.oldest)

@@ -86,7 +86,7 @@ class Checkpointer:
             files[ACTOR_FILE.format(i)] = actor_state
         self._checkpoints.save(Checkpoint(state, files), shared.replay, self._config.replay)
         write_bytes(self._folder.last, policy)
-        self._write_config()  # only now, so that changes which a resumed run could not work with are not kept
+        self.write_config()  # only now, so that changes which a resumed run could not work with are not kept
         self._saved_at = time.monotonic()
         return True
 
@@ -110,7 +110,7 @@ class Checkpointer:
             )
         if folder.config.exists():
             self._say("The run was stopped before its first checkpoint, so it starts again from step 0.")
-        self._write_config()
+        self.write_config()
 
     def _check_compatible(self, policy_notes: Mapping[str, Any], policy_spec: PolicySpec, env_spec: EnvSpec) -> None:
         """Compares with the checkpoint rather than with config.toml, which may have been edited."""
@@ -127,7 +127,7 @@ class Checkpointer:
         if any(stored_task.get(key) != task.get(key) for key in ("reward", "endings")):
             self._say("Note: the reward or endings have changed, and replay keeps what the old ones paid.")
 
-    def _write_config(self) -> None:
+    def write_config(self) -> None:
         write_bytes(self._folder.config, self._config_toml.encode())
 
 

@@ -7,10 +7,14 @@ from typing import Any
 
 from carla_rl.training.checkpointing import Checkpointer
 from carla_rl.training.config.schema import EvalConfig
+from carla_rl.training.display import format_duration
 from carla_rl.training.logger import RunLogger
 from carla_rl.training.rate_limiter import RateLimiter
 from carla_rl.training.runtime.messages import Evaluated, HeartbeatMessage, Ready
+from carla_rl.training.runtime.suspension import RunClock
 from carla_rl.training.shared_state import SharedState
+
+MIN_ANNOUNCED_SUSPENSION_SECONDS = 1.0
 
 
 class Coordinator:
@@ -23,15 +27,19 @@ class Coordinator:
         rate_limiter: RateLimiter,
         logger: RunLogger,
         checkpointer: Checkpointer,
+        clock: RunClock,
     ) -> None:
         self._config = config
         self.shared = shared
         self.rate_limiter = rate_limiter
         self.logger = logger
         self.checkpointer = checkpointer
+        self.clock = clock
         self.final_evaluation_done = False
         self._last_evaluation_step = 0
         self._steps_at_start = 0
+        self._clock_offset = 0.0  # from the clock's seconds to the run's
+        self._suspended_seconds_seen = 0.0
 
     def start(self, checkpoint_state: Mapping[str, Any]) -> None:
         """Takes the state that `save_checkpoint` stored, which is empty for a new run."""
@@ -39,7 +47,18 @@ class Coordinator:
             self.rate_limiter.restore(checkpoint_state)
         self._last_evaluation_step = checkpoint_state.get("evaluated_at", 0)
         self._steps_at_start = self.shared.replay.steps
+        self._clock_offset = self.shared.seconds - self.clock.now()
         self.logger.start(checkpoint_state.get("record"))
+
+    def count_time(self) -> None:
+        """Called often. It shares the training time with every process, and reports a suspension that has ended."""
+        clock = self.clock
+        self.shared.seconds = clock.now() + self._clock_offset
+        self.shared.suspensions = clock.suspensions
+        pause = clock.suspended_seconds - self._suspended_seconds_seen
+        self._suspended_seconds_seen += pause
+        if pause >= MIN_ANNOUNCED_SUSPENSION_SECONDS:
+            self.logger.say(f"Going on after a pause of {format_duration(pause)}, which is not training time.")
 
     def save_checkpoint(self) -> bool:
         """False if there is nothing to save yet."""
@@ -85,10 +104,12 @@ class Coordinator:
         elif isinstance(message, Ready):
             self.logger.log_ready(message)
         elif isinstance(message, Evaluated):
+            self.count_time()
             self.final_evaluation_done = message.final
             self.logger.log_evaluation(message)
 
     def record_progress(self, force: bool = False) -> None:
         """Called often. It writes what is due of the numbered policies and the logs."""
+        self.count_time()
         self.checkpointer.save_numbered_policy_if_due()
         self.logger.log_progress(force)

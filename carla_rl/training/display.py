@@ -6,6 +6,7 @@ import collections
 import contextlib
 import os
 import sys
+import threading
 import time
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -31,27 +32,39 @@ class Display:
         self.scores: Mapping[str, Any] = {}  # of the last evaluation
         self._recent: collections.deque[tuple[float, float]] = collections.deque(maxlen=ESTIMATE_WINDOW)
         self._printed_at = 0.0
+        self._lock = threading.Lock()  # a server's restart is reported from another thread
+        self._wants_bar = False
         self._live: Progress | None = None
 
     @contextlib.contextmanager
     def live(self) -> Iterator[None]:
         """Shows a progress bar within the block, if stdout is a terminal."""
-        if sys.stdout.isatty() and os.environ.get("TERM") != "dumb":
-            columns = [BarColumn(bar_width=None), TaskProgressColumn(), TextColumn("{task.description}", markup=False)]
-            self._live = Progress(*columns, console=Console(highlight=False), transient=True, auto_refresh=False)
-            self._live.add_task("starting", total=1.0)
-            self._live.start()
+        self._wants_bar = sys.stdout.isatty() and os.environ.get("TERM") != "dumb"
         try:
+            self._start_or_stop_bar()
             yield
         finally:
-            live = self._live
-            self._live = None
-            if live is not None:
-                with _ignore_closed_stdout():
-                    live.stop()
+            self._wants_bar = False
+            self._start_or_stop_bar()
+
+    def _start_or_stop_bar(self) -> None:
+        """There is no bar while the run is a background job, because it would be drawn over the shell's prompt."""
+        with self._lock, _ignore_closed_stdout():
+            in_background = _is_background_job()
+            shows_bar = self._wants_bar and not in_background
+            if shows_bar and self._live is None:
+                self._live = _make_bar()
+                self._live.start()
+                self._live.console.show_cursor()  # a run that is suspended or killed could not give it back
+            elif not shows_bar and self._live is not None:
+                live = self._live
+                self._live = None
+                live.console.quiet = in_background  # the line that it would erase is now the shell's
+                live.stop()
 
     def say(self, message: str) -> None:
-        with _ignore_closed_stdout():
+        self._start_or_stop_bar()
+        with self._lock, _ignore_closed_stdout():
             if self._live is not None:
                 self._live.console.print(message, markup=False, soft_wrap=True)
             else:
@@ -76,12 +89,28 @@ class Display:
                 seconds_left = (1 - progress) * (row["seconds"] - earlier_seconds) / (progress - earlier_progress)
                 parts.append(f"{format_duration(seconds_left)} left")
         line = ", ".join(parts)
-        if self._live is not None:
-            with _ignore_closed_stdout():
-                self._live.update(self._live.task_ids[0], completed=progress, description=line, refresh=True)
+        if self._wants_bar:
+            self._start_or_stop_bar()
+            with self._lock, _ignore_closed_stdout():
+                if self._live is not None:
+                    self._live.update(self._live.task_ids[0], completed=progress, description=line, refresh=True)
         elif row["step"] and progress < 1 and time.monotonic() > self._printed_at + PLAIN_LINE_SECONDS:
             self._printed_at = time.monotonic()
             self.say(f"[{progress:4.0%}] {line}")
+
+
+def _make_bar() -> Progress:
+    columns = [BarColumn(bar_width=None), TaskProgressColumn(), TextColumn("{task.description}", markup=False)]
+    bar = Progress(*columns, console=Console(highlight=False), transient=True, auto_refresh=False)
+    bar.add_task("starting", total=1.0)
+    return bar
+
+
+def _is_background_job() -> bool:
+    try:
+        return os.tcgetpgrp(sys.stdout.fileno()) != os.getpgrp()
+    except OSError:  # it is not this process's terminal
+        return False
 
 
 @contextlib.contextmanager

@@ -5,9 +5,9 @@ from __future__ import annotations
 import collections
 import contextlib
 import importlib.metadata
+import math
 import platform
 import statistics
-import time
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -33,7 +33,7 @@ class RunLabels(NamedTuple):
 
 
 class _Counters(NamedTuple):
-    time: float
+    seconds: float
     steps: int
     updates: int
 
@@ -52,6 +52,7 @@ class RunLogger:
         self._versions = package_versions()
         self._pending_metrics: MetricValues = collections.defaultdict(list)
         self._announced: set[Ready | str] = set()
+        self._announced_path = folder.path
         self.processes: list[dict[str, Any]] = []
         self.record: dict[str, Any] = {  # the entries of run.json that outlast a resume
             "restarts": dict.fromkeys(("actor", "learner", "evaluator", "server"), 0),
@@ -84,7 +85,14 @@ class RunLogger:
     def say(self, message: str) -> None:
         """To log.txt and the terminal."""
         self.log(message)
-        self._display.say(message)
+        self._display.say(self._folder.with_real_paths(message))
+
+    def follow_folder(self) -> None:
+        """Says so if the run's folder has moved. Raises MissingFileError if it is gone."""
+        self._folder.follow()
+        if self._folder.path != self._announced_path:
+            self.say(f"The run's folder has moved to {self._folder.path}. The run goes on there.")
+            self._announced_path = self._folder.path
 
     def worker_entry(self, name: str) -> dict[str, Any]:
         """The live entry in run.json of an actor, the learner or the evaluator."""
@@ -116,6 +124,7 @@ class RunLogger:
             self.say(f"Driving in {message.town} on the {SIMULATOR_LABELS[message.simulator]}.")
 
     def log_evaluation(self, message: Evaluated) -> None:
+        self.follow_folder()
         scores = message.scores
         self.record["best"] = message.best
         if scores != self._display.scores:  # a late scheduled evaluation can score the same policy as the final one
@@ -132,11 +141,12 @@ class RunLogger:
     def log_progress(self, force: bool = False) -> None:
         """Every few seconds, adds a point to the curves and refreshes run.json and the display."""
         last = self._last_logged
-        if not force and time.monotonic() - last.time < LOG_SECONDS:
+        if not force and self._rate_limiter.seconds - last.seconds < LOG_SECONDS:
             return
+        self.follow_folder()
         now = self._counters()
         self._last_logged = now
-        elapsed = now.time - last.time
+        elapsed = now.seconds - last.seconds or math.inf
         row = {
             "step": now.steps,
             "updates": now.updates,
@@ -176,7 +186,7 @@ class RunLogger:
         )
 
     def _counters(self) -> _Counters:
-        return _Counters(time.monotonic(), self._shared.replay.steps, self._shared.updates)
+        return _Counters(self._rate_limiter.seconds, self._shared.replay.steps, self._shared.updates)
 
     def _mark_workers_stopped(self) -> None:
         for entry in self.record["parts"].values():

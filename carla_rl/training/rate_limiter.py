@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import abc
 import math
-import time
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -29,7 +28,6 @@ class RateLimiter(abc.ABC):
     def __init__(self, shared: SharedState, budget: Budget) -> None:
         self._shared = shared
         self._budget = budget
-        self._started_at = time.monotonic()  # the clock is the machine's, so it holds in every process
 
     @property
     @abc.abstractmethod
@@ -55,8 +53,8 @@ class RateLimiter(abc.ABC):
 
     @property
     def seconds(self) -> float:
-        """Training time so far, including that before a resume."""
-        return time.monotonic() - self._started_at
+        """Training time so far, as the main process last counted it."""
+        return self._shared.seconds
 
     @property
     def progress(self) -> float:
@@ -79,7 +77,7 @@ class RateLimiter(abc.ABC):
 
     def restore(self, state: Mapping[str, Any]) -> None:
         """Call it once the shared state is restored, and before any worker starts."""
-        self._started_at -= state["seconds"]
+        self._shared.seconds = state["seconds"]
 
     @property
     def _time_progress(self) -> float:

@@ -10,17 +10,9 @@ import socket
 from typing import Any
 
 from carla_rl.errors import CarlaRLError, NodeError, RunError, SimulatorError
+from carla_rl.runs.folder import MISSING_FILE_ERRORS, MissingFileError
 
-DISK_ERRORS = (
-    errno.ENOSPC,
-    errno.EDQUOT,
-    errno.EFBIG,
-    errno.EROFS,
-    errno.EACCES,
-    errno.EIO,
-    errno.ENOENT,
-    errno.ESTALE,
-)
+DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES, errno.EIO)
 HEADER_BYTES = 4  # a message's length comes before it
 READ_BYTES = 1 << 16
 
@@ -38,6 +30,11 @@ class Evaluate:
 @dataclasses.dataclass(frozen=True)
 class Stop:
     """Asks a worker to clean up and exit."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Spawned:
+    """A new process asks for its job. From now on it is safe to suspend, because it ends with its parent even so."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,6 +74,9 @@ class Failed:
     def of(error: Exception) -> Failed:
         if isinstance(error, CarlaRLError):
             return Failed(type(error), str(error))
+        if isinstance(error, OSError) and error.errno in MISSING_FILE_ERRORS:
+            name = error.filename or "a file that the run uses"
+            return Failed(MissingFileError, f"cannot find {name}. It may have been moved or deleted during the run.")
         if isinstance(error, OSError) and error.errno in DISK_ERRORS:
             place = f" ({error.filename})" if error.filename else ""
             remedy = "Make room on the disk, or fix the folder's permissions."

@@ -9,10 +9,10 @@ import socket
 import subprocess
 import sys
 import tempfile
-import time
 from typing import Any
 
-from carla_rl.training.runtime.messages import Channel, Failed, HeartbeatMessage, Ready, Stop
+from carla_rl.training.runtime.messages import Channel, Failed, HeartbeatMessage, Ready, Spawned, Stop
+from carla_rl.training.runtime.suspension import RunClock
 from carla_rl.training.runtime.worker_args import STARTUP_SECONDS, WorkerArgs
 
 SEND_TIMEOUT_SECONDS = 30  # bounds sending to a frozen child
@@ -24,7 +24,9 @@ _ONE_THREAD = dict.fromkeys(("OPENBLAS_NUM_THREADS", "OPENCV_FOR_THREADS_NUM"), 
 class WorkerProcess:
     """Starts one worker, and tells from its heartbeats and its exit whether it has failed."""
 
-    def __init__(self, job: WorkerArgs) -> None:
+    def __init__(self, job: WorkerArgs, clock: RunClock) -> None:
+        self._job = job
+        self._clock = clock
         parent_end, child_end = socket.socketpair()
         parent_end.settimeout(SEND_TIMEOUT_SECONDS)
         with child_end, job.paths.log.open("ab") as log:
@@ -35,22 +37,25 @@ class WorkerProcess:
                 stdout=log,
                 stderr=log,
                 env={**os.environ, **_ONE_THREAD},
-                pass_fds=[child_end.fileno(), *job.shared.descriptors],
-                start_new_session=True,  # Ctrl-C reaches only the supervisor, which stops the others in order
+                pass_fds=[child_end.fileno(), job.paths.descriptor, *job.shared.descriptors],
+                start_new_session=True,  # Ctrl-C and Ctrl-Z reach only the supervisor, which passes them on
             )
         self.pid = self._child.pid
         self.channel = Channel(parent_end)
         self.ready = False
         self.reported_failure: Failed | None = None
         self._timeout = STARTUP_SECONDS + job.heartbeat.timeout
-        self.last_message_at = time.monotonic()
-        self.channel.send(job)
+        self._last_message_at = clock.now()
+        self._has_job = False
 
     def receive(self) -> list[Any]:
         messages = self.channel.receive()
         for message in messages:
-            self.last_message_at = time.monotonic()
-            if isinstance(message, HeartbeatMessage):
+            self._last_message_at = self._clock.now()
+            if isinstance(message, Spawned):
+                self._has_job = True
+                self.channel.send(self._job)
+            elif isinstance(message, HeartbeatMessage):
                 self._timeout = message.timeout
             elif isinstance(message, Ready):
                 self.ready = True
@@ -70,9 +75,14 @@ class WorkerProcess:
             status = self._child.returncode
             how = f"was killed by {_signal_name(-status)}" if status < 0 else f"exited with status {status}"
             return Failed(Exception, f"its process {how}")
-        if time.monotonic() > self.last_message_at + self._timeout:
+        if self._clock.now() > self._last_message_at + self._timeout:
             return Failed(Exception, f"its process was silent for {self._timeout:.0f} s")
         return None
+
+    def send_signal(self, number: int) -> None:
+        """One that has no job yet is left out of a suspension: it waits for the supervisor anyway."""
+        if self._has_job or number != signal.SIGSTOP:
+            self._child.send_signal(number)
 
     def kill(self) -> None:
         """Returns once it is gone, so that its replacement is the only writer of what it wrote."""
@@ -84,14 +94,14 @@ class WorkerProcess:
 class ProcessGroup:
     """The processes of one worker: a single one, or learners that cannot go on without one another."""
 
-    def __init__(self, job: WorkerArgs) -> None:
+    def __init__(self, job: WorkerArgs, clock: RunClock) -> None:
         count = len(job.learner.devices) if job.learner else 1
         self._rendezvous_folder = None
         if count > 1:
             self._rendezvous_folder = tempfile.TemporaryDirectory(prefix="carla_rl-")
             job = dataclasses.replace(job, rendezvous_file=f"{self._rendezvous_folder.name}/rendezvous")
         indices = range(job.index, job.index + count)
-        self.members = {index: WorkerProcess(dataclasses.replace(job, index=index)) for index in indices}
+        self.members = {index: WorkerProcess(dataclasses.replace(job, index=index), clock) for index in indices}
         self.stop_requested = False
 
     @property
@@ -126,10 +136,9 @@ class ProcessGroup:
             return cause
         return Failed(cause.kind, f"learner {index}: {cause.message}")
 
-    def reset_timeouts(self) -> None:
-        """For when the whole machine or job was suspended."""
+    def send_signal(self, number: int) -> None:
         for member in self.members.values():
-            member.last_message_at = time.monotonic()
+            member.send_signal(number)
 
     def request_stop(self) -> None:
         if not self.stop_requested:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import threading
 import time
 from collections.abc import Callable
@@ -16,6 +17,7 @@ from carla_rl.training.config.schema import FaultConfig
 from carla_rl.training.logger import RunLogger
 from carla_rl.training.runtime.messages import Evaluate, Evaluated, Failed
 from carla_rl.training.runtime.process import ProcessGroup
+from carla_rl.training.runtime.suspension import RunClock
 from carla_rl.training.runtime.worker_args import WorkerArgs
 
 MAX_BACKOFF_SECONDS = 30.0
@@ -42,15 +44,18 @@ def _in_background(work: Callable[[], Result]) -> Future[Result]:
 class RestartingWorker:
     """Keeps one worker running, such as actor 2 on port 2006, through failures of its process and its server."""
 
-    def __init__(self, job: WorkerArgs, server: ServerAddress | None, faults: FaultConfig, logger: RunLogger) -> None:
+    def __init__(
+        self, job: WorkerArgs, server: ServerAddress | None, faults: FaultConfig, logger: RunLogger, clock: RunClock
+    ) -> None:
         self.job = job
         self.name = f"actor {job.index}" if job.role == "actor" else job.role  # its key in run.json
         self._faults = faults
         self._logger = logger
+        self._clock = clock
         self._address = str(server) if server else None
         # A Ray actor's server is on another node, where the actor's replacement brings it back.
         self.server = None if job.ray else server
-        self.group: ProcessGroup | None = ProcessGroup(job)  # None while it is being restarted
+        self.group: ProcessGroup | None = ProcessGroup(job, clock)  # None while it is being restarted
         self.pending_request: Evaluate | None = None  # a replacement is asked again
         self._consecutive_failures = 0
         self._evaluated_steps = 0
@@ -115,7 +120,7 @@ class RestartingWorker:
         assert self._recovery is not None
         if self._recovery.done():
             self._recovery.result()  # raises if the server did not come back
-            self.group = ProcessGroup(self.job)
+            self.group = ProcessGroup(self.job, self._clock)
             if self.pending_request is not None:
                 self.group.send(self.pending_request)
 
@@ -206,12 +211,35 @@ class RestartingWorker:
         if stopping or self.server is None:
             return
         if not restart_server:
-            if self.server.version(self.server.timeouts.tick) is not None:
+            if self._answers(self.server):
                 return
             self._server_lost = True
             self._logger.count_server_restart(self.name)
             self._logger.say(f"The server {self.server} does not answer either.")
-        control.restart_or_wait(self.server, self._faults.wait, self._faults.retries, self._stopping)
+        self._restart_or_wait(self.server)
         self._work_at_server_restart = self._work_done()
         if not self._stopping.is_set():
             self._logger.say(f"The server {self.server} is back.")
+
+    def _answers(self, server: ServerAddress) -> bool:
+        """Asks again if a suspension may have used up the time-out."""
+        while True:
+            suspensions = self._clock.count_suspensions()
+            if server.version(server.timeouts.tick) is not None:
+                return True
+            if self._clock.count_suspensions() == suspensions:
+                return False
+
+    def _restart_or_wait(self, server: ServerAddress) -> None:
+        """Goes on for as much of faults.wait as was spent suspended."""
+        deadline = self._clock.now() + self._faults.wait
+        timeout = self._faults.wait
+        while True:
+            suspensions = self._clock.count_suspensions()
+            try:
+                control.restart_or_wait(server, timeout, self._faults.retries, self._stopping)
+                return
+            except RunError:
+                timeout = math.ceil(deadline - self._clock.now())
+                if timeout <= 0 or self._clock.suspensions == suspensions:
+                    raise

@@ -8,7 +8,7 @@ import itertools
 import torch
 
 from carla_rl.agents.distributed import set_device
-from carla_rl.errors import DivergedError
+from carla_rl.errors import DivergedError, SimulatorError
 from carla_rl.runs.folder import RunPaths
 from carla_rl.training.actor import Actor
 from carla_rl.training.config.resolve import ResolvedConfig
@@ -31,6 +31,7 @@ class SerialRunner:
         self._rate_limiter = coordinator.rate_limiter
         self._checkpointer = coordinator.checkpointer
         self._interrupts = interrupts
+        self._suspensions_at_check = coordinator.clock.count_suspensions()
         self._evaluator_takes_turns = resolved.evaluator_takes_turns
 
         learner_config = resolved.learner_config()
@@ -53,12 +54,29 @@ class SerialRunner:
             for actor in self._actors:
                 stack.callback(actor.close)
             try:
-                self._train()
+                self._train_through_suspensions()
             except BaseException:
                 self._checkpointer.actor_states = []  # they may be half-way through a step
                 with contextlib.suppress(DivergedError):  # a learner that diverged keeps its last good snapshot
                     self._learner.snapshot()
                 raise
+
+    def _train_through_suspensions(self) -> None:
+        """A time-out runs on while this process is suspended. That is no fault of the server's, so it connects anew."""
+        while True:
+            try:
+                self._train()
+                return
+            except SimulatorError as error:
+                suspensions = self._coordinator.clock.count_suspensions()
+                if suspensions == self._suspensions_at_check:
+                    raise
+                self._coordinator.logger.log(f"Connecting again after a pause, in which {error}")
+            self._suspensions_at_check = suspensions
+            self._checkpointer.actor_states = []
+            self._evaluator.close()
+            for actor in self._actors:
+                actor.close()
 
     def _train(self) -> None:
         coordinator = self._coordinator
@@ -88,6 +106,7 @@ class SerialRunner:
                 actor.step()
         while self._rate_limiter.update_is_due:
             self._learner.update(self._rate_limiter.progress)
+            self._coordinator.count_time()
         all_metrics = [self._learner.metrics] + [actor.metrics for actor in self._actors]
         for metrics in all_metrics:
             self._coordinator.logger.add_metrics(metrics)
@@ -95,6 +114,8 @@ class SerialRunner:
 
     def _check_interrupts(self, connecting: bool = False) -> None:
         """Also the evaluator's heartbeat."""
+        self._coordinator.count_time()
+        self._suspensions_at_check = self._coordinator.clock.suspensions
         if self._interrupts.count:
             raise _Interrupted
 

@@ -9,43 +9,52 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 from carla_rl.errors import DivergedError, RunError
-from carla_rl.runs.folder import RunPaths
+from carla_rl.runs.folder import PinnedPaths
 from carla_rl.sim.carla.address import ServerAddress
 from carla_rl.training.config.resolve import ResolvedConfig
 from carla_rl.training.coordinator import Coordinator
 from carla_rl.training.runtime.interrupts import Interrupts
 from carla_rl.training.runtime.messages import Evaluate, Failed
 from carla_rl.training.runtime.restarts import RestartingWorker
+from carla_rl.training.runtime.suspension import suspending_workers
 from carla_rl.training.runtime.worker_args import WorkerArgs
 
 POLL_SECONDS = 0.05
 STOP_POLL_SECONDS = 0.01
 GRACE_SECONDS = 8.0  # for a process to stop by itself; clusters allow about 30 s after SIGTERM
-SUSPENDED_SECONDS = 5.0  # a gap this long in our own loop means that we were not running either
 
 
 class Supervisor:
     def __init__(
-        self, resolved: ResolvedConfig, coordinator: Coordinator, paths: RunPaths, interrupts: Interrupts
+        self, resolved: ResolvedConfig, coordinator: Coordinator, paths: PinnedPaths, interrupts: Interrupts
     ) -> None:
         self._jobs = _make_jobs(resolved, coordinator, paths)
         self._faults = resolved.config.faults
         self._uses_ray = bool(resolved.config.ray)
         self._coordinator = coordinator
         self._logger = coordinator.logger
+        self._clock = coordinator.clock
         self._interrupts = interrupts
         self._workers: list[RestartingWorker] = []
         self._checkpoint_thread = ThreadPoolExecutor(1)
         self._pending_checkpoint: Future[bool] | None = None
-        self._polled_at = time.monotonic()
         self._last_step_count = 0
-        self._last_step_at = time.monotonic()
+        self._last_step_at = self._clock.now()
 
     def run(self) -> None:
         """Trains to the end or until interrupted. On return or on an error, no child is left."""
+        with self._clock.watched(), suspending_workers(self._clock, self._signal_workers):
+            self._run()
+
+    def _signal_workers(self, number: int) -> None:
+        for worker in self._workers:
+            if worker.group is not None:
+                worker.group.send_signal(number)
+
+    def _run(self) -> None:
         try:
             for job, server in self._jobs:
-                self._workers.append(RestartingWorker(job, server, self._faults, self._logger))
+                self._workers.append(RestartingWorker(job, server, self._faults, self._logger, self._clock))
             evaluator = next(worker for worker in self._workers if worker.job.evaluator is not None)
             self._train(evaluator)
 
@@ -80,8 +89,8 @@ class Supervisor:
         wait = self._faults.wait
         if steps != self._last_step_count or not self._coordinator.rate_limiter.actors_may_step:
             self._last_step_count = steps
-            self._last_step_at = time.monotonic()
-        elif time.monotonic() > self._last_step_at + wait:
+            self._last_step_at = self._clock.now()
+        elif self._clock.now() > self._last_step_at + wait:
             raise RunError(
                 f"no actor on the cluster has driven for {wait:g} s. See `ray status`, or raise faults.wait."
             )
@@ -93,11 +102,7 @@ class Supervisor:
     def _poll(self) -> None:
         """One turn of the loop: reads and restarts the workers, logs, and checkpoints."""
         time.sleep(POLL_SECONDS)
-        was_suspended = time.monotonic() > self._polled_at + SUSPENDED_SECONDS
-        self._polled_at = time.monotonic()
         for worker in self._workers:
-            if was_suspended and worker.group:
-                worker.group.reset_timeouts()
             if not self._interrupts.count:  # a cluster signals every process at once, which is no fault
                 for message in worker.poll():
                     self._coordinator.handle(message)
@@ -128,8 +133,8 @@ class Supervisor:
         """Lets them clean up, for a while or until a second Ctrl-C, then kills them. Returns their last messages."""
         for worker in workers:
             worker.request_stop()
-        deadline = time.monotonic() + GRACE_SECONDS
-        while any(worker.busy for worker in workers) and time.monotonic() < deadline and self._interrupts.count < 2:
+        deadline = self._clock.now() + GRACE_SECONDS
+        while any(worker.busy for worker in workers) and self._clock.now() < deadline and self._interrupts.count < 2:
             time.sleep(STOP_POLL_SECONDS)
         messages: list[object] = []
         for worker in workers:
@@ -142,7 +147,7 @@ class Supervisor:
 
 
 def _make_jobs(
-    resolved: ResolvedConfig, coordinator: Coordinator, paths: RunPaths
+    resolved: ResolvedConfig, coordinator: Coordinator, paths: PinnedPaths
 ) -> list[tuple[WorkerArgs, ServerAddress | None]]:
     """Each worker's job and server. Exactly one job has the evaluator's config: its own, or the last actor's."""
     make_job = functools.partial(

@@ -12,11 +12,22 @@ import socket
 import sys
 import time
 import traceback
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from carla_rl.errors import SimulatorError
+from carla_rl.errors import NodeError, SimulatorError
 from carla_rl.training.runtime import resources
-from carla_rl.training.runtime.messages import Channel, Evaluate, Failed, HeartbeatMessage, MetricValues, Ready, Stop
+from carla_rl.training.runtime.messages import (
+    Channel,
+    Evaluate,
+    Failed,
+    HeartbeatMessage,
+    MetricValues,
+    Ready,
+    Spawned,
+    Stop,
+)
+from carla_rl.training.runtime.suspension import RunClock, continue_when_orphaned
 from carla_rl.training.runtime.worker_args import STARTUP_SECONDS, WorkerArgs
 
 if TYPE_CHECKING:
@@ -29,6 +40,7 @@ HEARTBEAT_SECONDS = 0.25
 SNAPSHOT_SECONDS = 1.0  # the most work that a learner's death undoes
 PROBE_SECONDS = 2.0  # how often an idle worker checks its server
 COMPILE_SECONDS = 600.0  # for torch.compile, at each of the first updates
+NOTICE_SECONDS = 0.5  # for the supervisor to notice a suspension that has just ended
 NICENESS = 5  # of a worker that should give way where cores are few
 
 # How long an idle worker waits for a message before it looks for work again.
@@ -46,10 +58,12 @@ class _Stopped(BaseException):
 
 
 class Worker:
-    def __init__(self, channel: Channel, job: WorkerArgs, inbox: list[object]) -> None:
+    def __init__(self, channel: Channel, job: WorkerArgs, inbox: list[object], clock: RunClock) -> None:
         self._channel = channel
         self._job = job
         self._inbox = inbox
+        self._clock = clock
+        self._suspensions_at_heartbeat = self._count_suspensions()
         self._metrics: MetricValues = {}  # sent and cleared with each heartbeat
         self._last_heartbeat = 0.0
         self._last_probe = 0.0
@@ -63,8 +77,27 @@ class Worker:
 
             torch.set_num_threads(job.learner.threads if job.learner else 1)
         loops = {"actor": self._run_actor, "learner": self._run_learner, "evaluator": self._run_evaluator}
+        if job.role == "evaluator":
+            os.nice(NICENESS)  # learning comes first
         with contextlib.suppress(_Stopped):
-            loops[job.role]()
+            self._run_through_suspensions(loops[job.role])
+
+    def _run_through_suspensions(self, loop: Callable[[], None]) -> None:
+        """A time-out runs on while this process is suspended. That is no fault of the server's, so it connects anew."""
+        while True:
+            try:
+                loop()
+                return
+            except (SimulatorError, NodeError) as error:
+                time.sleep(NOTICE_SECONDS)
+                if self._count_suspensions() == self._suspensions_at_heartbeat:
+                    raise
+                print(f"Connecting again after a pause, in which {error}", flush=True)
+            self._heartbeat(connecting=True)
+
+    def _count_suspensions(self) -> int:
+        """Those of this process, and those that only the supervisor can notice."""
+        return self._clock.count_suspensions() + self._job.shared.suspensions
 
     def _run_actor(self) -> None:
         actor, server = self._make_actor()
@@ -73,11 +106,11 @@ class Worker:
             self._heartbeat(connecting=True)
             self._channel.send(actor.open())
             while True:
-                request = self._take_request()
+                request = self._request()
                 if request is not None:  # the evaluator's turn on this server
                     actor.close()
                     with contextlib.closing(self._make_evaluator()) as evaluator:
-                        self._channel.send(evaluator.evaluate(request.final))
+                        self._answer(request, evaluator)
                     self._heartbeat(connecting=True)
                     actor.open()
                 elif self._job.rate_limiter.actors_may_step:
@@ -140,14 +173,13 @@ class Worker:
     def _run_evaluator(self) -> None:
         assert self._job.evaluator is not None
         with contextlib.closing(self._make_evaluator()) as evaluator:
-            os.nice(NICENESS)  # learning comes first
             self._channel.send(evaluator.open())
             while True:
-                request = self._take_request()
+                request = self._request()
                 if request is None:
                     self._idle(self._job.evaluator.server, EVALUATOR_IDLE_SECONDS)
                 else:
-                    self._channel.send(evaluator.evaluate(request.final))
+                    self._answer(request, evaluator)
 
     def _make_actor(self) -> tuple[Actor | ActorProxy, ServerAddress | None]:
         """The actor, and its server if that is this process's to watch."""
@@ -186,6 +218,7 @@ class Worker:
         self._inbox += self._channel.receive(wait)
         if self._channel.closed or Stop() in self._inbox:
             raise _Stopped
+        self._suspensions_at_heartbeat = self._count_suspensions()
 
     def _idle(self, server: ServerAddress | None, seconds: float) -> None:
         self._heartbeat(wait=seconds)
@@ -194,28 +227,42 @@ class Worker:
                 raise SimulatorError(f"the server {server} no longer answers.")
             self._last_probe = time.monotonic()
 
-    def _take_request(self) -> Evaluate | None:
+    def _request(self) -> Evaluate | None:
         message = self._inbox[0] if self._inbox else None
-        if not isinstance(message, Evaluate):
-            return None
-        del self._inbox[0]
-        return message
+        return message if isinstance(message, Evaluate) else None
+
+    def _answer(self, request: Evaluate, evaluator: Evaluator) -> None:
+        """A request stays in the inbox until it is answered."""
+        self._channel.send(evaluator.evaluate(request.final))
+        self._inbox.remove(request)
+
+
+def _wait_for_job(channel: Channel, inbox: list[object]) -> WorkerArgs | None:
+    """None if the worker is no longer needed. Other messages go to `inbox`."""
+    channel.send(Spawned())
+    while not channel.closed and Stop() not in inbox:
+        inbox += channel.receive(1.0)
+        for position, message in enumerate(inbox):
+            if isinstance(message, WorkerArgs):
+                del inbox[position]
+                return message
+    return None
 
 
 def main() -> None:
     """The arguments are the role and its index (for `ps`), and the channel's file descriptor."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     resources.end_with_parent()
+    continue_when_orphaned()
     resources.keep_freed_memory()
     channel = Channel(socket.socket(fileno=int(sys.argv[-1])))
     status = 0
     try:
         inbox: list[object] = []
-        while not inbox and not channel.closed:
-            inbox = channel.receive(1.0)
-        job = inbox.pop(0) if inbox else None
-        if isinstance(job, WorkerArgs):
-            Worker(channel, job, inbox).run()
+        job = _wait_for_job(channel, inbox)
+        if job is not None:
+            with RunClock() as clock:
+                Worker(channel, job, inbox, clock).run()
     except Exception as error:
         failure = Failed.of(error)
         status = 1

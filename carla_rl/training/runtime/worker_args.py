@@ -1,4 +1,4 @@
-"""What the supervisor sends a new worker process as its first message."""
+"""What the supervisor sends a new worker process when it asks for its job."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import dataclasses
 from typing import TYPE_CHECKING, Literal
 
 if TYPE_CHECKING:
-    from carla_rl.runs.folder import RunPaths
+    from carla_rl.runs.folder import PinnedPaths
     from carla_rl.training.config.workers import ActorConfig, EvaluatorConfig, HeartbeatConfig, LearnerConfig, RayConfig
     from carla_rl.training.rate_limiter import RateLimiter
     from carla_rl.training.shared_state import SharedState
@@ -23,7 +23,7 @@ class WorkerArgs:
     role: Role
     shared: SharedState
     rate_limiter: RateLimiter
-    paths: RunPaths
+    paths: PinnedPaths
     heartbeat: HeartbeatConfig
     index: int = 0  # an actor's index, or a learner's rank
     actor: ActorConfig | None = None
