@@ -6,14 +6,18 @@ import dataclasses
 from typing import Any
 
 from carla_rl.server import physics_control, wire
-from carla_rl.server.bodies import EXTENTS
+from carla_rl.server.bodies import EXTENTS, KERB, ROAD
 from carla_rl.sim.scene import BodyKind
 
 SEMANTIC_TAGS = {BodyKind.VEHICLE: 14, BodyKind.WALKER: 12}
 ROAD_TAG = 1
-_EMPTY_BOX = [wire.ZERO_VECTOR, wire.ZERO_VECTOR, wire.ZERO_VECTOR, 0]
-SERIALIZED_ROAD = [0, 0, [0, "static.road", []], _EMPTY_BOX, bytes([ROAD_TAG]), b""]
-"""The other actor in a collision with the road, in the form of `CarlaActor.serialize`."""
+SIDEWALK_TAG = 2
+EMPTY_BOX = [wire.ZERO_VECTOR, wire.ZERO_VECTOR, wire.ZERO_VECTOR, 0]
+SERIALIZED_SCENERY = {
+    ROAD: [0, 0, [0, "static.road", []], EMPTY_BOX, bytes([ROAD_TAG]), b""],
+    KERB: [0, 0, [0, "static.sidewalk", []], EMPTY_BOX, bytes([SIDEWALK_TAG]), b""],
+}
+"""The other actor in a collision with scenery, in the form of `CarlaActor.serialize`."""
 
 
 @dataclasses.dataclass
@@ -40,6 +44,13 @@ class CarlaActor:
     @property
     def has_body(self) -> bool:
         return self.kind != BodyKind.NONE
+
+    @property
+    def is_invincible(self) -> bool:
+        """A walker is, unless its attribute says otherwise."""
+        _, _, attributes = self.description
+        values = {name: value for name, _, value in attributes}
+        return self.kind == BodyKind.WALKER and values.get("is_invincible", "true").lower() != "false"
 
     @property
     def bounding_box(self) -> list[Any]:

@@ -2,6 +2,7 @@
 
 A new car falls to the ground and ignores the throttle at first. A teleport keeps velocity and control. A car that is
 given a velocity loses some in spinning up its engine, and more unless it is in a suitable gear. Those are estimates.
+A car passes through an invincible walker without a collision, and kills any other walker that it touches.
 """
 
 from __future__ import annotations
@@ -15,6 +16,7 @@ import numpy as np
 from carla_rl.jit import kernel
 from carla_rl.roads.town import Town
 from carla_rl.server import wire
+from carla_rl.server.kerbs import Kerbs
 from carla_rl.sim import contact, vehicle
 from carla_rl.sim.config import VehicleConfig
 from carla_rl.sim.scene import BODY, CAR_EXTENTS, WALKER_EXTENTS, BodyKind, Light
@@ -38,9 +40,11 @@ SHORT_TELEPORT_DISTANCE = 5.0  # m; a body that moves less than this, and
 SHORT_TELEPORT_HEIGHT = 0.25  # rises or sinks less than this, stays on the ground
 MAX_PITCH_DEGREES = 80
 SPEED_LIMIT_KMH = 30.0  # reported everywhere
+CORPSE_SECONDS = 10.0  # after which a dead walker is destroyed; `AfterLifeSpan` in CARLA's WalkerBase.h
 
 EXTENTS = {BodyKind.VEHICLE: CAR_EXTENTS, BodyKind.WALKER: WALKER_EXTENTS}
 ROAD = -2  # in place of a slot, in a collision with the road
+KERB = -3  # and with a kerb
 
 # Columns of a snapshot's `kinematics`; for a vector, that of its x.
 _LOCATION = 0
@@ -63,11 +67,14 @@ _STATE = np.dtype(
         ("slip", "f8"),  # how much faster it goes than its engine, in m/s
         ("shift_timer", "f8"),  # seconds until the next gear engages; 0 when not shifting
         ("mass", "f8"),
+        ("dead_seconds", "f8"),  # since a walker was killed
         ("actor_id", "i8"),
         ("gear", "i8"),
         ("grounded", "i8"),
         ("simulate_physics", "i8"),
         ("gravity_disabled", "i8"),
+        ("invincible", "i8"),
+        ("dead", "i8"),
         ("previous_velocity", "f8", 3),  # in the last snapshot
     ]
 )
@@ -76,7 +83,7 @@ _STATE = np.dtype(
 
 class Collision(NamedTuple):
     slot: int
-    other_slot: int  # or ROAD
+    other_slot: int  # or ROAD, or KERB
     speed: float  # relative, in m/s
 
 
@@ -86,6 +93,7 @@ class Bodies:
     def __init__(self, town: Town, has_terrain: bool, vehicle_config: VehicleConfig) -> None:
         """A built town has terrain beside its roads. A generated one has nothing."""
         self._town = town
+        self._kerbs = Kerbs(town)
         self._has_terrain = has_terrain
         self._vehicle_config = vehicle_config
         self.boxes = np.zeros(1, BODY)
@@ -158,6 +166,9 @@ class Bodies:
         self.states[list(_CONTROL_FIELDS)][slot] = tuple(control)
 
     def set_walker_control(self, slot: int, direction: Sequence[float], speed: float) -> None:
+        """A dead walker ignores it."""
+        if self.states["dead"][slot]:
+            return
         x, y, _ = direction
         length = math.hypot(x, y)
         state = self.states[slot]
@@ -227,17 +238,37 @@ class Bodies:
         slots = np.flatnonzero(airborne & self._below_ground(ROAD_COLLISION_DEPTH))
         return [Collision(slot, ROAD, speed=1.0) for slot in slots.tolist()]
 
+    def kerb_collisions(self, slots: Sequence[int]) -> list[Collision]:
+        """After a tick, one for each of these cars that moves while it straddles a kerb."""
+        speeds = np.abs(self.motions["speed"])
+        moving = [slot for slot in slots if speeds[slot] > 0 and self.states["grounded"][slot]]
+        if not moving:
+            return []
+        straddling = np.compress(self._kerbs.straddled_by(self.boxes[moving]), moving)
+        return [Collision(slot, KERB, float(speeds[slot])) for slot in straddling.tolist()]
+
+    def expired_actor_ids(self) -> list[int]:
+        """Those of the walkers that have been dead for CORPSE_SECONDS."""
+        return self.states["actor_id"][self.states["dead_seconds"] >= CORPSE_SECONDS].tolist()
+
     def _resolve_collisions(self, previous: np.ndarray) -> list[Collision]:
-        """Of two bodies that overlap, each that was moving towards the other stops at its `previous` place."""
+        """Of two cars that overlap, each that was moving towards the other stops at its `previous` place.
+
+        A walker dies instead, and the car drives on.
+        """
         boxes = self.boxes
-        overlaps = contact.first_overlaps(boxes, int(BodyKind.VEHICLE))
+        overlaps = contact.first_overlaps(self._solid_boxes(), int(BodyKind.VEHICLE))
         pairs = {frozenset((slot, overlaps[slot])) for slot in np.flatnonzero(overlaps >= 0).tolist()}
         collisions = []
         for pair in pairs:
             a, b = map(int, pair)
             speed = math.hypot(boxes["vx"][a] - boxes["vx"][b], boxes["vy"][a] - boxes["vy"][b])
+            collisions += [Collision(a, b, speed), Collision(b, a, speed)]
+            walkers = [slot for slot in (a, b) if boxes["kind"][slot] == BodyKind.WALKER]
+            if walkers:
+                self._kill(walkers[0])
+                continue
             for slot, other in ((a, b), (b, a)):
-                collisions.append(Collision(slot, other, speed))
                 body = boxes[slot]
                 dx = previous["x"][other] - body["x"]
                 dy = previous["y"][other] - body["y"]
@@ -246,6 +277,20 @@ class Bodies:
                     body["vx"] = body["vy"] = body["yaw_rate"] = 0.0
                     self.motions["speed"][slot] = 0.0
         return collisions
+
+    def _solid_boxes(self) -> np.ndarray:
+        """The boxes, with an empty slot for each walker that is invincible or dead."""
+        intangible = np.flatnonzero(self.states["invincible"] | self.states["dead"])
+        if len(intangible) == 0:
+            return self.boxes
+        boxes = self.boxes.copy()
+        boxes["kind"][intangible] = BodyKind.NONE
+        return boxes
+
+    def _kill(self, slot: int) -> None:
+        state = self.states[slot]
+        state["dead"] = True
+        state["walk_speed"] = 0.0
 
     def take_snapshots(self, dt: float) -> np.ndarray:
         """A wire.ACTOR_SNAPSHOT for each slot. Call it once a tick: as in Unreal, acceleration is a difference of
@@ -293,6 +338,8 @@ def _apply_controls(
         motion = motions[slot]
         state = states[slot]
         motion.gear_sign = 0
+        if state.dead:
+            state.dead_seconds += dt
         if not state.simulate_physics:
             continue
         state.age += dt

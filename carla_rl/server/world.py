@@ -11,8 +11,8 @@ import numpy as np
 
 from carla_rl.roads.town import Town
 from carla_rl.server import blueprints, wire
-from carla_rl.server.actor import SERIALIZED_ROAD, CarlaActor
-from carla_rl.server.bodies import ROAD, VEHICLE_MASS, Bodies, Collision
+from carla_rl.server.actor import SERIALIZED_SCENERY, CarlaActor
+from carla_rl.server.bodies import VEHICLE_MASS, Bodies, Collision
 from carla_rl.server.deferred_controls import AckermannControl, DeferredControls
 from carla_rl.server.sensors import SENSOR_CLASSES, Sensor, SensorInput
 from carla_rl.server.traffic_lights import TrafficLights
@@ -61,6 +61,8 @@ class World:
         self.bodies.set_target_velocity(slot, (2.0, 0.0, 0.0))
         self.controls.ackermann[slot] = AckermannControl(steer=0.0, speed=0.0, acceleration=0.0)
         self.tick(1e-9)
+        self.bodies.states["grounded"][slot] = True
+        self.bodies.kerb_collisions([slot])
         self.controls.clear(slot)
         self.bodies.remove(slot)
 
@@ -106,6 +108,7 @@ class World:
             raise RpcError("Spawn failed because of collision at spawn position")
         actor.kind = kind
         actor.slot = slot
+        self.bodies.states["invincible"][slot] = actor.is_invincible
 
     def _spawn_sensor(self, actor: CarlaActor, stream_port: int) -> None:
         if actor.type_id in SENSOR_CLASSES:
@@ -132,9 +135,12 @@ class World:
     def tick(self, dt: float) -> tuple[list[bytes], list[SensorData]]:
         """Returns the packed snapshots of all actors, and the collision sensors' events."""
         self.elapsed_seconds += dt
+        for actor_id in self.bodies.expired_actor_ids():
+            self.destroy(actor_id)
         self.lights.tick(dt)
         self.controls.apply(dt)
         collisions = self.bodies.tick(dt)
+        collisions += self.bodies.kerb_collisions(self._sensed_car_slots())
         body_snapshots = self.bodies.take_snapshots(dt)
         self.lights.annotate_vehicles(body_snapshots, self.bodies.boxes)
         snapshots = [wire.pack_active(body_snapshots), self.lights.snapshots.tobytes()]
@@ -143,13 +149,19 @@ class World:
         events = [event for collision in collisions for event in self._collision_events(collision)]
         return snapshots, events
 
+    def _sensed_car_slots(self) -> list[int]:
+        """The slots of the cars that have a collision sensor. A kerb has no effect on any other."""
+        sensors = [actor for actor in self._bodiless_actors.values() if actor.type_id == blueprints.COLLISION]
+        parents = [self.actors[sensor.parent_id] for sensor in sensors if sensor.parent_id]
+        return sorted({parent.slot for parent in parents if parent.kind == BodyKind.VEHICLE})
+
     def _collision_events(self, collision: Collision) -> Iterator[SensorData]:
         """One for each collision sensor that is attached to the body."""
         actor_ids = self.bodies.states["actor_id"]
         for sensor in self._bodiless_actors.values():
             if sensor.type_id == blueprints.COLLISION and sensor.parent_id == actor_ids[collision.slot]:
-                if collision.other_slot == ROAD:
-                    other = SERIALIZED_ROAD
+                if collision.other_slot in SERIALIZED_SCENERY:
+                    other = SERIALIZED_SCENERY[collision.other_slot]
                 else:
                     other = self.actors[actor_ids[collision.other_slot]].serialize()
                 normal_impulse = [VEHICLE_MASS * collision.speed, 0.0, 0.0]

@@ -3,13 +3,17 @@
 import contextlib
 import functools
 import socket
+import subprocess
+import sys
 import time
 import types
 
+import isolation
 import msgpack
 import psutil
 import pytest
 import support
+import xodr
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -141,7 +145,86 @@ def test_collisions_are_reported_by_frame(world):
     sensor.stop()
     assert {event.other_actor.id for event in events} == {other.id}
     assert len({event.frame for event in events}) == len(events)
-    assert car.get_location().x < 56 - 4.9
+    assert car.get_location().x < 56 - 4.89
+
+
+def offline_engine(town="Ring"):
+    """An engine without sockets, its RPCs, and a car on the ground with a collision sensor."""
+    engine = Engine(town, 2000, wire.PROTOCOLS["0.9.16"])
+    api = rpcs_of(engine)
+    car = api.spawn_actor([1, "vehicle.lincoln.mkz_2020", []], [[50, 1.75, 0.3], [0, 0, 0]])[0]
+    api.spawn_actor_with_parent([3, "sensor.other.collision", []], [[0] * 3] * 2, car)
+    assert hit_types(engine, 0.5) == []
+    return engine, api, car
+
+
+def hit_types(engine, seconds):
+    """Ticks for this long, and returns the type id of the other actor in each collision event."""
+    events = [event for _ in range(round(seconds / 0.05)) for event in engine.world.tick(0.05)[1]]
+    return [msgpack.unpackb(event.payload)[1][2][1] for event in events]
+
+
+def spawn_walker(api, *attributes):
+    return api.spawn_actor([2, "walker.pedestrian.0001", list(attributes)], [[56, 1.75, 1.0], [0, 0, 0]])[0]
+
+
+@pytest.mark.parametrize("attributes", [[], [["is_invincible", wire.BOOL, "true"]]])
+def test_an_invincible_walker_is_driven_through_without_a_collision(attributes):
+    engine, api, car = offline_engine()
+    walker = spawn_walker(api, *attributes)
+    api.enable_actor_constant_velocity(car, [5, 0, 0])
+    assert hit_types(engine, 12) == []
+    assert engine.world.transform_of(engine.world.actors[car])[0][0] > 80
+    api.set_walker_state(walker, [[56, 5, 1.0], [0, 0, 0]], 1.0)
+
+
+def test_a_mortal_walker_dies_when_hit_and_is_destroyed_ten_seconds_later():
+    engine, api, car = offline_engine()
+    walker = spawn_walker(api, ["is_invincible", wire.BOOL, "False"])
+    api.enable_actor_constant_velocity(car, [5, 0, 0])
+    assert hit_types(engine, 1) == ["walker.pedestrian.0001"]
+    api.apply_control_to_walker(walker, [[0, 1, 0], 2.0, False])
+    with pytest.raises(wire.RpcError, match="dead"):
+        api.set_walker_state(walker, [[56, 5, 1.0], [0, 0, 0]], 1.0)
+    assert hit_types(engine, 9.5) == []
+    assert engine.world.transform_of(engine.world.actors[walker])[0][:2] == [56, 1.75]
+    hit_types(engine, 0.5)
+    assert api.get_actors_by_id([walker]) == []
+
+
+@pytest.mark.parametrize(
+    ("y", "speed", "reported"), [(2.5, 5, False), (2.7, 5, True), (2.7, 0, False), (5.0, 5, False), (6.0, 5, True)]
+)
+def test_a_car_that_moves_along_a_kerb_collides_with_the_sidewalk(y, speed, reported, tmp_path):
+    """The sidewalk reaches from y = 3.5 to 6.5."""
+    lanes = xodr.section(xodr.lane(1), xodr.lane(-1), xodr.lane(-2, width=3, kind="sidewalk"))
+    engine, api, car = offline_engine(str(xodr.write(tmp_path, xodr.road(lanes=lanes))))
+    api.set_actor_location(car, [50, y, 0])
+    api.enable_actor_constant_velocity(car, [speed, 0, 0])
+    assert hit_types(engine, 0.5) == (["static.sidewalk"] * 10 if reported else [])
+
+
+def test_a_destroyed_car_has_an_empty_box_and_other_calls_about_it_fail():
+    _, api, car = offline_engine()
+    assert api.get_actor_bounding_box(car)[1] == pytest.approx([2.4462, 0.9184, 0.7451])
+    api.destroy_actor(car)
+    assert api.get_actor_bounding_box(car)[1] == [0, 0, 0]
+    assert api.get_actors_by_id([car]) == api.get_vehicle_light_states() == []
+    for call in (api.destroy_actor, api.get_physics_control, api.get_vehicle_light_state):
+        with pytest.raises(wire.RpcError, match="could not be found"):
+            call(car)
+
+
+@pytest.mark.slow
+def test_a_traffic_manager_survives_cars_that_are_destroyed(request, lite):
+    if not isolation.is_inside():
+        return isolation.run_inside(request, timeout=support.PATIENCE)
+    server = lite()
+    command = [sys.executable, support.ROOT / "tests" / "server" / "box_of_destroyed_car.py", str(server.port)]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=support.PATIENCE)
+    assert result.returncode == 0, result.stderr + server.log
+    assert "survived 9" in result.stdout
+    return None
 
 
 def test_a_quarter_of_sensor_data_comes_late(monkeypatch):

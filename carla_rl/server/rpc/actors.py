@@ -6,9 +6,10 @@ import math
 from typing import Any
 
 from carla_rl.server import blueprints
-from carla_rl.server.actor import CarlaActor
+from carla_rl.server.actor import EMPTY_BOX, CarlaActor
 from carla_rl.server.engine import Engine
 from carla_rl.server.rpc.registry import parse_floats, parse_transform, rpc
+from carla_rl.server.wire import RpcError
 from carla_rl.sim.scene import BodyKind
 
 MAX_TORQUE = 1e13  # large, since Unreal takes torques and angular impulses in centimetres and degrees
@@ -36,7 +37,9 @@ def get_actors_by_id(engine: Engine, actor_ids: list[int]) -> list[Any]:
 
 @rpc
 def get_actor_bounding_box(engine: Engine, actor_id: int) -> list[Any]:
-    return engine.world.get_actor(actor_id).bounding_box
+    """As in Unreal, a missing actor's is empty. A Traffic Manager asks for it, and an error would abort its process."""
+    actor = engine.world.actors.get(actor_id)
+    return EMPTY_BOX if actor is None else actor.bounding_box
 
 
 @rpc
@@ -146,6 +149,9 @@ def apply_control_to_walker(engine: Engine, actor_id: int, control: list[Any]) -
 
 @rpc
 def set_walker_state(engine: Engine, actor_id: int, transform: Any, speed: float) -> None:
+    walker = engine.world.get_actor(actor_id, BodyKind.WALKER)
+    if engine.world.bodies.states["dead"][walker.slot]:
+        raise RpcError(f"Walker is dead. Actor Id: {actor_id}")
     _, (_, yaw_degrees, _) = parse_transform(transform)
     yaw = math.radians(yaw_degrees)
     direction = [math.cos(yaw), math.sin(yaw), 0.0]
