@@ -108,6 +108,20 @@ def test_it_reads_bodies_and_lights_and_changes_nothing(world, town):
     assert not any(light.is_frozen() for light in traffic_lights(world))
 
 
+def test_a_car_that_was_destroyed_since_the_last_tick_is_no_error(world, town):
+    ego_point, other_point = lane_points(town, 2, 15)
+    ego = spawn(world, "vehicle.lincoln.mkz_2020", ego_point)
+    other = spawn(world, "vehicle.audi.tt", other_point)
+    world.tick()
+    other.destroy()
+    reader = SceneReader(world, town)
+    scene = Scene.empty(town, worlds=1, slots=2)
+    reader.read(scene, [ego.id])
+    world.tick()
+    reader.read(scene, [ego.id])
+    assert scene.bodies["kind"][0].tolist() == [BodyKind.VEHICLE, BodyKind.NONE]
+
+
 def test_it_follows_actors_that_come_and_go_and_lights_that_change(world, town):
     ego_point, near_point, far_point = lane_points(town, 2, 15, 30)
     ego = spawn(world, "vehicle.lincoln.mkz_2020", ego_point)

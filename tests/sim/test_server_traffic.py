@@ -81,6 +81,31 @@ def test_a_reset_seeds_the_lights_and_their_states_are_the_servers(lite, monkeyp
         assert (scene(env).lights == Light.YELLOW).all()
 
 
+def test_a_reset_replaces_walkers_that_died_unseen_and_cars_that_are_gone(lite):
+    server = lite()
+    with make(server, "Town", traffic={"vehicles": 2, "walkers": 2}) as env:
+        env.reset(seed=0)
+        before = list(env.unwrapped.core.simulator._actors.ids)
+        _, gone, killer, victim, _ = before
+        x, y, z = (float(scene(env).bodies[axis][0, 3]) for axis in "xyz")
+        on_the_walker = carla.command.ApplyTransform(killer, carla.Transform(carla.Location(x, y, z)))
+        client = server.client()
+        client.apply_batch_sync([on_the_walker])
+        env.step(np.zeros(2))
+        client.apply_batch_sync([carla.command.DestroyActor(gone)])
+
+        env.reset(seed=0)
+        after = env.unwrapped.core.simulator._actors.ids
+        assert set(before) - set(after) == {gone, victim}
+        start = scene(env).bodies[0, :5].copy()
+        assert start["kind"].all()
+        for _ in range(20):
+            env.step(np.array([-1, 0]))
+        assert (distances(scene(env).bodies[0, :5], start)[3:] > 1).all()
+        del client
+    support.assert_left_clean(server.port)
+
+
 @pytest.mark.parametrize("task", ["Follow", "Junction", "Roundabout"])
 def test_the_expert_gets_through_and_the_heedless_driver_collides(task, lite):
     with make(lite(), task) as env:

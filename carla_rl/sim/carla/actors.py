@@ -44,7 +44,7 @@ class Actors:
     """The actor in each of our slots. Actors are reused from episode to episode.
 
     It keeps ids rather than client objects, which all belong to the connection. A server may refuse or lose any actor
-    but the ego, and that slot is then empty.
+    but the ego, and that slot is then empty. It destroys a walker 10 s after a car has killed it.
     """
 
     def __init__(
@@ -94,6 +94,8 @@ class Actors:
     def _blueprint(self, slot: int) -> Any:
         blueprint = self._blueprint_library.find(self._blueprint_ids[slot])
         blueprint.set_attribute("role_name", ROLE_NAME)
+        if blueprint.has_attribute("is_invincible"):  # hitting such a walker often raises no collision
+            blueprint.set_attribute("is_invincible", "false")
         return blueprint
 
     def _is_car(self, slot: int) -> bool:
@@ -110,7 +112,9 @@ class Actors:
                 unused_slots.append(slot)
         self.destroy(unused_slots)
 
-        self._send({slot: self._teleport_commands(slot, transforms[slot]) for slot in transforms if self.ids[slot]})
+        teleports = {slot: self._teleport_commands(slot, transforms[slot]) for slot in transforms if self.ids[slot]}
+        dead_or_gone_slots = self._send(teleports)
+        self.destroy(dead_or_gone_slots)
         if not self.ids[EGO]:
             spawned = self._spawn_ego(transforms[EGO])
             if not spawned:
@@ -172,13 +176,16 @@ class Actors:
         self._sent_controls[to_send] = controls[to_send]
         return np.flatnonzero(to_send).tolist()
 
-    def _send(self, commands_by_slot: dict[int, list[Any]]) -> None:
-        """Sends the commands in one batch. Only those for the ego must succeed."""
+    def _send(self, commands_by_slot: dict[int, list[Any]]) -> list[int]:
+        """Sends the commands in one batch. Those for the ego must succeed. Returns the slots for which one failed."""
         others = []
+        slots = []
         for slot, commands in commands_by_slot.items():
             if slot != EGO:
                 others += commands
-        self._connection.apply_batch(required=commands_by_slot.get(EGO, []), optional=others)
+                slots += [slot] * len(commands)
+        actor_ids = self._connection.apply_batch(required=commands_by_slot.get(EGO, []), optional=others)
+        return sorted({slot for slot, actor_id in zip(slots, actor_ids, strict=True) if not actor_id})
 
     def _stop_command(self, slot: int, actor_id: int) -> Any:
         if self._is_car(slot):
@@ -192,6 +199,9 @@ class Actors:
         if self._is_car(slot):
             commands.append(command.ApplyTargetVelocity(actor_id, carla.Vector3D()))
             commands.append(command.ApplyTargetAngularVelocity(actor_id, carla.Vector3D()))
+        else:
+            # Only this command fails for a dead walker. Releases differ in the height that it sets, so it goes first.
+            commands.insert(0, command.ApplyWalkerState(actor_id, transform, 0.0))
         return commands
 
     def _spawn(self, transforms: dict[int, Any]) -> None:

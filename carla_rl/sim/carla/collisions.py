@@ -14,6 +14,7 @@ from carla_rl.sim.carla.scene_reader import kind_of
 from carla_rl.sim.scene import BodyKind
 
 MAX_PENDING_EVENTS = 1000
+KERB_TYPE = "sidewalk"  # in the type id of what a car has hit, when that is a kerb
 
 
 class _Collision(NamedTuple):
@@ -24,7 +25,10 @@ class _Collision(NamedTuple):
 
 
 class CollisionSensors:
-    """One sensor for each learning car. An event that arrives late counts in the next step."""
+    """One sensor for each learning car. An event that arrives late counts in the next step.
+
+    Kerbs are ignored, as on the Leaderboard.
+    """
 
     def __init__(self, connection: Connection, blueprint_library: Any) -> None:
         self._connection = connection
@@ -39,6 +43,8 @@ class CollisionSensors:
 
         def on_collision(event: Any) -> None:  # runs in the client's thread
             other = event.other_actor
+            if KERB_TYPE in other.type_id:
+                return
             events.append(_Collision(event.frame, car_id, other.id, kind_of(other.type_id, default=BodyKind.STATIC)))
 
         blueprint = self._blueprint_library.find("sensor.other.collision")
