@@ -1,6 +1,7 @@
 """Ships a run's best policy: copies it into models/, tests it, and writes its card.
 
 python tools/make_model.py RUN "carla-rl train --task Straight --serial"
+python tools/make_model.py --rescore Crossing Park    # tests shipped policies again, and replaces their cards' scores
 """
 
 from __future__ import annotations
@@ -8,6 +9,7 @@ from __future__ import annotations
 import argparse
 import json
 import math
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -15,7 +17,7 @@ from typing import Any
 
 from carla_rl.agents import serialization
 from carla_rl.env.config.task import TaskConfig
-from carla_rl.runs.policy_files import read_policy
+from carla_rl.runs.policy_files import read_policy, shipped_policies
 from carla_rl.settings import read_toml
 
 MODELS = Path(__file__).resolve().parent.parent / "models"
@@ -86,22 +88,42 @@ def model_card(run: Path, command: str, metadata: dict[str, Any], rows: list[str
     return "\n".join(lines) + "\n"
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("run", type=Path)
-    parser.add_argument("command", help="the command that trained it")
-    flags = parser.parse_args()
+def rescore(name: str) -> None:
+    """Replaces the rows of a shipped policy's card, and keeps the rest of it."""
+    policy_path = MODELS / f"{name}.safetensors"
+    _, metadata = serialization.decode("policy", policy_path.read_bytes(), name)
+    rows = "".join(f"{row}\n" for row in result_rows(policy_path, metadata["task"]))
+    card = policy_path.with_suffix(".md")
+    card.write_text(re.sub(r"(\| (Policy|Expert) \|.*\n)+", rows, card.read_text()))
+    print(f"{name}\n{rows}", flush=True)
 
-    policy_bytes = read_policy(flags.run)[1]
-    arrays, metadata = serialization.decode("policy", policy_bytes, str(flags.run))
+
+def ship(run: Path, command: str) -> None:
+    policy_bytes = read_policy(run)[1]
+    arrays, metadata = serialization.decode("policy", policy_bytes, str(run))
     task = metadata["task"]
     shipped_metadata = {**metadata, "task": TaskConfig.parse(task).as_stored()}
     policy_path = MODELS / f"{task['name']}.safetensors"
     policy_path.write_bytes(serialization.encode("policy", arrays, shipped_metadata))
 
     rows = result_rows(policy_path, task)
-    policy_path.with_suffix(".md").write_text(model_card(flags.run, flags.command, metadata, rows))
+    policy_path.with_suffix(".md").write_text(model_card(run, command, metadata, rows))
     print("\n".join(rows))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("run", type=Path, nargs="?")
+    parser.add_argument("command", nargs="?", help="the command that trained it")
+    parser.add_argument("--rescore", nargs="*", choices=shipped_policies(), help="these policies, or else all of them")
+    flags = parser.parse_args()
+    if flags.rescore is not None and flags.run is None:
+        for name in flags.rescore or shipped_policies():
+            rescore(name)
+    elif flags.rescore is None and flags.command is not None:
+        ship(flags.run, flags.command)
+    else:
+        parser.error("give either a run and its command, or --rescore")
 
 
 if __name__ == "__main__":

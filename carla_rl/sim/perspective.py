@@ -35,7 +35,6 @@ STOP_LINE_WIDTH = 0.4
 # A car is a body with a smaller cabin on it. Heights are in metres, and the rest are fractions of its extents.
 BODY_BOTTOM = 0.15
 BODY_TOP = 0.95
-BODY_WIDTH = 0.9
 CABIN_TOP = 1.45
 CABIN_LENGTH = 0.45
 CABIN_WIDTH = 0.8
@@ -248,7 +247,7 @@ def _box_quads(
         half_length = body.half_length
         half_width = body.half_width
         if body.kind == constants.vehicle_kind:
-            boxes.append((x, y, z + BODY_BOTTOM, z + BODY_TOP, yaw, slope, half_length, BODY_WIDTH * half_width, CAR))
+            boxes.append((x, y, z + BODY_BOTTOM, z + BODY_TOP, yaw, slope, half_length, half_width, CAR))
             cabin_length = CABIN_LENGTH * half_length
             cabin_width = CABIN_WIDTH * half_width
             boxes.append((x, y, z + BODY_TOP, z + CABIN_TOP, yaw, slope, cabin_length, cabin_width, GLASS))

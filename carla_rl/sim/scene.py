@@ -55,7 +55,7 @@ BODY = np.dtype(
 START = np.dtype([*_POSE_FIELDS, ("speed", "f8"), ("kind", "i8")])
 """A road user's initial state. `z` and `slope` are the ground's. With BodyKind.NONE, its slot is left empty."""
 
-CAR_EXTENTS = (2.4508, 1.0642, 0.7554)  # half the length, width and height of the Lincoln MKZ
+CAR_EXTENTS = (2.4462, 0.9184, 0.7451)  # half the length, width and height of `vehicle.lincoln.mkz_2020`
 WALKER_EXTENTS = (0.19, 0.19, 0.93)
 EXTERNAL_SLOTS = 16  # on a server, extra slots for the nearest road users that other clients have spawned
 

@@ -3,7 +3,7 @@
 A pedal is one number from -1 to 1: the throttle above 0, and the brake below. Units are metres, seconds and radians.
 
 The pedal and steering figures are Jharsh01/carla-nmpc-expert's measurements of `mkz_2020` on CARLA 0.9.15. The
-dimensions are from carla_garage and VennIntelligence/jev-drive. The grip limit is an assumption.
+wheelbase and the rear axle are from VennIntelligence/jev-drive. The grip limit is an assumption.
 """
 
 from __future__ import annotations

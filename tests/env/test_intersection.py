@@ -69,15 +69,11 @@ def test_an_episode_succeeds_only_if_every_car_does():
 
 
 def test_on_a_server_every_car_ends_as_on_the_built_in_simulator(lite):
-    """These crashes are square hits; a graze can go either way. In seed 12 the first car is no party to it."""
+    """The crashes include grazes: in seed 6 the boxes overlap by 10 cm. In 6, 8 and 12 the first car is no party."""
     server = lite()
     served, own = (carla_rl.parallel_env(town="Grid", **where) for where in ({"server": server.address}, {}))
-    for driver, seed in (
-        (carla_rl.Expert, 0),
-        (TrafficBlindExpert, 11),
-        (TrafficBlindExpert, 12),
-        (carla_rl.Expert, 2),
-    ):
+    crashes = [(TrafficBlindExpert, seed) for seed in (1, 6, 8, 11, 12)]
+    for driver, seed in ((carla_rl.Expert, 0), *crashes, (carla_rl.Expert, 2)):
         there, here = (
             {car: end[0]["ending"] for car, end in play(env, driver(env), seed).items()} for env in (served, own)
         )

@@ -1,13 +1,13 @@
 """Programs written against 0.1.0 keep working, and get the same numbers. Never change the files in 0.1.0/.
 
-Tolerances allow for another processor's rounding, and no more.
+Where a wrong fact about the world has been corrected since, corrections.json has the numbers that it changed, and why.
 """
 
 import json
 import sys
 import urllib.request
-from pathlib import Path
 
+import pins
 import pytest
 import release_facts as facts
 
@@ -18,27 +18,17 @@ if sys.version_info >= (3, 11):
 else:
     import tomli as tomllib
 
-PINNED = Path(__file__).resolve().parent / "0.1.0"
+RELEASE = "0.1.0"
+PINNED = pins.FOLDER / RELEASE
 
 
 def pinned(name):
-    return json.loads((PINNED / f"{name}.json").read_text())
+    return pins.expected(RELEASE, name)
 
 
-def assert_close(found, expected, rel, where=""):
-    """Nested values are equal, floats to within `rel`."""
-    if isinstance(expected, dict):
-        assert found.keys() == expected.keys(), where
-        for key, value in expected.items():
-            assert_close(found[key], value, rel, f"{where}/{key}")
-    elif isinstance(expected, list):
-        assert len(found) == len(expected), where
-        for index, value in enumerate(expected):
-            assert_close(found[index], value, rel, f"{where}/{index}")
-    elif isinstance(expected, float):
-        assert found == pytest.approx(expected, rel=rel, abs=1e-7), where
-    else:
-        assert found == expected, where
+def assert_close(found, expected, name):
+    """Nested values are equal, floats to within the tolerance of that file."""
+    assert list(pins.differences(found, expected, pins.TOLERANCES[name])) == []
 
 
 def assert_still_there(found, expected):
@@ -101,12 +91,12 @@ def test_rollouts(name):
     found = facts.rollout(name)
     expected = pinned("rollouts")[name]
     assert set(expected.pop("info")) <= set(found.pop("info"))
-    assert_close(found, expected, rel=1e-5)
+    assert_close(found, expected, "rollouts")
 
 
 @pytest.mark.parametrize("name", facts.LEGACY_ROLLOUTS)
 def test_legacy_rollouts(name):
-    assert_close(facts.legacy_rollout(name), pinned("legacy_rollouts")[name], rel=1e-5)
+    assert_close(facts.legacy_rollout(name), pinned("legacy_rollouts")[name], "legacy_rollouts")
 
 
 @pytest.mark.parametrize("name", facts.UPDATES)
@@ -114,12 +104,23 @@ def test_updates(name, tmp_path):
     found = facts.updates(name, tmp_path / "run")
     expected = pinned("updates")[name]
     assert_still_there(found.pop("keys"), expected.pop("keys"))
-    assert_close(found, expected, rel=2e-3)
+    assert_close(found, expected, "updates")
 
 
 @pytest.mark.parametrize("name", ["dsac", "maddpg", "ppo"])
 def test_a_stored_run_scores_and_resumes(name, tmp_path):
-    assert_close(facts.stored_run(name, tmp_path), pinned("stored_runs")[name], rel=2e-3)
+    assert_close(facts.stored_run(name, tmp_path), pinned("stored_runs")[name], "stored_runs")
+
+
+def test_corrections_give_a_reason_and_replace_only_numbers_that_differ():
+    for correction in pins.corrections():
+        assert correction["reason"].strip()
+        for name, cases in correction["changes"].items():
+            released = pins.pinned(correction["release"], name)
+            for case, parts in cases.items():
+                for part, value in parts.items():
+                    assert part not in pins.NAME_LISTS
+                    assert any(pins.differences(value, released[case][part], pins.TOLERANCES[name])), (case, part)
 
 
 def test_stored_runs_are_reviewed(review):

@@ -14,9 +14,9 @@ import support
 from carla_rl import Expert
 from carla_rl.env.config.files import load_task
 from carla_rl.env.simulated_core import make_simulator
-from carla_rl.roads.town import Signal
+from carla_rl.roads.town import Signal, Surface
 from carla_rl.sim.carla.address import ServerAddress
-from carla_rl.sim.scene import CAR_EXTENTS, START, BodyKind, Light
+from carla_rl.sim.scene import START, BodyKind, Light
 
 FIRST_WORLD = np.zeros(1, int)
 CRUISE = (0.45, 0, 0)
@@ -80,7 +80,7 @@ def test_the_ego_starts_where_and_as_fast_as_asked_and_keeps_that_speed(speed, n
         assert (ego["x"], ego["y"], ego["z"]) == pytest.approx((x, 1.75, 0), abs=0.3)
         assert ego["yaw"] == pytest.approx(0, abs=0.02)
         assert ego["vx"] == pytest.approx(speed, abs=0.7)
-        assert (ego["half_length"], ego["half_width"]) == pytest.approx(CAR_EXTENTS[:2], abs=0.25)
+        assert (ego["half_length"], ego["half_width"]) == pytest.approx((2.446, 0.918), abs=0.02)
         assert hold(simulator, 1, CRUISE if speed else BRAKE)["vx"] == pytest.approx(speed, abs=1.5)
         assert not simulator.scene.collided[0]
 
@@ -123,6 +123,62 @@ def test_a_collision_is_reported_with_its_kind_and_ends_with_its_episode(new_sim
     assert simulator.place(FIRST_WORLD, starts((120, 8), (0, 0, BodyKind.NONE)))[0]
     hold(simulator, 0.1, CRUISE, BRAKE)
     assert (simulator.scene.collided[0], simulator.scene.bodies["kind"][0, 1]) == (BodyKind.NONE, BodyKind.NONE)
+
+
+def hits_during(simulator, seconds, *controls):
+    """Holds each slot's control for this long, and returns the kinds of body that the ego hit."""
+    hits = set()
+    for _ in range(round(seconds * 10)):
+        hold(simulator, 0.1, *controls)
+        hits.add(simulator.scene.collided[0])
+    return hits - {BodyKind.NONE}
+
+
+@pytest.mark.parametrize(("offset", "hits"), [(1.65, {BodyKind.VEHICLE}), (2.0, set())])
+def test_a_graze_is_a_collision_and_a_near_miss_is_none(offset, hits, new_simulator):
+    """The Lincoln is 1.84 m wide."""
+    simulator = new_simulator(traffic={"vehicles": 1})
+    side_by_side = starts((60, 8), (72, 0))
+    side_by_side["y"][0, 1] -= offset
+    assert simulator.place(FIRST_WORLD, side_by_side)[0]
+    assert hits_during(simulator, 3, CRUISE, BRAKE) == hits
+    assert hits or simulator.scene.ego["x"][0] > 77
+
+
+def test_hitting_a_walker_is_a_collision_and_the_next_episodes_walker_is_unharmed(new_simulator):
+    """On a server it dies, and is destroyed 10 s later."""
+    simulator = new_simulator(traffic={"walkers": 1})
+    for _ in range(2):
+        assert simulator.place(FIRST_WORLD, starts((60, 8), (70, 0, BodyKind.WALKER)))[0]
+        assert hits_during(simulator, 2, CRUISE, (0, 0, 0)) == {BodyKind.WALKER}
+    simulator.place(FIRST_WORLD, starts((60, 0), (70, 0, BodyKind.WALKER)))
+    assert hits_during(simulator, 11, BRAKE, (1.5, 0, 0)) == set()
+    walker = simulator.scene.bodies[0, 1]
+    assert walker["kind"] == BodyKind.WALKER
+    assert walker["x"] > 80
+
+
+def test_an_episode_can_go_on_after_a_walker_is_hit(new_simulator):
+    simulator = new_simulator(traffic={"walkers": 1})
+    for _ in range(2):
+        assert simulator.place(FIRST_WORLD, starts((60, 8), (70, 0, BodyKind.WALKER)))[0]
+        assert hits_during(simulator, 2, CRUISE, (0, 0, 0)) == {BodyKind.WALKER}
+        hold(simulator, 11, BRAKE, (1.5, 0, 0))
+        assert hits_during(simulator, 0.5, BRAKE, (1, 0, 0)) == set()
+
+
+def test_driving_onto_a_sidewalk_is_no_collision(new_simulator):
+    simulator = new_simulator("Grid")
+    town = simulator.town
+    line = max((town.centre_line(lane) for lane in town.driving_lanes), key=lambda line: line["s"][-1])
+    x, y, z, yaw, *_ = line[0].item()
+    assert simulator.place(FIRST_WORLD, np.array([[(x, y, z, yaw, 0, 4, BodyKind.VEHICLE)]], START))[0]
+    for _ in range(60):
+        assert hits_during(simulator, 0.1, (0.45, 0.03, 0)) == set()
+        ego = simulator.scene.ego[0]
+        if town.project(town.pieces(Surface.SIDEWALK), ego["x"], ego["y"])[1].min() < 1:
+            return
+    pytest.fail("the car did not reach the sidewalk")
 
 
 def test_other_cars_and_walkers_follow_their_controls_and_cars_can_be_replaced(new_simulator):
