@@ -14,6 +14,12 @@ from typing import Any, TypeVar, cast
 
 import numba
 
+Fields = tuple[Any, ...]
+"""A named tuple passed as a plain one, which the kernel names again with `Named(*fields)`.
+
+numba takes 2.5 µs to find the type of a named tuple and 0.3 µs for a plain one. That counts at every step.
+"""
+
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 _NOTED = "CARLA_RL_NOTED_NO_CACHE"  # in the environment, so that child processes do not repeat the note

@@ -16,7 +16,7 @@ from carla_rl.env import rewards
 from carla_rl.env.actions import to_controls
 from carla_rl.env.state import PAST_STEPS, EnvState, Infraction
 from carla_rl.env.tasks.base import TaskKind
-from carla_rl.jit import inner
+from carla_rl.jit import Fields, inner
 from carla_rl.roads.town import Town
 from carla_rl.sim.scene import STEP, BodyKind, Scene
 from carla_rl.sim.traffic.model import TrafficModel
@@ -152,7 +152,7 @@ class EnvCore:
         previous_s = state.frenet["s"].copy()
         self._locate()
         motion = _Motion(state.velocity, state.acceleration, state.distance_gained, state.target_distance, state.steps)
-        _update_motion(motion, state.frenet, state.scene.bodies, previous_s, state.safe_speed, STEP)
+        _update_motion(tuple(motion), state.frenet, state.scene.bodies, previous_s, state.safe_speed, STEP)
         if has_others or self.traffic:
             self._update_infractions()
         self.kind.update_endings(state)
@@ -229,13 +229,14 @@ def _fill_velocities(bodies: np.ndarray, velocity: np.ndarray) -> None:
 
 @inner
 def _update_motion(
-    motion: _Motion,
+    motion_fields: Fields,
     frenets: np.ndarray,
     bodies: np.ndarray,
     previous_s: np.ndarray,
     safe_speed: np.ndarray,
     seconds: float,
 ) -> None:
+    motion = _Motion(*motion_fields)
     velocity = motion.velocity
     for world, frenet in enumerate(frenets):
         previous_speed = velocity[world, 0]

@@ -11,7 +11,7 @@ from carla_rl.env import plugins, termination
 from carla_rl.env.config.task import TaskConfig
 from carla_rl.env.state import EnvState
 from carla_rl.errors import CarlaRLError
-from carla_rl.jit import inner
+from carla_rl.jit import Fields, inner
 
 Terms = dict[str, np.ndarray]
 RewardFn = Callable[[EnvState], Terms]
@@ -56,12 +56,14 @@ def tracking(state: EnvState) -> Terms:
         termination.failed(state),
     )
     terms = np.empty((len(weights), len(state.frenet)))
-    _tracking_terms(step, weights, terms)
+    _tracking_terms(tuple(step), tuple(weights), terms)
     return dict(zip(weights._fields, terms, strict=True))
 
 
 @inner
-def _tracking_terms(step: _Step, weights: _Weights, terms: np.ndarray) -> None:
+def _tracking_terms(step_fields: Fields, weight_fields: Fields, terms: np.ndarray) -> None:
+    step = _Step(*step_fields)
+    weights = _Weights(*weight_fields)
     for world, frenet in enumerate(step.frenet):
         speed_error = abs(frenet.speed - frenet.target) / max(frenet.target, MIN_SPEED_SCALE)
         pedal_change = step.action[world, 0] - step.previous_action[world, 0]

@@ -190,7 +190,7 @@ def fingerprint(change):
         envs = DrivingVectorEnv(20, task=config.task, mode=mode)
         rng = np.random.default_rng(0)
         envs.reset(seed=0)
-        lowest = (0.3 if config.task.lot else -1, -0.3)  # in a lot, a wavering pedal gets nowhere
+        lowest = (0.3 if config.task.kind.has_reverse_gear else -1, -0.3)  # in a lot, a wavering pedal gets nowhere
         for _ in range(30):
             observation, reward, *_, info = envs.step(rng.uniform(lowest, (1, 0.3), (20, 2)))
             if isinstance(observation, dict):

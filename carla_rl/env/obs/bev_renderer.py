@@ -13,7 +13,7 @@ import numpy as np
 
 from carla_rl.env.config.task import BevConfig
 from carla_rl.env.state import EnvState
-from carla_rl.jit import inner, kernel
+from carla_rl.jit import Fields, inner, kernel
 from carla_rl.roads.graph import SPACING
 from carla_rl.roads.grid import Grid
 from carla_rl.roads.shapes import marking_outlines, stop_line_outlines
@@ -98,7 +98,8 @@ class BevRenderer:
             _copy_route_lights(state.scene.lights, lights, route, state.frenet, self._view.points_ahead)
         nearby = self._grid.near(*_view_centres(bodies, config.range / 2 - config.behind))
         images = np.empty((len(bodies), len(config.channels), config.size, config.size), np.uint8)
-        _draw(images, _Worlds(bodies, state.past_bodies, lights, state.frenet, route, nearby), self._shapes, self._view)
+        worlds = _Worlds(bodies, state.past_bodies, lights, state.frenet, route, nearby)
+        _draw(images, tuple(worlds), tuple(self._shapes), tuple(self._view))
         return images
 
 
@@ -163,8 +164,11 @@ def _view_centres(bodies: np.ndarray, ahead: float) -> tuple[np.ndarray, np.ndar
 
 
 @kernel
-def _draw(images: np.ndarray, worlds: _Worlds, shapes: _Shapes, view: _View) -> None:
+def _draw(images: np.ndarray, world_fields: Fields, shape_fields: Fields, view_fields: Fields) -> None:
     """World by world, so that an image stays in the cache from its clearing to its last shape."""
+    worlds = _Worlds(*world_fields)
+    shapes = _Shapes(*shape_fields)
+    view = _View(*view_fields)
     size = images.shape[2]
     words = images.view(np.uint64)
     deltas = np.zeros((size, size + 2), np.float32)

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
 import numpy as np
 
 from carla_rl.env.obs.features import ACCELERATION_SCALE, BOUND, SPEED_SCALE, Feature
@@ -13,13 +11,7 @@ from carla_rl.jit import inner
 SIZE = 8
 
 
-class _Scales(NamedTuple):
-    speed: float
-    acceleration: float
-    bound: float
-
-
-_SCALES = _Scales(SPEED_SCALE, ACCELERATION_SCALE, BOUND)
+_SCALES = SPEED_SCALE, ACCELERATION_SCALE, BOUND
 
 
 def _ego_state(state: EnvState) -> np.ndarray:
@@ -37,19 +29,20 @@ def _fill(
     bodies: np.ndarray,
     action: np.ndarray,
     target_speed: float,
-    scales: _Scales,
+    scales: tuple[float, float, float],
 ) -> None:
+    speed_scale, acceleration_scale, bound = scales
     for world, row in enumerate(numbers):
-        row[0] = velocity[world, 0] / scales.speed
-        row[1] = velocity[world, 1] / scales.speed
-        row[2] = acceleration[world, 0] / scales.acceleration
-        row[3] = acceleration[world, 1] / scales.acceleration
+        row[0] = velocity[world, 0] / speed_scale
+        row[1] = velocity[world, 1] / speed_scale
+        row[2] = acceleration[world, 0] / acceleration_scale
+        row[3] = acceleration[world, 1] / acceleration_scale
         row[4] = bodies[world, 0].yaw_rate
         row[5] = action[world, 0]
         row[6] = action[world, 1]
-        row[7] = target_speed / scales.speed
+        row[7] = target_speed / speed_scale
         for i in range(SIZE):
-            row[i] = min(max(row[i], -scales.bound), scales.bound)
+            row[i] = min(max(row[i], -bound), bound)
 
 
 EGO_STATE = Feature(SIZE, _ego_state)

@@ -10,7 +10,7 @@ import numpy as np
 
 from carla_rl.env.obs.features import DISTANCE_SCALE, SPEED_SCALE, Feature
 from carla_rl.env.state import SENSING_RANGE, EnvState
-from carla_rl.jit import inner, kernel
+from carla_rl.jit import Fields, inner, kernel
 from carla_rl.roads.town import LEVEL_GAP
 from carla_rl.sim.scene import BodyKind
 
@@ -27,7 +27,7 @@ class _Constants(NamedTuple):
     speed_scale: float = SPEED_SCALE
 
 
-_CONSTANTS = _Constants()
+_CONSTANTS = tuple(_Constants())
 
 
 def _neighbours(state: EnvState) -> np.ndarray:
@@ -35,8 +35,9 @@ def _neighbours(state: EnvState) -> np.ndarray:
 
 
 @kernel
-def _find_nearest(bodies: np.ndarray, constants: _Constants) -> np.ndarray:
+def _find_nearest(bodies: np.ndarray, constant_fields: Fields) -> np.ndarray:
     """An insertion sort into each world's COUNT rows."""
+    constants = _Constants(*constant_fields)
     nearest = np.zeros((len(bodies), COUNT, ROW_SIZE))
     squared_distances = np.empty(COUNT)
     for world in range(len(bodies)):

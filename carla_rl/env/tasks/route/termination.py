@@ -8,7 +8,7 @@ import numpy as np
 
 from carla_rl.env.state import EnvState
 from carla_rl.env.termination import BLOCKED, COLLISION, GOAL, OFF_ROUTE, RED_LIGHT, TIME_LIMIT
-from carla_rl.jit import inner
+from carla_rl.jit import Fields, inner
 from carla_rl.sim.scene import STEP
 
 STANDING_SPEED = 0.5  # m/s
@@ -52,12 +52,14 @@ def update_endings(state: EnvState) -> None:
     egos = _Egos(
         state.frenet, state.velocity, state.clearance, state.signal_violation, state.scene.collided, state.steps
     )
-    _update(egos, rules, state.blocked_steps, state.ending)
+    _update(tuple(egos), tuple(rules), state.blocked_steps, state.ending)
 
 
 @inner
-def _update(egos: _Egos, rules: _Rules, blocked_steps: np.ndarray, ending: np.ndarray) -> None:
+def _update(ego_fields: Fields, rule_fields: Fields, blocked_steps: np.ndarray, ending: np.ndarray) -> None:
     """The endings' numbers are safe to compile in, since stored episodes fix them."""
+    egos = _Egos(*ego_fields)
+    rules = _Rules(*rule_fields)
     for world, frenet in enumerate(egos.frenet):
         standing = abs(egos.velocity[world, 0]) < STANDING_SPEED
         if standing and egos.clearance[world] > WAITING_DISTANCE:
