@@ -49,8 +49,7 @@ class EnvCore:
         self.route_set = kind.make_routes(town)
         self.state = EnvState.empty(self.route_set, scene)
         self.terms: rewards.Terms = {}  # of the last step's reward
-        self.observation = task.observation_builder(task)
-        self._observer = self.observation.observer(town)
+        self._observer = task.observation_builder(task).observer(town)
         self._reward_fn = kind.reward_fn()
 
         self.traffic: TrafficModel | None = None

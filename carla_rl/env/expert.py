@@ -25,7 +25,7 @@ class Expert:
     _yields = True
 
     def __init__(self, env: Any) -> None:
-        if not hasattr(env.unwrapped, "core"):
+        if not hasattr(type(env.unwrapped), "core"):
             raise CarlaRLError("the expert drives only the environments of CarlaRL/ tasks, and parallel_env.")
         self._env = env.unwrapped
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import gymnasium
@@ -17,8 +17,9 @@ from carla_rl.env.actions import action_space
 from carla_rl.env.config.files import load_task
 from carla_rl.env.config.task import TaskConfig
 from carla_rl.env.core import INFO_KEYS
+from carla_rl.env.lazy_core import LazyCore
 from carla_rl.env.render import RENDER_MODES, Renderer
-from carla_rl.env.simulated_core import SimulatedEnvCore, TownChoice, make_core
+from carla_rl.env.simulated_core import SimulatedEnvCore, TownChoice
 from carla_rl.errors import CarlaRLError, unknown
 from carla_rl.sim.carla.address import ServerAddress
 from carla_rl.sim.scene import STEP
@@ -38,11 +39,19 @@ def _core_from_options(
     server: ServerAddress | str | None = None,
     mode: str = "train",
     **changes: Any,
-) -> SimulatedEnvCore:
+) -> LazyCore:
     """Takes the keywords of `gymnasium.make`. `changes` are task settings, such as `obs="vector"`."""
     if mode not in MODES:
         raise CarlaRLError(unknown("mode", mode, MODES))
-    return make_core(load_task(task, changes).kind, rows, town, server, evaluating=mode == "eval")
+    return LazyCore(load_task(task, changes).kind, rows, town, server, evaluating=mode == "eval")
+
+
+def check_reset_options(options: Mapping[str, Any] | None, known: Sequence[str] = ()) -> None:
+    for name in options or {}:
+        if name in known:
+            continue
+        takes = f"takes only {', '.join(map(repr, known))}" if known else "takes none"
+        raise CarlaRLError(f"unknown reset option {name!r}: this environment {takes}. Give settings to gymnasium.make.")
 
 
 def _checked_actions(actions: Any, shape: tuple[int, ...]) -> np.ndarray:
@@ -60,22 +69,41 @@ class DrivingEnv(gymnasium.Env[Any, np.ndarray]):
     def __init__(self, render_mode: str | None = None, **options: Any) -> None:
         self._renderer = Renderer(render_mode)
         self.render_mode = render_mode
-        self.core = self._make_core(**options)
-        self.observation_space = self.core.observation.space()
+        self._lazy_core = self._make_core(**options)
+        self.kind = self._lazy_core.kind
+        self.observation_space = self.kind.task.observation_builder(self.kind.task).space()
         self.action_space = action_space()
+        self._was_reset = False
+        self._has_ended = False
+        if self.kind.has_goals:  # other libraries take any environment with these methods to be goal-conditioned
+            self.compute_reward = self._compute_reward
+            self.compute_terminated = self._compute_terminated
+            self.compute_truncated = self._compute_truncated
 
-    def _make_core(self, **options: Any) -> SimulatedEnvCore:
+    def _make_core(self, **options: Any) -> LazyCore:
         return _core_from_options(1, **options)
 
+    @property
+    def core(self) -> SimulatedEnvCore:
+        return self._lazy_core.get()
+
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        check_reset_options(options)
         super().reset(seed=seed)
         self.core.reset(np.zeros(1, int), [self.np_random])
+        self._was_reset = True
+        self._has_ended = False
         self._renderer.show(self.core)
         return self._observation(), self._info()
 
     def step(self, action: np.ndarray) -> tuple[Any, float, bool, bool, dict[str, Any]]:
-        if self._np_random is None:
+        if not self._was_reset:
             raise gymnasium.error.ResetNeeded("Call reset before step.")
+        if self._has_ended:
+            gymnasium.logger.warn(
+                "step() was called after the episode had ended, so its result belongs to no episode. "
+                "Call reset() once terminated or truncated is True."
+            )
         core = self.core
         core.step(_checked_actions(action, (2,)))
         self._renderer.show(core)
@@ -85,29 +113,32 @@ class DrivingEnv(gymnasium.Env[Any, np.ndarray]):
         ending = core.state.ending[0]
         if not ending:
             return self._observation(), reward, False, False, info
+        self._has_ended = True
         info["is_success"] = bool(core.kind.succeeded(core.state)[0])
         info["ending"] = termination.NAMES[ending]
         terminated, truncated = core.terminated_and_truncated()
         return self._observation(), reward, bool(terminated[0]), bool(truncated[0]), info
 
     def render(self) -> Any:
+        if not self._was_reset:
+            raise gymnasium.error.ResetNeeded("Call reset before render.")
         images = self._renderer.render(self.core)
         return images[0] if images else None
 
     def close(self) -> None:
         self._renderer.close()
-        self.core.simulator.close()
+        self._lazy_core.close()
 
-    def compute_reward(self, achieved_goal: Any, desired_goal: Any, info: Any = None) -> Any:
+    def _compute_reward(self, achieved_goal: Any, desired_goal: Any, info: Any = None) -> Any:
         """The sparse reward for one pair of goals or a batch, as hindsight relabelling needs it."""
-        return self.core.kind.judge_goals(np.asarray(achieved_goal), np.asarray(desired_goal))[0]
+        return self.kind.judge_goals(np.asarray(achieved_goal), np.asarray(desired_goal))[0]
 
-    def compute_terminated(self, achieved_goal: Any, desired_goal: Any, info: Any = None) -> Any:
-        return self.core.kind.judge_goals(np.asarray(achieved_goal), np.asarray(desired_goal))[1]
+    def _compute_terminated(self, achieved_goal: Any, desired_goal: Any, info: Any = None) -> Any:
+        return self.kind.judge_goals(np.asarray(achieved_goal), np.asarray(desired_goal))[1]
 
-    def compute_truncated(self, achieved_goal: Any, desired_goal: Any, info: Any = None) -> Any:
+    def _compute_truncated(self, achieved_goal: Any, desired_goal: Any, info: Any = None) -> Any:
         """No goal truncates an episode."""
-        return np.zeros_like(self.compute_terminated(achieved_goal, desired_goal))
+        return np.zeros_like(self._compute_terminated(achieved_goal, desired_goal))
 
     def _observation(self) -> Any:
         batch = self.core.observe()
@@ -136,21 +167,27 @@ class DrivingVectorEnv(VectorEnv[Any, np.ndarray, np.ndarray]):
         self._renderer = Renderer(render_mode)
         self.render_mode = render_mode
         self.num_envs = num_envs
-        self.core = _core_from_options(num_envs, **options)
-        self.single_observation_space = self.core.observation.space()
+        self._lazy_core = _core_from_options(num_envs, **options)
+        self.kind = self._lazy_core.kind
+        self.single_observation_space = self.kind.task.observation_builder(self.kind.task).space()
         self.single_action_space = action_space()
         self.observation_space = batch_space(self.single_observation_space, num_envs)
         self.action_space = batch_space(self.single_action_space, num_envs)
         self._generators: list[np.random.Generator] = []
 
+    @property
+    def core(self) -> SimulatedEnvCore:
+        return self._lazy_core.get()
+
     def reset(
         self, *, seed: int | Sequence[int | None] | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Any, dict[str, Any]]:
+        check_reset_options(options, known=["reset_mask"])
         seeds = self._seeds(seed)
         if not self._generators:
             self._generators = [np.random.default_rng() for _ in seeds]
         mask = (options or {}).get("reset_mask", np.ones(self.num_envs, bool))
-        agents = self.core.kind.num_agents
+        agents = self.kind.num_agents
         whole_worlds = np.repeat(np.reshape(mask, (-1, agents)).any(1), agents)
         worlds = np.flatnonzero(whole_worlds)
         for world in worlds.tolist():
@@ -189,7 +226,7 @@ class DrivingVectorEnv(VectorEnv[Any, np.ndarray, np.ndarray]):
 
     def close_extras(self, **kwargs: Any) -> None:
         self._renderer.close()
-        self.core.simulator.close()
+        self._lazy_core.close()
 
     def state(self) -> tuple[list[np.ndarray], list[np.random.Generator]] | None:
         """The live arrays and generators that decide all that follows; None on a server, which keeps its own."""

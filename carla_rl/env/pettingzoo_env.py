@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,6 +15,7 @@ from carla_rl.env.actions import action_space
 from carla_rl.env.config.files import load_task
 from carla_rl.env.config.task import TaskConfig
 from carla_rl.env.gym_env import INACTIVE_KEY, METADATA, DrivingVectorEnv
+from carla_rl.env.simulated_core import SimulatedEnvCore
 from carla_rl.errors import CarlaRLError
 
 try:
@@ -54,13 +56,16 @@ class DrivingParallelEnv(ParallelEnv):
 
     def __init__(self, env: DrivingVectorEnv) -> None:
         self._env = env
-        self.core = env.core
         self.render_mode = env.render_mode
         self.possible_agents = [f"car_{index}" for index in range(env.num_envs)]
         self.agents: list[str] = []
         self.observation_spaces = dict.fromkeys(self.possible_agents, env.single_observation_space)
         self.action_spaces = {agent: action_space() for agent in self.possible_agents}
         self.state_space = spaces.flatten_space(env.observation_space)
+
+    @property
+    def core(self) -> SimulatedEnvCore:
+        return self._env.core
 
     def observation_space(self, agent: str) -> spaces.Space[Any]:
         return self.observation_spaces[agent]
@@ -69,6 +74,8 @@ class DrivingParallelEnv(ParallelEnv):
         return self.action_spaces[agent]
 
     def reset(self, seed: int | None = None, options: Any = None) -> tuple[dict[str, Any], dict[str, Any]]:
+        if options:  # no error, since PettingZoo's own API test passes an option that no environment knows
+            warnings.warn(f"the reset options {options!r} have no effect: this environment takes none.", stacklevel=2)
         observations, infos = self._env.reset(seed=seed)
         self._update_agents()
         return self._by_agent(observations), self._by_agent(infos)

@@ -16,12 +16,15 @@ def shipped_tasks() -> dict[str, Path]:
 
 
 def register_tasks() -> None:
-    # Without wrappers, which would hide `state_space`.
+    """Without Gymnasium's default wrappers. They would hide `state_space` and `compute_reward`, which other programs
+    read from what `make` returns, and the environments check the order of calls themselves."""
     gymnasium.register(LEGACY_ID, "carla_rl.legacy:_carla_v0", order_enforce=False, disable_env_checker=True)
     for name in shipped_tasks():
         gymnasium.register(
             f"CarlaRL/{name}-v0",
             entry_point="carla_rl.env.gym_env:DrivingEnv",
             vector_entry_point="carla_rl.env.gym_env:DrivingVectorEnv",
+            order_enforce=False,
+            disable_env_checker=True,
             kwargs={"task": name},
         )

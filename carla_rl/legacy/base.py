@@ -6,8 +6,8 @@ import abc
 from typing import Any
 
 from carla_rl.env.gym_env import DrivingEnv
+from carla_rl.env.lazy_core import LazyCore
 from carla_rl.env.render import draw_scene
-from carla_rl.env.simulated_core import SimulatedEnvCore, make_core
 from carla_rl.env.tasks.base import TaskKind
 from carla_rl.legacy.params import Params
 
@@ -15,8 +15,8 @@ from carla_rl.legacy.params import Params
 class LegacyEnv(DrivingEnv):
     """Has Gymnasium's five-value step."""
 
-    def _make_core(self, params: Params, kind: TaskKind) -> SimulatedEnvCore:  # type: ignore[override]
-        return make_core(kind, 1, params.town, params.server, evaluating=False)
+    def _make_core(self, params: Params, kind: TaskKind) -> LazyCore:  # type: ignore[override]
+        return LazyCore(kind, 1, params.town, params.server, evaluating=False)
 
     @property
     def state_space(self) -> Any:

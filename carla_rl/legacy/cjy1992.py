@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import functools
 import itertools
 import math
 import warnings
@@ -109,7 +110,6 @@ class Env(LegacyEnv):
         )
         super().__init__(render_mode, params=config, kind=GymCarlaTask(config.task()))
         self._params = config
-        self._birdeye = BirdeyeRenderer(self.core.town, config.side, config.obs_range, config.d_behind)
         self._past: collections.deque[np.ndarray] = collections.deque(maxlen=config.max_past_step)
         self._discrete_actions = list(itertools.product(config.discrete_acc, config.discrete_steer))
 
@@ -121,9 +121,13 @@ class Env(LegacyEnv):
             low, high = np.array([config.continuous_accel_range, config.continuous_steer_range], np.float32).T
             self.action_space = spaces.Box(low, high)
 
+    @functools.cached_property
+    def _birdeye(self) -> BirdeyeRenderer:
+        return BirdeyeRenderer(self.core.town, self._params.side, self._params.obs_range, self._params.d_behind)
+
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         self._past.clear()
-        return super().reset(seed=seed)
+        return super().reset(seed=seed, options=options)
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         acceleration, steer_left = self._decode(action)

@@ -21,6 +21,7 @@ from carla_rl.legacy.params import NO_WINDOW, Params, warn_ignored
 from carla_rl.roads.graph import SPACING
 from carla_rl.roads.town import Town
 from carla_rl.settings import merge
+from carla_rl.sim.config import CameraConfig
 from carla_rl.sim.scene import STEP
 
 BRANCHES = ("image", "vectorized_state", "master", "turn-dev")
@@ -95,10 +96,16 @@ class Env(LegacyEnv):
         self._kind = ManUtdMoonTask(config.task(branch), branch, testing=config.code_mode == "test")
         super().__init__(render_mode, params=config, kind=self._kind)
 
+    @property
+    def state_space(self) -> spaces.Box:
+        """The original's own, as DSAC-Carla reads it. What `carla-v0` returns is in `observation_space`."""
+        task = self.kind.task
+        return _original_space("vectorized_state" if task.obs == "vector" else "image", task.camera)
+
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         if seed is not None:
             self._kind.episodes = 0
-        result = super().reset(seed=seed)
+        result = super().reset(seed=seed, options=options)
         self._kind.episodes += 1
         return result
 
@@ -120,15 +127,11 @@ class OriginalEnv(OldGymApi):
         obs = "vector" if branch == "vectorized_state" else "camera"
         super().__init__(Env({**params, "obs": obs}, None, branch))
         self._branch = branch
-        camera = self._env.core.task.camera
-        self._sky_rows = 0 if branch == "turn-dev" else round(SKY_FRACTION * camera.height)
+        camera = self._env.kind.task.camera
+        self._sky_rows = _sky_rows(branch, camera)
         action_bound = 2 if branch in LATER_BRANCHES else 1
         self.action_space = spaces.Box(-action_bound, action_bound, (2,), np.float32)
-        if branch == "vectorized_state":
-            self.observation_space = spaces.Box(-BOUND, BOUND, (12,))
-        else:
-            channels = 1 if branch == "image" else 3
-            self.observation_space = spaces.Box(0, 1, (camera.height - self._sky_rows, camera.width, channels))
+        self.observation_space = _original_space(branch, camera)
 
     def reset(self) -> tuple[Any, Any]:
         return self._convert(*self._reset())
@@ -161,6 +164,17 @@ class OriginalEnv(OldGymApi):
         for key in ("delta_yaw_t", "dyaw_dt_t"):
             info[key] = measured[key]
         return image, info | _navigation(core.state, core.town)
+
+
+def _sky_rows(branch: str, camera: CameraConfig) -> int:
+    return 0 if branch == "turn-dev" else round(SKY_FRACTION * camera.height)
+
+
+def _original_space(branch: str, camera: CameraConfig) -> spaces.Box:
+    if branch == "vectorized_state":
+        return spaces.Box(-BOUND, BOUND, (12,))
+    channels = 1 if branch == "image" else 3
+    return spaces.Box(0, 1, (camera.height - _sky_rows(branch, camera), camera.width, channels))
 
 
 def _measurements(state: EnvState) -> dict[str, Any]:

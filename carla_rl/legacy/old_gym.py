@@ -31,12 +31,18 @@ def _make(name: str, **options: Any) -> Any:
     class Env(gym.Env):  # gym.Env does not exist yet when this module is imported
         def __init__(self, env: Any) -> None:
             self._env = env
-            self.core = env.core
             self.metadata = env.metadata
             self.render_mode = env.render_mode
             self.action_space = _space(env.action_space)
             self.observation_space = _space(env.observation_space)
-            self.state_space = self.observation_space
+            self.state_space = _space(getattr(env, "state_space", env.observation_space))
+            for method in ("compute_reward", "compute_terminated", "compute_truncated"):
+                if hasattr(env, method):
+                    setattr(self, method, getattr(env, method))
+
+        @property
+        def core(self) -> Any:
+            return self._env.core
 
         def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
             return self._env.reset(seed=seed, options=options)

@@ -38,7 +38,7 @@ def test_manutdmoons_dictionary_drives_town01_with_four_ticks_a_decision(lite, r
         env = gym.make("carla-v0", params=MOON | {"port": server.port})
     with env:
         seen, rewards, infos = support.drive(env, Expert(env), 0)
-        assert all(map(env.state_space.contains, seen))
+        assert all(map(env.observation_space.contains, seen))
         assert (seen[0]["camera"].shape, len(rewards), infos[-1]["truncated"]) == ((3, 100, 160), 100, True)
         assert 9 < np.mean(rewards) + 5 * 0.45**2 < 10.2
         world = server.client().get_world()
@@ -199,7 +199,30 @@ for name, options in (("carla-v0", {{"params": {MOON | HERE}}}), ("CarlaRL/Curve
     old, new = gym.make(name, **options), gymnasium.make(name, **options)
     old.reset(seed=0), new.reset(seed=0)
     (seen, *rest), (same, *others) = old.step([0.5, 0]), new.step([0.5, 0])
-    assert isinstance(old.observation_space, gym.spaces.Dict) and old.state_space.contains(seen)
+    assert isinstance(old.observation_space, gym.spaces.Dict) and old.observation_space.contains(seen)
+    assert old.state_space.shape == getattr(new.unwrapped, "state_space", new.observation_space).shape
     assert rest == others and all(np.array_equal(seen[key], same[key]) for key in same)
+"""
+    subprocess.run([sys.executable, "-c", program], check=True, timeout=support.PATIENCE)
+
+
+@pytest.mark.parametrize(("extra", "shape", "high"), [({}, (64, 160, 1), 1), ({"obs": "vector"}, (12,), 50)])
+def test_state_space_is_the_originals_box(extra, shape, high):
+    space = gym.make("carla-v0", params=MOON | HERE | extra).state_space
+    assert (type(space), space.shape, space.high.max()) == (gym.spaces.Box, shape, high)
+
+
+def test_a_trainer_reads_the_spaces_and_then_forks_an_actor_onto_the_same_port(lite):
+    program = f"""
+import multiprocessing, gymnasium, carla_rl
+params = {MOON | {"port": lite().port}}
+def actor():
+    carla_rl.legacy.make(params).reset()
+probes = [gymnasium.make("carla-v0", params=params), carla_rl.legacy.make(params)]
+assert [probe.state_space.shape for probe in probes] == [(64, 160, 1)] * 2
+child = multiprocessing.get_context("fork").Process(target=actor)
+child.start()
+child.join()
+assert child.exitcode == 0
 """
     subprocess.run([sys.executable, "-c", program], check=True, timeout=support.PATIENCE)

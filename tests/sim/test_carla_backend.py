@@ -15,6 +15,7 @@ import pytest
 import support
 import xodr
 
+import carla_rl
 from carla_rl import CarlaRLError, Expert, SimulatorError
 from carla_rl.env.config.task import CHANNELS
 from carla_rl.roads import catalog
@@ -150,9 +151,30 @@ def test_a_version_mismatch_exits_with_the_pip_command(lite, tmp_path):
 
 def test_one_server_takes_one_environment(lite):
     server = lite()
-    with make(server), pytest.raises(CarlaRLError, match="in use by another"):
-        gym.make("CarlaRL/Straight-v0", server=f"localhost:{server.port}")
-    make(server).close()
+    with make(server) as first:
+        first.reset(seed=0)
+        second = gym.make("CarlaRL/Straight-v0", server=f"localhost:{server.port}")
+        with pytest.raises(CarlaRLError, match="in use by another"):
+            second.reset(seed=0)
+    with second:
+        second.reset(seed=0)
+
+
+def test_an_environment_that_was_never_reset_holds_no_server(lite):
+    server = lite()
+    unused = [
+        make(server),
+        gym.make_vec("CarlaRL/Straight-v0", 1, server=server.address),
+        carla_rl.parallel_env(server=server.address),
+        carla_rl.legacy.make({"task_mode": "Straight", "port": server.port}),
+    ]
+    Expert(unused[0])
+    support.assert_left_clean(server.port)
+    assert support.scores("expert", "--servers", server.address, "--episodes", 1)["simulator"] == "lite"
+    for env in unused:
+        env.close()
+    with pytest.raises(SimulatorError, match="is closed"):
+        unused[0].reset()
 
 
 def test_a_missing_server_is_an_error_after_the_start_time_out():
@@ -179,6 +201,7 @@ def test_a_slow_server_is_waited_for_without_the_clients_spinning_tick_and_drive
         with monkeypatch.context() as patch:
             patch.setattr(carla.World, "tick", pytest.fail)
             assert support.drive(env, Expert(env), 0)[1] == pytest.approx(expected, abs=1e-3)
+        env.reset(seed=0)
         slow.process.send_signal(signal.SIGSTOP)
         with pytest.raises(SimulatorError, match="did not answer in time"):
             env.step(np.zeros(2))

@@ -46,6 +46,9 @@ class TaskKind(abc.ABC):
     has_driving_score: ClassVar[bool] = False
     has_reverse_gear: ClassVar[bool] = False
 
+    has_goals: ClassVar[bool] = False
+    """Whether it is goal-conditioned, and so implements `judge_goals`."""
+
     tracks_route: ClassVar[bool] = True
     """Whether there is a lane and a speed to keep. If not, results show the distance to the goal instead."""
 

@@ -32,6 +32,7 @@ class ParkingTask(TaskKind):
     unsupported_settings = ("traffic", "routes", "listed_routes")
 
     has_reverse_gear = True
+    has_goals = True
     tracks_route = False
     goal_name = "bay"
     ending_captions: ClassVar[Mapping[str, str]] = {"goal": "parked", "off_route": "left the lot"}

@@ -1,0 +1,66 @@
+"""An environment takes its server at its first reset, so one that is made only for its spaces holds none."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+
+from carla_rl.env.simulated_core import SimulatedEnvCore, TownChoice, make_core
+from carla_rl.env.tasks.base import TaskKind
+from carla_rl.errors import CarlaRLError, SimulatorError
+from carla_rl.files import home, lock
+from carla_rl.sim.carla.address import ServerAddress
+
+
+class LazyCore:
+    """Makes the core at once on the built-in simulator or on a server that is claimed already, and else on demand."""
+
+    def __init__(
+        self, kind: TaskKind, rows: int, town: TownChoice, server: ServerAddress | str | None, evaluating: bool
+    ) -> None:
+        if server is not None and not isinstance(server, ServerAddress):
+            server = ServerAddress.parse(str(server))
+        self.kind = kind
+        self._rows = rows
+        self._town = town
+        self._server = server
+        self._evaluating = evaluating
+        self._core: SimulatedEnvCore | None = None
+        self._closed = False
+        if server is None or server.claimed:
+            self._core = self._make(server)
+        else:
+            self._try_out(server)
+
+    def get(self) -> SimulatedEnvCore:
+        if self._core is None:
+            assert self._server is not None
+            if self._closed:
+                raise SimulatorError(f"the environment on {self._server} is closed. Make a new one.")
+            with _one_at_a_time(self._server):
+                self._core = self._make(self._server)
+        return self._core
+
+    def close(self) -> None:
+        self._closed = True
+        if self._core is not None:
+            self._core.simulator.close()
+
+    def _make(self, server: ServerAddress | None) -> SimulatedEnvCore:
+        return make_core(self.kind, self._rows, self._town, server, self._evaluating)
+
+    def _try_out(self, server: ServerAddress) -> None:
+        """Connects and lets go again, so that a wrong address, town or blueprint is an error now."""
+        with _one_at_a_time(server), contextlib.ExitStack() as stack:
+            try:
+                claimed = stack.enter_context(server.claim())
+            except CarlaRLError:
+                return  # it is in use, and may be free by the first reset
+            self._make(claimed).simulator.close()
+
+
+@contextlib.contextmanager
+def _one_at_a_time(server: ServerAddress) -> Iterator[None]:
+    """Waits for another process's try-out to end, which would otherwise look like a server in use."""
+    with lock(home() / "locks" / f"{server.machine}-{server.port}.connecting", wait=True) or contextlib.nullcontext():
+        yield
