@@ -8,6 +8,7 @@ import os
 import stat
 import sys
 import tempfile
+import zlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar, cast
@@ -43,7 +44,11 @@ def inner(function: Function) -> Function:
 
 
 def _compile(function: Function, **options: bool) -> Function:
-    folder = _cache_folder(Path(inspect.getfile(function)).absolute().parent)
+    source = Path(inspect.getfile(function)).absolute()
+    # numba names its cache files after this. It unpickles one before it checks that it is fresh, and would fail on
+    # a named tuple that an earlier version of the file had.
+    function.__qualname__ += f"_{_source_digest(source)}"
+    folder = _cache_folder(source.parent)
     decorate = numba.njit(cache=folder is not None, nogil=True, error_model="numpy", **options)
     configured = numba.config.CACHE_DIR
     numba.config.CACHE_DIR = folder or ""  # numba reads it as it decorates; the user's own kernels keep theirs
@@ -51,6 +56,11 @@ def _compile(function: Function, **options: bool) -> Function:
         return cast(Function, decorate(function))
     finally:
         numba.config.CACHE_DIR = configured
+
+
+@functools.cache
+def _source_digest(source: Path) -> str:
+    return f"{zlib.crc32(source.read_bytes()):08x}"
 
 
 @functools.cache
