@@ -53,7 +53,7 @@ def home() -> Path:
     A temporary folder stands in for a default that cannot be written, but never for CARLA_RL_HOME.
     """
     preferred = preferred_home()
-    if os.environ.get("CARLA_RL_HOME") or _can_create_in(preferred):
+    if os.environ.get("CARLA_RL_HOME") or can_create_in(preferred):
         return preferred
     try:
         return temporary_home()
@@ -76,7 +76,7 @@ def temporary_home() -> Path:
 
 
 @functools.cache
-def _can_create_in(folder: Path) -> bool:
+def can_create_in(folder: Path) -> bool:
     """Whether the folder can be made, if need be, and written to. It is not made here."""
     try:
         _try_file_in(next(each for each in (folder, *folder.parents) if each.exists()))

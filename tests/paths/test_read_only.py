@@ -1,10 +1,12 @@
 """The package installed read-only for a user with no writable home, as in a cluster's container."""
 
+import contextlib
 import json
 import os
 import shutil
 import sys
 import tempfile
+from unittest import mock
 
 import pytest
 import support
@@ -14,6 +16,7 @@ import xodr
 from carla_rl import CarlaRLError, files
 from carla_rl.roads import catalog
 from carla_rl.sim.carla.address import ServerAddress
+from carla_rl.sim.carla.connection import Connection
 
 NOTE = "set NUMBA_CACHE_DIR"
 KERNEL = """
@@ -150,6 +153,16 @@ def test_servers_are_started_reserved_and_stopped_without_a_home(no_home, monkey
     finally:
         support.command("fleet", "stop")
     assert server.version() is None
+
+
+@pytest.mark.slow
+def test_the_client_keeps_its_downloads_in_the_temporary_home(lite, no_home):
+    import carla
+
+    connection = Connection(ServerAddress.parse(lite().address))
+    with mock.patch.object(carla.Client, "set_files_base_folder") as set_folder, contextlib.closing(connection):
+        connection.open()
+    set_folder.assert_called_once_with(str(no_home / "carlaCache"))
 
 
 @pytest.mark.parametrize("trap", ["link", "open folder"])

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from carla_rl.errors import SimulatorError
+from carla_rl.files import can_create_in, expand_path, home
 from carla_rl.roads.town import Town
 from carla_rl.sim.carla.address import ServerAddress, simulator_name
 from carla_rl.sim.carla.scene_reader import SceneReader
@@ -73,6 +74,8 @@ class Connection:
         with self.guard("connecting"):
             # By default the client starts a thread for every core.
             self.client = carla.Client(self.server.host, self.server.port, worker_threads=1)
+            if not can_create_in(expand_path("~/carlaCache")):  # where the client keeps the maps that Unreal sends
+                self.client.set_files_base_folder(str(home() / "carlaCache"))
             self.client.set_timeout(self.server.timeouts.load)
             with filter_client_warnings():
                 self.world = self.client.get_world()
