@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import difflib
 import os
 import re
 import sys
@@ -14,6 +15,7 @@ from typing import Any, ClassVar, TypeVar
 import pydantic
 import tomli_w
 from pydantic.fields import FieldInfo
+from pydantic_core import PydanticKnownError
 
 from carla_rl import former_names
 from carla_rl.errors import CarlaRLError, unknown
@@ -39,6 +41,14 @@ _MAX_QUOTED_LINE = 100  # characters of a bad line that an error message shows
 def setting(default: Any, description: str, **limits: Any) -> Any:
     """Declares a setting with its help line and limits (`gt`, `ge`, `lt`, `le`, `min_length`)."""
     return pydantic.Field(default, description=description, **limits)
+
+
+def registered_name(value: Any, registry: Mapping[str, Any]) -> str:
+    """For a validator. It checks a name as a Literal would be checked, but against the registry as it is now."""
+    name = str(value).lower()
+    if name not in registry:
+        raise PydanticKnownError("literal_error", {"expected": ", ".join(map(repr, registry))})
+    return name
 
 
 class Settings(pydantic.BaseModel):
@@ -268,12 +278,7 @@ def _explain(root: type[Settings], problem: Any) -> str:
     group, field = _find_field(root, names)
 
     if error_type == "extra_forbidden":
-        *parents, leaf = names
-        for known_key, _ in root.describe():
-            if known_key.split(".")[-1] == leaf:  # the right name in the wrong group
-                return f"unknown setting '{key}'. Did you mean '{known_key}'?"
-        siblings = [".".join([*parents, name]) for name in group.all_fields()]
-        return unknown("setting", key, siblings)
+        return _explain_unknown_key(root, group, names)
     if error_type == "missing":
         return f"the setting '{key}' is missing. Add it."
     if error_type == "literal_error":
@@ -288,6 +293,24 @@ def _explain(root: type[Settings], problem: Any) -> str:
         return f"{key} must be {limits(field)}; got {value!r}."
     reason = problem["msg"].removeprefix("Input ").replace("tuple", "list")
     return f"{key} {reason}; got {value!r}."
+
+
+def _explain_unknown_key(root: type[Settings], group: type[Settings], names: list[str]) -> str:
+    *parents, leaf = names
+    key = ".".join(names)
+
+    def former_name(known_key: str) -> str | None:
+        return former_names.FORMER_NAMES.get(f"{root.KEY}.{known_key}" if root.KEY else known_key)
+
+    for known_key, _ in root.describe():
+        if leaf in (known_key.split(".")[-1], former_name(known_key)):  # the right name in the wrong group
+            return f"unknown setting '{key}'. Did you mean '{known_key}'?"
+    siblings = [".".join([*parents, name]) for name in group.all_fields()]
+    by_former_name = {former_name(sibling) or "": sibling for sibling in siblings}
+    nearest = difflib.get_close_matches(leaf, [*group.all_fields(), *by_former_name], n=1)
+    if nearest and nearest[0] in by_former_name:
+        return f"unknown setting '{key}'. Did you mean '{by_former_name[nearest[0]]}'?"
+    return unknown("setting", key, siblings)
 
 
 def limits(field: FieldInfo) -> str:

@@ -247,13 +247,14 @@ def updates(name, run):
     sets = [part for change in changes for part in ("--set", change)]
     printed_by(train.main, *arguments.split(), *PLACEMENT, *sets, "--serial", "--steps", 160, "--out", run)
     record = json.loads((run / "run.json").read_text())
+    rows = map(json.loads, (run / "metrics.jsonl").read_text().splitlines())  # a slow run writes several
     return {
         "steps": record["steps"],
         "updates": record["updates"],
         "learner": _checkpoint_norms(run),
         "keys": {
             "run.json": [key for key in key_paths(record) if not key.startswith("versions.")],
-            "metrics.jsonl": sorted(json.loads((run / "metrics.jsonl").read_text().splitlines()[-1])),
+            "metrics.jsonl": sorted({key for row in rows for key in row}),
             "policy.task": key_paths(carla_rl.load_policy(run).task),
         },
     }

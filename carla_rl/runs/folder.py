@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from carla_rl.errors import CarlaRLError, RunError
-from carla_rl.files import check_format, lock, write_bytes, write_json
+from carla_rl.files import check_format, lock, make_output_folder, write_bytes, write_json
 
 FORMAT = 1
 """The version of the folder as a whole, kept in run.json. It covers metrics.jsonl and evals.jsonl."""
@@ -83,6 +83,7 @@ class RunFolder(RunPaths):
         if out is None:
             out = _make_unique_folder(task)
         check_unused(out)
+        make_output_folder(out)
         folder = RunFolder(out)
         with folder._closed_on_error():
             check_unused(out)  # another trainer may have come and gone before we took the lock

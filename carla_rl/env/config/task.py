@@ -11,9 +11,8 @@ import pydantic
 
 from carla_rl.env.obs import OBSERVATIONS
 from carla_rl.env.tasks import ROUTE_TASK, TASK_KINDS
-from carla_rl.errors import unknown
 from carla_rl.roads.route_rule import RouteRule
-from carla_rl.settings import Settings, setting
+from carla_rl.settings import Settings, registered_name, setting
 from carla_rl.sim.config import CHASE, LINCOLN, CameraConfig, RandomizationConfig, VehicleConfig, WeatherConfig
 from carla_rl.sim.scene import TICKS
 from carla_rl.sim.traffic.config import TrafficConfig
@@ -169,12 +168,10 @@ class TaskConfig(Settings):
             raise ValueError(f"a task with [{tables[0]}] cannot have its own '{tables[1]}'; leave that out")
         return _kind_type(tables[0]).Config.model_validate(values, context=info.context)
 
-    @pydantic.field_validator("obs")
+    @pydantic.field_validator("obs", mode="before")
     @classmethod
-    def _check_obs(cls, name: str) -> str:
-        if name.lower() not in OBSERVATIONS:
-            raise ValueError(unknown("obs", name, OBSERVATIONS))
-        return name.lower()
+    def _check_obs(cls, value: Any) -> str:
+        return registered_name(value, OBSERVATIONS)
 
     @pydantic.model_validator(mode="after")
     def _check_spawn(self) -> TaskConfig:
@@ -197,7 +194,7 @@ class TaskConfig(Settings):
         reserved = kind.reserved_values
         if any((operator.attrgetter(key)(self) == value) != has_table for key, value in reserved.items()):
             values = " and ".join(f"{key} '{value}'" for key, value in reserved.items())
-            raise ValueError(f"a [{table}], {values} go only together")
+            raise ValueError(f"a [{table}], {values} go only together, as in {kind.example_task}")
         if has_table:
             for name in kind.unsupported_settings:
                 if getattr(self, name) != TaskConfig.model_fields[name].default:

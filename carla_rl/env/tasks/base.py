@@ -35,6 +35,9 @@ class TaskKind(abc.ABC):
     reserved_values: ClassVar[Mapping[str, str]] = {}
     """By dotted key, the values that this kind needs and no other may have."""
 
+    example_task: ClassVar[str] = ""
+    """A task file that has those values, for messages."""
+
     unsupported_settings: ClassVar[tuple[str, ...]] = ()
     """Those that must stay at their defaults."""
 

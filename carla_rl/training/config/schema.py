@@ -6,13 +6,12 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Literal
 
 import pydantic
-from pydantic_core import PydanticKnownError
 
 from carla_rl.agents.algorithms import ALGORITHMS, DEFAULT_ALGORITHM, algorithm_class
 from carla_rl.agents.config import AgentConfig, validate_agent_config
 from carla_rl.env.config.external_env import ExternalEnvConfig
 from carla_rl.env.config.task import TaskConfig
-from carla_rl.settings import Settings, setting
+from carla_rl.settings import Settings, registered_name, setting
 from carla_rl.sim.carla.address import Timeouts
 
 if TYPE_CHECKING:
@@ -92,11 +91,7 @@ class Config(Settings):
     @pydantic.field_validator("algo", mode="before")
     @classmethod
     def _registered_algorithm(cls, value: Any) -> str:
-        """Checks the name as a Literal would be checked, but against the registry as it is now."""
-        name = str(value).lower()
-        if name not in ALGORITHMS:
-            raise PydanticKnownError("literal_error", {"expected": ", ".join(map(repr, ALGORITHMS))})
-        return name
+        return registered_name(value, ALGORITHMS)
 
     @pydantic.field_validator("agent", mode="before")
     @classmethod

@@ -61,8 +61,8 @@ def survey(always_ask_torch: bool) -> Survey:
     if not (installed or driver_error or DRIVER_DEVICE.exists() or always_ask_torch):
         return Survey("absent")
     probe = gpu_probe.list_gpus()
-    if probe.count:
-        return Survey("listed", count=probe.count, visible=visible)
+    if probe.num_gpus:
+        return Survey("listed", count=probe.num_gpus, visible=visible)
     if installed:
         cause = probe.error or "it lists none"
         remedy = torch_builds.remedy(probe.release, [gpu.index for gpu in visible])

@@ -21,7 +21,7 @@ ANSWER_PREFIX = "gpu probe: "  # libraries print too
 
 class Probe(NamedTuple):
     release: str = ""  # torch's, such as 2.13.0+cu130
-    count: int = 0  # the GPUs that torch lists
+    num_gpus: int = 0  # the GPUs that torch lists
     name: str = ""  # of the GPU that was tried
     error: str = ""  # empty if all went well
 
@@ -78,7 +78,7 @@ def _probe(ordinal: int | None) -> Probe:
     probe = Probe(release=f"{version}+cu{cuda.replace('.', '')}" if cuda else str(torch.__version__))
     try:
         torch.cuda.init()  # unlike is_available(), it says why not
-        probe = probe._replace(count=torch.cuda.device_count())
+        probe = probe._replace(num_gpus=torch.cuda.device_count())
         if ordinal is not None:
             torch.cuda.set_device(ordinal)
             probe = probe._replace(name=torch.cuda.get_device_name(ordinal))

@@ -29,6 +29,7 @@ class ParkingTask(TaskKind):
 
     Config = ParkingConfig
     reserved_values: ClassVar[Mapping[str, str]] = {"obs": "goal", "reward.preset": "sparse"}
+    example_task = "Park"
     unsupported_settings = ("traffic", "routes", "listed_routes")
 
     has_reverse_gear = True
