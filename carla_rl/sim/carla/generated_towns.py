@@ -8,23 +8,47 @@ from __future__ import annotations
 
 import contextlib
 import fcntl
+import os
 from collections.abc import Iterator
 from pathlib import Path
+
+import psutil
 
 from carla_rl.files import home, lock, write_bytes
 from carla_rl.sim.carla.address import ServerAddress
 
+# Unreal's file is in this folder of its project, CarlaUE4.
+TOWN_FOLDER = Path("Content", "Carla", "Maps", "OpenDrive")
+LOCK_FILE_MODE = 0o666  # an installation may serve several users
+
 
 @contextlib.contextmanager
 def send_lock(server: ServerAddress, digest: str) -> Iterator[None]:
-    """Any number of processes may send the same town to one machine at a time; a different town waits for them all.
+    """Any number of processes may send the same town at a time; a different town waits for them all.
 
-    Each sender holds a shared lock on a file that has the town's digest. The gate lock lets one at a time change that.
+    That holds for one machine, and for all machines that share the server's installation, if it can be found.
     """
     folder = _machine_folder(server)
-    gate = lock(folder / "gate", wait=True)
+    folder.mkdir(parents=True, exist_ok=True)
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(_digest_lock(folder / "gate", folder / "sending", digest))
+        shared = _town_folder(server)
+        if shared is not None:
+            # If we may not write there, the caller still finds out when the server has built another town.
+            with contextlib.suppress(OSError):
+                stack.enter_context(_digest_lock(shared / ".carla_rl-gate", shared / ".carla_rl-sending", digest))
+        yield
+
+
+@contextlib.contextmanager
+def _digest_lock(gate_path: Path, digest_path: Path, digest: str) -> Iterator[None]:
+    """Each sender holds a shared lock on a file that has the town's digest. The gate lets one at a time change that."""
+    gate = lock(gate_path, wait=True)
     assert gate is not None
-    with gate, (folder / "sending").open("a+") as digest_file:
+    with gate, digest_path.open("a+") as digest_file:
+        for path in (gate_path, digest_path):
+            with contextlib.suppress(OSError):  # another user made it
+                path.chmod(LOCK_FILE_MODE)
         digest_file.seek(0)
         with contextlib.suppress(OSError):  # no locks on this file system
             if digest_file.read() != digest:
@@ -32,9 +56,34 @@ def send_lock(server: ServerAddress, digest: str) -> Iterator[None]:
                 digest_file.truncate(0)
                 digest_file.write(digest)
                 digest_file.flush()
+                os.fsync(digest_file.fileno())  # for other machines
             fcntl.flock(digest_file, fcntl.LOCK_SH)
         gate.close()
         yield
+
+
+def _town_folder(server: ServerAddress) -> Path | None:
+    """Where the server keeps a sent town: in the installation that it runs from, or else in CARLA_ROOT."""
+    projects = []
+    program = _program_on(server.port) if server.machine == "127.0.0.1" else None
+    if program is not None:
+        projects.append(program.parent.parent.parent)  # CarlaUE4/Binaries/Linux/CarlaUE4-Linux-Shipping
+    if os.environ.get("CARLA_ROOT"):
+        projects.append(Path(os.environ["CARLA_ROOT"], "CarlaUE4").expanduser())
+    for project in projects:
+        if os.access(project / TOWN_FOLDER, os.X_OK):
+            return project / TOWN_FOLDER
+    return None
+
+
+def _program_on(port: int) -> Path | None:
+    """The program that listens on a port of this machine, if we may see it."""
+    with contextlib.suppress(psutil.Error, OSError, IndexError):
+        for connection in psutil.net_connections("tcp"):
+            if connection.pid and connection.status == psutil.CONN_LISTEN and connection.laddr[1:] == (port,):
+                process = psutil.Process(connection.pid)
+                return Path(process.cwd(), process.cmdline()[0]).resolve()
+    return None
 
 
 def record_loaded(server: ServerAddress, world_id: int, digest: str) -> None:
