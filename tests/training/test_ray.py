@@ -1,6 +1,7 @@
 """A real Ray cluster of two nodes. Ray may listen on every interface, so it runs where there is only loopback."""
 
 import contextlib
+import importlib.metadata
 import os
 import pickle
 import secrets
@@ -19,6 +20,7 @@ from support import TINY, settings
 
 from carla_rl import CarlaRLError, train
 from carla_rl.training.config.workers import RayConfig
+from carla_rl.training.ray.connection import MIN_VERSION, check_ray
 from carla_rl.training.runtime.worker_args import WorkerArgs
 
 ADDRESS = "127.0.0.2:6379"
@@ -29,6 +31,34 @@ def test_a_cluster_that_is_not_there_is_refused():
     for address, message in ((f"127.0.0.1:{support.free_port()}", "no Ray cluster answers"), ("head", "HOST:PORT")):
         with pytest.raises(CarlaRLError, match=message):
             train.main(["--task", "Straight", "--ray", address])
+
+
+def pretend_ray_is(version, monkeypatch):
+    real = importlib.metadata.version
+    monkeypatch.setattr(importlib.metadata, "version", lambda name: version if name == "ray" else real(name))
+
+
+def test_a_ray_without_authentication_is_refused(monkeypatch):
+    pretend_ray_is("2.51.1", monkeypatch)
+    with pytest.raises(CarlaRLError, match=r'Ray 2\.51\.1 has no authentication.*pip install "ray>=2\.52"'):
+        train.main(["--task", "Straight", "--ray", f"127.0.0.1:{support.free_port()}"])
+    assert '"ray>={}.{}"'.format(*MIN_VERSION) in (support.ROOT / "pyproject.toml").read_text()
+
+
+@pytest.mark.parametrize(
+    ("version", "mode", "warns"),
+    [
+        ("2.52.0", "", True),
+        ("2.60.1", "", True),
+        ("2.52.0", "token", False),
+        ("2.58.0", "disabled", False),
+        ("3.0.0.dev0", "", False),
+    ],
+)
+def test_a_ray_that_would_ignore_the_token_gets_a_warning(version, mode, warns, monkeypatch):
+    pretend_ray_is(version, monkeypatch)
+    monkeypatch.setenv("RAY_AUTH_MODE", mode)
+    assert ("RAY_AUTH_MODE=token" in (check_ray() or "")) == warns
 
 
 def test_a_proxy_unpickles_its_job_without_loading_torch():
@@ -95,6 +125,9 @@ class Cluster:
 @pytest.fixture
 def cluster(tmp_path, monkeypatch):
     monkeypatch.setenv("CARLA_RL_HOME", str(tmp_path / NODES[0]))
+    monkeypatch.setenv("HOME", str(tmp_path))  # Ray also looks for a token there
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3")
+    monkeypatch.setenv("RAY_AUTH_MODE", "token")
     monkeypatch.setenv("RAY_AUTH_TOKEN", secrets.token_hex(32))
     started = Cluster(tmp_path)
     for node in NODES:
@@ -123,9 +156,32 @@ def learning_goes_on_when_a_node_is_killed(cluster, trainer, tmp_path):
     support.wait_for(lambda: not cluster.remote_actors(NODES[0]))
 
 
+def inherited_by(pid):
+    """What Ray changes in its workers."""
+    process = psutil.Process(pid)
+    return {
+        "nice": process.nice(),
+        "oom_score_adj": Path(f"/proc/{pid}/oom_score_adj").read_text(),
+        "gpus": process.environ().get("CUDA_VISIBLE_DEVICES"),
+    }
+
+
+def assert_the_token_is_needed():
+    for name, value, cause in (
+        ("RAY_AUTH_TOKEN", "", "there is no token"),
+        ("RAY_AUTH_TOKEN", "wrong", "is not the cluster's"),
+        ("RAY_AUTH_MODE", "disabled", "it needs a token"),
+    ):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv(name, value)
+            with pytest.raises(CarlaRLError, match=rf"{cause}.*RAY_AUTH_MODE=token and the same RAY_AUTH_TOKEN"):
+                train.main([*TINY, "--ray", ADDRESS])
+
+
 def each_actor_drives_the_server_on_its_node(cluster, trainer, tmp_path):
     from carla_rl.fleet import record
 
+    assert_the_token_is_needed()
     support.command("fleet", "start", 2, "--port", 2000)
     support.command("fleet", "start", 1, "--port", 2100, env=cluster.environment(NODES[1]))
     run = trainer(*TINY, "--ray", ADDRESS, "--steps", "1e7", *settings(timeouts__tick=3, eval__every=500))
@@ -141,6 +197,7 @@ def each_actor_drives_the_server_on_its_node(cluster, trainer, tmp_path):
                 each.raddr and each.raddr.port == 2101 for each in cluster.remote_actors(NODES[1])[0].net_connections()
             )
         )
+        at_first = inherited_by(entry.pid)
         os.kill(entry.pid, signal.SIGKILL)
         run.until(lambda: run.record["restarts"]["server"] == 1 and entry.server.version())
         run.until(
@@ -149,6 +206,7 @@ def each_actor_drives_the_server_on_its_node(cluster, trainer, tmp_path):
                 not in [child.pid for each in cluster.remote_actors(NODES[1]) for child in each.children(True)]
             )
         )
+        assert inherited_by(record.read()[0].pid) == at_first
     assert f"Actor 0 (server {NODES[1]}:2100) lost its server" in run.output
 
     cluster.kill(NODES[1])  # its actor now waits for it, and the other drives on

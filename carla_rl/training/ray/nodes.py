@@ -3,21 +3,23 @@
 from __future__ import annotations
 
 import dataclasses
-import importlib.util
 import json
-import logging
 import os
+import re
 import socket
 import subprocess
 import sys
-from typing import Any
 
 from carla_rl import __version__
 from carla_rl.errors import CarlaRLError
+from carla_rl.training.ray.connection import TOKEN_REMEDY, check_ray, connect, token_problem
 
 QUERY_SECONDS = 90
 CONNECT_SECONDS = 5
 REMEDY = "Start it with `ray start --head`, and give the address that it prints."
+# Older versions of Ray try a refused token 20 times, and name the cause only in their log.
+QUERY_VARIABLES = {"RAY_NUM_REDIS_GET_RETRIES": "3"}
+TOKEN_ERRORS = re.compile("AuthenticationError|InvalidAuthToken|Unauthenticated|RAY_AUTH_TOKEN_PATH")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,14 +30,6 @@ class Node:
     ports: list[int]  # of the servers that start_servers.sh started there
 
 
-def connect(address: str) -> Any:
-    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
-    import ray
-
-    ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
-    return ray
-
-
 def on_node(ip: str) -> dict[str, float]:
     """The `resources` option that pins a Ray task or actor to a node."""
     return {f"node:{ip}": 0.001}
@@ -43,8 +37,7 @@ def on_node(ip: str) -> dict[str, float]:
 
 def list_nodes(address: str) -> list[Node]:
     """The cluster's live nodes. Raises if it cannot be used."""
-    if importlib.util.find_spec("ray") is None:
-        raise CarlaRLError("--ray needs Ray. Run: pip install ray")
+    warning = check_ray()
     if address != "auto":
         host, _, port = address.rpartition(":")
         if not port.isdecimal() or not host or "/" in host:
@@ -54,16 +47,23 @@ def list_nodes(address: str) -> list[Node]:
         except (OSError, OverflowError):
             raise CarlaRLError(f"no Ray cluster answers at {address}. {REMEDY}") from None
     command = [sys.executable, "-c", f"from {__name__} import main; main()", address]
+    environment = {**QUERY_VARIABLES, **os.environ}
     try:
-        child = subprocess.run(command, capture_output=True, text=True, timeout=QUERY_SECONDS)
+        child = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=QUERY_SECONDS)
     except subprocess.TimeoutExpired:
         raise CarlaRLError(f"the Ray cluster at {address} did not answer in {QUERY_SECONDS} s. {REMEDY}") from None
+    if child.returncode and TOKEN_ERRORS.search(child.stdout + child.stderr):
+        raise CarlaRLError(
+            f"authentication with the Ray cluster at {address} failed: {token_problem()}. {TOKEN_REMEDY}"
+        )
     if child.returncode:
         reason = _last_line(child.stderr).rstrip(".")
         raise CarlaRLError(
             f"cannot use the Ray cluster at {address}: {reason}. This machine must be one of its nodes, and every node "
             f"needs the same Python, Ray and carla_rl ({__version__})."
         )
+    if warning:
+        print(warning, file=sys.stderr)
     return [Node(**node) for node in json.loads(_last_line(child.stdout))]
 
 

@@ -18,7 +18,9 @@ from carla_rl.roads import catalog
 from carla_rl.runs.env_spec import TaskEnvSpec
 from carla_rl.training.config.workers import ActorConfig, RayConfig
 from carla_rl.training.rate_limiter import RateLimiter
-from carla_rl.training.ray.nodes import connect, on_node
+from carla_rl.training.ray import server_restart
+from carla_rl.training.ray.connection import connect
+from carla_rl.training.ray.nodes import on_node
 from carla_rl.training.ray.remote_actor import CLAIM_SECONDS, MapBundle, RemoteActor, RemoteProgress
 from carla_rl.training.runtime.messages import Failed, MetricValues, Ready
 from carla_rl.training.runtime.worker_args import STARTUP_SECONDS
@@ -63,6 +65,7 @@ class ActorProxy:
             node_ip = self._node_of(config.server.machine)
             if node_ip:
                 options["resources"] = on_node(node_ip)
+                options["runtime_env"] = {"env_vars": server_restart.WORKER_VARIABLES}
                 config = dataclasses.replace(config, server=dataclasses.replace(config.server, host="127.0.0.1"))
         self._remote = self._ray.remote(RemoteActor).options(**options).remote(config, faults, self._shard.head)
         self._wait_for(self._remote.__ray_ready__.remote(), math.inf)

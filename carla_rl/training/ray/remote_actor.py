@@ -5,12 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-import os
-import pickle
-import subprocess
-import sys
 import tempfile
-import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -20,12 +15,12 @@ from carla_rl.agents.replay.buffer import Rows, Shard
 from carla_rl.agents.shared_memory import VersionedBuffer
 from carla_rl.errors import CarlaRLError, SimulatorError
 from carla_rl.files import write_bytes
-from carla_rl.fleet import control
 from carla_rl.roads import catalog
 from carla_rl.runs.env_spec import TaskEnvSpec
 from carla_rl.sim.carla.address import ServerAddress
 from carla_rl.training.config.schema import FaultConfig
 from carla_rl.training.config.workers import ActorConfig
+from carla_rl.training.ray.server_restart import restart_if_lost
 from carla_rl.training.runtime import resources
 from carla_rl.training.runtime.messages import Failed, MetricValues, Ready
 
@@ -64,15 +59,6 @@ def _returns_failure(method: Callable[..., Any]) -> Callable[..., Any]:
     return wrapper
 
 
-def restart_server_main() -> None:
-    """The entry point of the child process that restarts a server."""
-    server, seconds, retries = pickle.load(sys.stdin.buffer)
-    try:
-        control.restart_or_wait(server, seconds, retries, threading.Event())
-    except CarlaRLError as error:
-        sys.exit(str(error))
-
-
 class RemoteActor:
     """A Ray actor around an Actor."""
 
@@ -104,7 +90,7 @@ class RemoteActor:
             self._map_task_setting("plugins", lambda name: paths.get(name, name))
         if self._config.server is not None:
             server = self._claim(self._config.server)
-            self._restart_if_lost(server)
+            restart_if_lost(server, self._faults.wait, self._faults.retries)
             self._config = dataclasses.replace(self._config, server=server)
         actor = Actor(self._config, self._shard, self._policy, self._progress)
         self._actor = self._stack.enter_context(contextlib.closing(actor))
@@ -155,15 +141,3 @@ class RemoteActor:
                     raise
                 time.sleep(CLAIM_RETRY_SECONDS)
         return server
-
-    def _restart_if_lost(self, server: ServerAddress) -> None:
-        """The supervisor cannot reach this node's server, so it is brought back from here."""
-        if server.version(server.timeouts.tick) is not None:
-            return
-        # By way of a child: Ray ends a worker's own children with it, and may hide the GPUs from them.
-        environment = {name: value for name, value in os.environ.items() if name != "CUDA_VISIBLE_DEVICES"}
-        command = [sys.executable, "-c", f"from {__name__} import restart_server_main; restart_server_main()"]
-        arguments = pickle.dumps((server, self._faults.wait, self._faults.retries))
-        child = subprocess.run(command, input=arguments, env=environment, stderr=subprocess.PIPE)
-        if child.returncode:
-            raise SimulatorError(child.stderr.decode(errors="replace").strip())
