@@ -4,6 +4,7 @@ import contextlib
 import importlib.metadata
 import os
 import pickle
+import re
 import secrets
 import signal
 import subprocess
@@ -162,6 +163,7 @@ def inherited_by(pid):
     return {
         "nice": process.nice(),
         "oom_score_adj": Path(f"/proc/{pid}/oom_score_adj").read_text(),
+        "blocked signals": re.search(r"SigBlk:.*", Path(f"/proc/{pid}/status").read_text())[0],
         "gpus": process.environ().get("CUDA_VISIBLE_DEVICES"),
     }
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import pickle
+import signal
 import subprocess
 import sys
 import threading
@@ -42,6 +43,7 @@ def main() -> None:
     """The entry point of the child process."""
     server, timeout, retries, raylet_pid = pickle.load(sys.stdin.buffer)
     _take_oom_score_of(raylet_pid)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGINT})  # Ray's workers block it
     try:
         control.restart_or_wait(server, timeout, retries, threading.Event())
     except CarlaRLError as error:
