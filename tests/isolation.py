@@ -12,7 +12,7 @@ import pytest
 import support
 
 INSIDE = "CARLA_RL_TEST_ISOLATED"
-UNSHARE = ["unshare", "--map-root-user", "--net", "--pid", "--fork", "--kill-child", "--mount-proc"]
+UNSHARE = ["unshare", "--net", "--pid", "--fork", "--kill-child", "--mount-proc"]
 
 
 def is_inside():
@@ -24,10 +24,12 @@ def is_inside():
     return True
 
 
-def run_inside(request, timeout=900):
-    if not shutil.which("unshare") or subprocess.run([*UNSHARE, "true"]).returncode:
+def run_inside(request, timeout=900, privileged=False):
+    """Unless `privileged`, the test is root in name only: it cannot lower its niceness or change its groups."""
+    unshare = UNSHARE if privileged else [*UNSHARE, "--map-root-user"]
+    if not shutil.which("unshare") or subprocess.run([*unshare, "true"]).returncode:
         pytest.skip("needs a network namespace, and `unshare` cannot make one here")
-    command = [*UNSHARE, sys.executable, "-m", "pytest", "-m", "slow", "--tb=short", request.node.nodeid]
+    command = [*unshare, sys.executable, "-m", "pytest", "-m", "slow", "--tb=short", request.node.nodeid]
     done = subprocess.run(
         command, env={**os.environ, INSIDE: "1"}, cwd=support.ROOT, capture_output=True, text=True, timeout=timeout
     )

@@ -73,9 +73,9 @@ def test_example_commands_parse():
     assert len(parsed) > 10
 
 
-def test_the_slurm_script_is_valid_shell():
-    (script,) = blocks("bash")
-    subprocess.run(["bash", "-n"], input=script, text=True, check=True)
+@pytest.mark.parametrize("script", sorted(support.ROOT.glob("launch/*.sh")), ids=lambda script: script.name)
+def test_launch_scripts_are_valid_shell(script):
+    subprocess.run(["bash", "-n", script], check=True)
 
 
 def anchors(page):
