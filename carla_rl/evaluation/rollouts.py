@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -100,7 +100,20 @@ def _merge_agents(agents: Sequence[Episode]) -> Episode:
     for car in cars:
         for name, term in car.terms.items():
             terms[name][: len(term)] += term / len(cars)
-    return dataclasses.replace(shown, success=all(car.success for car in cars), terms=terms)
+    success = all(car.success for car in cars)
+    other_views = [_with_shared_result(car, success, terms) for car in cars if car is not shown]
+    return dataclasses.replace(shown, success=success, terms=terms, other_views=other_views)
+
+
+def _with_shared_result(car: Episode, success: bool, terms: Mapping[str, np.ndarray]) -> Episode:
+    """One car's part of a shared episode. What is earned after it has finished is added to its last step."""
+    last = len(car.rewards) - 1
+    own_terms = {name: np.append(term[:last], term[last:].sum()) for name, term in terms.items()}
+    ending = car.states.ending.copy()
+    if car.success and not success:
+        ending[-1] = termination.HALTED
+    states = dataclasses.replace(car.states, ending=ending)
+    return dataclasses.replace(car, success=success, terms=own_terms, states=states)
 
 
 def _drop_surplus_images(episodes: list[Episode]) -> None:

@@ -26,16 +26,16 @@ WALKER_RADIUS = 0.4  # larger than life, m
 STANDING_SPEED = 0.5  # other cars show brake lights below this, m/s
 
 # Parts of a car, in fractions of its half length (ahead) and half width (right).
-_LEFT_SIDE = np.array([(1, -0.5), (0.92, -0.8), (0.7, -0.9), (-0.8, -0.9), (-0.96, -0.78), (-1, -0.5)])
+_LEFT_SIDE = np.array([(1, -0.56), (0.92, -0.89), (0.7, -1), (-0.8, -1), (-0.96, -0.87), (-1, -0.56)])
 _BODY = np.concatenate([_LEFT_SIDE, _LEFT_SIDE[::-1] * (1, -1)])
 _WINDOWS = np.array(
     [
-        [(0.46, -0.7), (0.46, 0.7), (0.16, 0.58), (0.16, -0.58)],
-        [(-0.46, -0.56), (-0.46, 0.56), (-0.68, 0.64), (-0.68, -0.64)],
+        [(0.46, -0.78), (0.46, 0.78), (0.16, 0.64), (0.16, -0.64)],
+        [(-0.46, -0.62), (-0.46, 0.62), (-0.68, 0.71), (-0.68, -0.71)],
     ]
 )
 _LAMPS = np.array(
-    [[(0.99, side * 0.42), (0.93, side * 0.76), (0.88, side * 0.76), (0.92, side * 0.42)] for side in (-1, 1)]
+    [[(0.99, side * 0.47), (0.93, side * 0.84), (0.88, side * 0.84), (0.92, side * 0.47)] for side in (-1, 1)]
 )
 _OCTAGON = np.array([(math.cos(angle), math.sin(angle)) for angle in np.arange(0.5, 8) * math.pi / 4])
 
@@ -47,13 +47,16 @@ def draw_trail(image: np.ndarray, camera: Camera, bodies: np.ndarray) -> None:
 
 
 def draw_signals(image: np.ndarray, camera: Camera, town: Town, lights: np.ndarray, level: float) -> None:
-    """Stop lines near that height, in the colour of their light. That of a stop sign carries an octagon."""
+    """Stop lines near that height, in the colour of their light. That of a stop sign is white, with an octagon."""
     on_level = np.abs(town.stop_lines["z"] - level) < 2 * LEVEL_GAP
     for light, colour in LIGHTS.items():
         lines = town.stop_lines[(lights == light) & on_level]
-        fill_polygons(image, camera.pixels(stop_line_outlines(lines, 0.5)), colour)
-        for sign in lines[lines["kind"] == Signal.STOP_SIGN]:
-            centre = sign["x"], sign["y"]
+        is_sign = lines["kind"] == Signal.STOP_SIGN
+        fill_polygons(image, camera.pixels(stop_line_outlines(lines[~is_sign], 0.5)), colour)
+        fill_polygons(image, camera.pixels(stop_line_outlines(lines[is_sign], 0.5)), GOAL)
+        for sign in lines[is_sign]:
+            right = np.array([-math.sin(sign["yaw"]), math.cos(sign["yaw"])])
+            centre = (sign["x"], sign["y"]) + right * sign["width"] / 2  # at the lane's edge, where no car hides it
             fill_polygons(image, camera.pixels(0.95 * _OCTAGON + centre)[None], GOAL)
             fill_polygons(image, camera.pixels(0.8 * _OCTAGON + centre)[None], colour)
 

@@ -49,6 +49,7 @@ class Episode:
     critic: dict[str, np.ndarray]  # the Q value of each step's action, and its σ, if the driver has a critic
     leaderboard: LeaderboardResult | None = None  # of the same drive, carried on to the Leaderboard's endings
     images: Mapping[str, Sequence[bytes]] = dataclasses.field(default_factory=dict)  # of a server's cameras, if kept
+    other_views: Sequence[Episode] = ()  # with several learning cars: the same episode, following each of the others
 
     @functools.cached_property
     def rewards(self) -> np.ndarray:
@@ -61,6 +62,17 @@ class Episode:
     @property
     def ending(self) -> str:
         return termination.NAMES[self.states.ending[-1]]
+
+    @property
+    def cause(self) -> str:
+        """The ending, with `stop_sign` told apart from `red_light`."""
+        ran_sign = self.states.signal_violation[-1] == Infraction.STOP_SIGN
+        return "stop_sign" if self.ending == "red_light" and ran_sign else self.ending
+
+    @property
+    def car(self) -> int | None:
+        """Which of several learning cars it follows, from 1."""
+        return int(self.states.agent_id[0]) if self.task.kind.num_agents > 1 else None
 
     @property
     def rank(self) -> tuple[bool, float]:

@@ -74,7 +74,9 @@ def store(
         file.writestr(ROWS, json.dumps(sorted(rows, key=lambda row: row["episode"])))
         for episode in episodes:
             heartbeat()
-            file.writestr(f"{episode.number}.tables", _encode(episode))
+            file.writestr(_tables_member(episode.number), _encode(episode))
+            for view in episode.other_views:
+                file.writestr(_tables_member(episode.number, view.car), _encode(view))
             for name, images in episode.images.items():
                 file.writestr(f"{episode.number}.{name}.jpegs", jpeg.join(images), zipfile.ZIP_STORED)
 
@@ -90,6 +92,10 @@ def simplified(points: np.ndarray, tolerance: float) -> list[float]:
 
 def _town_file(archive: Path, key: str) -> Path:
     return archive.parent / "towns" / f"{key}.npz"
+
+
+def _tables_member(number: int, car: int | None = None) -> str:
+    return f"{number}.tables" if car is None else f"{number}.car{car}.tables"
 
 
 def _preview(episode: Episode) -> dict[str, Any]:
@@ -129,9 +135,11 @@ def _encode(episode: Episode) -> bytes:
     return tables.pack({name: tables.columns(arrays) for name, arrays in contents.items() if arrays})
 
 
-def _decode(file: zipfile.ZipFile, row: Mapping[str, Any], task: TaskConfig, town: Town) -> Episode:
+def _decode(
+    file: zipfile.ZipFile, row: Mapping[str, Any], task: TaskConfig, town: Town, car: int | None = None
+) -> Episode:
     number = row["episode"]
-    stored = tables.unpack(file.read(f"{number}.tables"))
+    stored = tables.unpack(file.read(_tables_member(number, car)))
 
     points = np.zeros(len(stored["route"]["point.x"]), ROUTE_POINT)
     tables.fill({"point": points}, stored["route"])
@@ -215,6 +223,15 @@ class EpisodeArchive:
         with self._reading() as file:
             towns = {key: self.town(key) for key in {row["place"] for row in rows}}
             return [_decode(file, row, task, towns[row["place"]]) for row in rows]
+
+    def other_view(self, number: int, car: int) -> Episode | None:
+        """An episode of several learning cars, following another than its own. Release 0.1.0 stored none of these."""
+        row = self.rows[number]
+        task = self.task
+        with self._reading() as file:
+            if _tables_member(number, car) not in file.NameToInfo:
+                return None
+            return _decode(file, row, task, self.town(row["place"]), car)
 
     def worst_first(self) -> list[int]:
         return sorted(self.rows, key=lambda number: (bool(self.rows[number]["success"]), self.rows[number]["return"]))

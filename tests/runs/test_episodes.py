@@ -48,6 +48,22 @@ def test_a_stored_episode_is_small_and_gives_the_same_video_and_figures(tmp_path
     assert expert.ending == "time_limit"
 
 
+def test_every_view_of_a_shared_episode_has_its_result_and_a_video():
+    episodes = EvalEnvs(load_task("Crossing"), None, 8).drive(TrafficBlindExpert, 0)
+    views_of_failures = []
+    for episode in episodes:
+        cars = [view.car for view in (episode, *episode.other_views)]
+        assert len(set(cars)) == len(cars) > 1
+        for view in episode.other_views:
+            assert view.success == episode.success
+            assert view.rewards.sum() == pytest.approx(episode.rewards.sum())
+        if not episode.success:
+            views_of_failures += episode.other_views
+    assert {view.ending for view in views_of_failures} == {"collision", "halted"}
+    halted = next(view for view in views_of_failures if view.ending == "halted")
+    assert sum(1 for _ in frames(halted, "a")) > len(halted.rewards)
+
+
 def test_training_stores_every_validation_episode_with_the_critics_opinion(finished_run):
     (archive,) = map(EpisodeArchive, finished_run.glob("episodes/step-*.zip"))
     episodes = archive.episodes(archive.worst_first())

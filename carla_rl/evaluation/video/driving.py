@@ -16,7 +16,7 @@ def record(
     """Writes videos of `count` episodes, the worst first. Calls `heartbeat` at every frame."""
     paths = []
     for episode in sorted(episodes, key=lambda episode: episode.rank)[:count]:
-        outcome = "success" if episode.success else f"failure-{episode.ending}"
+        outcome = "success" if episode.success else f"failure-{episode.cause}"
         path = stem.with_name(f"{stem.name}-episode-{episode.number:03d}-{outcome}.mp4")
         encode(path, frames(episode, caption), heartbeat)
         paths.append(path)

@@ -43,8 +43,10 @@ ENDING_CAPTIONS = {
     "time_limit": "drove to the time limit",
     "blocked": "stood still",
     "off_route": "left the route",
-    "red_light": "ran a signal",
+    "red_light": "ran a red light",
+    "stop_sign": "ran a stop sign",
     "collision": "collision",
+    "halted": "another car failed",
 }
 
 
@@ -81,7 +83,8 @@ def _charts(episode: Episode) -> list[Chart]:
         speed_limits = -top_speed, top_speed
         speed = Chart(boxes[0], "Speed, m/s (below 0 is reverse)", frenet["speed"], zero, speed_limits, SPEED)
         position = Chart(boxes[1], title, remaining, zero, (0, math.ceil(remaining.max())), TRAIL)
-    top_reward = math.ceil(max(episode.rewards.max(), 0.1) * 5) / 5
+    rewards = episode.rewards[:-1] if episode.car else episode.rewards  # the last may hold what others earn later
+    top_reward = math.ceil(max(rewards.max(), 0.1) * 5) / 5
     reward = Chart(boxes[2], "Reward", episode.rewards, zero, (-top_reward, top_reward), REWARD)
     return [speed, position, reward]
 
@@ -113,7 +116,8 @@ class _Dashboard:
         episode = self._episode
         image = np.empty((HEIGHT, WIDTH, 3), np.uint8)
         fill_rect(image, (0, 0, WIDTH, HEIGHT), PANEL)
-        draw_text(image, LEFT, 16, f"{self._task.name} in {episode.town.name}", 28)
+        car = f", car {episode.car}" if episode.car else ""
+        draw_text(image, LEFT, 16, f"{self._task.name} in {episode.town.name}{car}", 28)
         draw_text(
             image,
             LEFT,
@@ -207,7 +211,7 @@ class _Dashboard:
 
     def draw_ending(self, image: np.ndarray) -> None:
         episode = self._episode
-        reason = {**ENDING_CAPTIONS, **self._kind.ending_captions}[episode.ending]
+        reason = {**ENDING_CAPTIONS, **self._kind.ending_captions}[episode.cause]
         if not episode.success and episode.ending in ("goal", "time_limit"):
             reason = "too slow"
         colour = GOOD if episode.success else BAD
