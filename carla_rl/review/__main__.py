@@ -30,7 +30,7 @@ ANY_FREE_PORT = 0
 def _parser() -> cli.Parser:
     parser = cli.Parser("carla-rl review", __doc__)
     add = parser.add_argument
-    add("runs", metavar="RUN", nargs="+", type=Path, help="a run, a folder of runs, or the --out of evaluate")
+    add("runs", metavar="RUN", nargs="+", type=cli.path, help="a run, a folder of runs, or the --out of evaluate")
     port_help = f"default: the first free one from {DEFAULT_PORTS[0]}"
     add("--port", metavar="P", type=cli.bounded_int(0, 65_535), help=port_help)
     add("--no-browser", action="store_true", help="only print the address")
@@ -40,7 +40,8 @@ def _parser() -> cli.Parser:
 
 def _is_run(path: Path) -> bool:
     paths = RunPaths(path)
-    return any(part.exists() for part in (paths.record, paths.config, paths.metrics, paths.evals, paths.episodes))
+    parts = paths.record, paths.config, paths.metrics, paths.evals, paths.episodes, path / "scores.json"
+    return any(part.exists() for part in parts)
 
 
 def _runs_in(path: Path) -> list[Path]:
@@ -60,7 +61,7 @@ def _find_runs(folders: Sequence[Path]) -> list[Path]:
     """The runs in these folders, in order and without duplicates."""
     runs = []
     for folder in folders:
-        runs += [run.resolve() for run in _runs_in(folder.expanduser())]
+        runs += [run.resolve() for run in _runs_in(folder)]
     return list(dict.fromkeys(runs))
 
 

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import importlib.util
-from collections.abc import Callable, Iterable
+import math
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from carla_rl.errors import CarlaRLError
 from carla_rl.files import write_bytes
@@ -16,15 +18,20 @@ from carla_rl.runs.episode_archive import EpisodeArchive
 from carla_rl.runs.folder import RunPaths
 
 PAGE_FOLDER = Path(__file__).with_name("page")
-SCRIPTS = ("dom", "data", "plots", "drawing", "overview", "episodes", "map", "playhead", "traces", "player", "app")
+SCRIPTS = (
+    *("dom", "data", "route", "names", "plots", "drawing"),
+    *("overview", "episodes", "map", "playhead", "traces", "video", "player", "app"),
+)
 """The page's scripts. They are joined in this order, and share one scope."""
 
 # What a report embeds at most.
 MAX_GALLERY_ROWS = 20_000
 MAX_TRACE_BYTES = 4_000_000
 NUM_DETAILED_EVALUATIONS = 2  # the best and the newest
-NUM_WORST_EPISODES = 12  # of a detailed evaluation; the others have one each
+NUM_WORST_EPISODES = 12  # of a detailed evaluation, and one of any other: taken first, and even if they succeeded
 NUM_EXPERT_EPISODES = 4  # of the best evaluation
+
+EPISODES_READ_AT_ONCE = 16
 
 
 def plotly_js_path() -> Path:
@@ -76,48 +83,126 @@ class _ReportData:
         self._responses: dict[str, Any] = {}
         self._num_rows = 0
         self._trace_bytes_left = MAX_TRACE_BYTES
+        self._followed: list[_Followed] = []
 
     def collect(self) -> dict[str, Any]:
         overview = self._reader.overview()
         self._responses["runs"] = [overview]
         best = overview["record"].get("best") or {}
+        result = overview["result"] or {}
 
-        def best_then_newest(archive: EpisodeArchive) -> tuple[bool, int]:
-            return archive.about.get("step") != best.get("step"), -archive.about.get("step", 0)
+        def best_then_newest(archive: EpisodeArchive) -> tuple[bool, float]:
+            """A test counts as newer than any evaluation during training."""
+            step = archive.about.get("step", math.inf)
+            return step != best.get("step") and archive.name != result.get("name"), -step
 
-        for rank, archive in enumerate(sorted(self._reader.archives().values(), key=best_then_newest)):
+        archives = []
+        for archive in sorted(self._reader.archives().values(), key=best_then_newest):
             with contextlib.suppress(CarlaRLError):
-                self._add_evaluation(archive, rank)
+                if self._add_gallery(archive) and archive.about["towns"]:
+                    archives.append(archive)
+        if archives:
+            self._add_failures(archives)
+            self._add_successes(archives)
+            self._add_other_views()
         return self._responses
 
-    def _add_evaluation(self, archive: EpisodeArchive, rank: int) -> None:
+    def _add_gallery(self, archive: EpisodeArchive) -> bool:
+        """Returns whether there was room."""
         from carla_rl.review import views
 
-        if rank > 0 and self._num_rows + archive.about["scores"]["episodes"] > MAX_GALLERY_ROWS:
-            return
+        if self._num_rows and self._num_rows + archive.about["scores"]["episodes"] > MAX_GALLERY_ROWS:
+            return False
         self._responses[f"gallery/0/{archive.name}"] = views.gallery(self._reader, archive)
         self._num_rows += len(archive.rows)
         for key in archive.about["towns"]:
             if f"town/0/{key}" not in self._responses:
                 self._responses[f"town/0/{key}"] = views.town_view(archive.town(key))
-        if not archive.about["towns"] or self._trace_bytes_left < 0:
-            return
+        return True
 
-        num_worst = NUM_WORST_EPISODES if rank < NUM_DETAILED_EVALUATIONS else 1
-        worst = archive.worst_first()[:num_worst]
-        with_video = [number for number in self._reader.videos(archive.name) if number in archive.rows]
-        numbers = list(dict.fromkeys(with_video + worst))
-        self._add_traces(f"episode/0/{archive.name}", archive.episodes(numbers))
-        if rank == 0:
-            expert_episodes = views.expert_episodes(archive, worst[:NUM_EXPERT_EPISODES], self._heartbeat)
-            self._add_traces(f"expert/0/{archive.name}", expert_episodes)
+    def _add_failures(self, archives: Sequence[EpisodeArchive]) -> None:
+        """Each evaluation's worst come first, so that no evaluation takes all the room."""
+        for rank, archive in enumerate(archives):
+            self._add_episodes(archive, _failures(archive)[: _num_worst(rank)])
+            if rank == 0:
+                self._add_expert(archive)
+        for archive in archives:
+            self._add_episodes(archive, _failures(archive))
 
-    def _add_traces(self, path_prefix: str, episodes: Iterable[Episode]) -> None:
+    def _add_successes(self, archives: Sequence[EpisodeArchive]) -> None:
+        for rank, archive in enumerate(archives):
+            with_video = [number for number in self._reader.videos(archive.name) if number in archive.rows]
+            self._add_episodes(archive, with_video + archive.worst_first()[: _num_worst(rank)])
+            if rank == 0:
+                self._add_expert(archive)
+
+    def _add_episodes(self, archive: EpisodeArchive, numbers: Sequence[int]) -> None:
+        missing = [number for number in dict.fromkeys(numbers) if not self._has("episode", archive, number)]
+        for first in range(0, len(missing), EPISODES_READ_AT_ONCE):
+            if self._trace_bytes_left <= 0:
+                return
+            with contextlib.suppress(CarlaRLError):
+                for episode in archive.episodes(missing[first : first + EPISODES_READ_AT_ONCE]):
+                    is_added = self._add_trace(f"episode/0/{archive.name}/{episode.number}", episode)
+                    if is_added and episode.car:
+                        self._followed.append(_Followed(archive, episode.number, episode.car))
+
+    def _add_expert(self, archive: EpisodeArchive) -> None:
+        """For those of the worst episodes that the report holds."""
         from carla_rl.review import views
 
-        for episode in episodes:
-            self._heartbeat()
-            if self._trace_bytes_left > 0:
-                trace = views.trace(episode)
-                self._responses[f"{path_prefix}/{episode.number}"] = trace
-                self._trace_bytes_left -= len(views.as_json(trace))
+        held = [
+            number for number in archive.worst_first()[:NUM_EXPERT_EPISODES] if self._has("episode", archive, number)
+        ]
+        missing = [number for number in held if not self._has("expert", archive, number)]
+        if self._trace_bytes_left > 0:
+            with contextlib.suppress(CarlaRLError):
+                for episode in views.expert_episodes(archive, missing, self._heartbeat):
+                    self._add_trace(f"expert/0/{archive.name}/{episode.number}", episode)
+
+    def _add_other_views(self) -> None:
+        """With several learning cars: those that let two evaluations of an episode follow the same car."""
+        cars = collections.defaultdict(set)
+        for _, number, car in self._followed:
+            cars[number].add(car)
+        for archive, number, own_car in self._followed:
+            for car in sorted(cars[number] - {own_car}):
+                with contextlib.suppress(CarlaRLError):
+                    view = archive.other_view(number, car) if self._trace_bytes_left > 0 else None
+                    if view:
+                        self._add_trace(f"episode/0/{archive.name}/{number}/{car}", view)
+
+    def _has(self, kind: str, archive: EpisodeArchive, number: int) -> bool:
+        return f"{kind}/0/{archive.name}/{number}" in self._responses
+
+    def _add_trace(self, path: str, episode: Episode) -> bool:
+        """Returns whether it was added. The first that does not fit fills the report, unless it could never fit."""
+        from carla_rl.review import views
+
+        self._heartbeat()
+        trace = views.trace(episode)
+        size = len(views.as_json(trace))
+        if size > MAX_TRACE_BYTES:
+            return False
+        self._trace_bytes_left -= size
+        if self._trace_bytes_left < 0:
+            return False
+        self._responses[path] = trace
+        return True
+
+
+class _Followed(NamedTuple):
+    """Which of several learning cars an embedded episode follows."""
+
+    archive: EpisodeArchive
+    number: int
+    car: int
+
+
+def _failures(archive: EpisodeArchive) -> list[int]:
+    """The worst first."""
+    return [number for number in archive.worst_first() if not archive.rows[number]["success"]]
+
+
+def _num_worst(rank: int) -> int:
+    return NUM_WORST_EPISODES if rank < NUM_DETAILED_EVALUATIONS else 1

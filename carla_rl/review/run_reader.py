@@ -5,14 +5,16 @@ from __future__ import annotations
 import hashlib
 import json
 import math
+import os
 import re
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from carla_rl.env.tasks import TASK_KINDS
 from carla_rl.errors import CarlaRLError
+from carla_rl.evaluation import metrics
 from carla_rl.files import check_format
 from carla_rl.former_names import with_current_names, with_former_names
 from carla_rl.runs import folder
@@ -20,6 +22,7 @@ from carla_rl.runs.episode_archive import EpisodeArchive
 from carla_rl.runs.metrics import read_rows
 from carla_rl.settings import read_toml
 
+SCORES_FILE = "scores.json"  # of `evaluate --out`
 MAX_CURVE_POINTS = 400  # of a training curve
 HEARTBEAT_TIMEOUT = 60.0  # s; a trainer rewrites run.json every few seconds
 
@@ -35,6 +38,8 @@ _KIND_TABLES = with_former_names(dict.fromkeys(TASK_KINDS), "task")
 STARTS = ("routes", "listed", "spawn", "traffic", "target_speed", "max_steps", *_KIND_TABLES)
 """The task settings that, with a seed, determine an episode. They are named as an episode archive stores them."""
 
+MAIN_SCORES = ("task", "town", "simulator", "episodes", "success_rate", "return_mean")
+
 Curves = dict[str, list[float | None]]
 """A column of values for each metric, with None where a row lacks it."""
 
@@ -47,6 +52,25 @@ class _CachedFile(NamedTuple):
     parsed: Any
 
 
+def run_id(path: Path) -> str:
+    """A run's name in addresses: its folder's name, and a hash of where that is. No other run has a bearing on it."""
+    name = re.sub(r"[^\w.]+", "-", path.name)
+    return f"{name}-{hashlib.sha256(os.fsencode(path)).hexdigest()[:8]}"
+
+
+def short_paths(paths: Sequence[Path]) -> list[str]:
+    """As many of the last parts of each path as tell it from the others."""
+
+    def shorten(path: Path) -> str:
+        others = [other for other in paths if other.name == path.name and other != path]
+        length = 1
+        while any(other.parts[-length:] == path.parts[-length:] for other in others):
+            length += 1
+        return Path(*path.parts[-length:]).as_posix()
+
+    return [shorten(path) for path in paths]
+
+
 class RunReader:
     """Reads one run, and parses a file again only when it has changed.
 
@@ -55,6 +79,7 @@ class RunReader:
 
     def __init__(self, path: Path) -> None:
         self.paths = folder.RunPaths(path.resolve())
+        self.id = run_id(self.paths.path)
         self._cache: dict[Path, _CachedFile] = {}
         self._video_index: dict[str, dict[int, str]] = {}
         self._video_folder_mtimes: list[int] = []
@@ -73,14 +98,24 @@ class RunReader:
             problems.append("The folder has been moved or deleted. Start the review again with its new path.")
         config = self._read(self.paths.config, _read_config, problems) or {}
         settings = {key: value for key, value in config.items() if key not in IGNORED_SETTINGS}
+        archives = self.archives(problems)
+        result = None
+        if not record and not config:
+            result = self._result(list(archives.values()), problems)
+        if result:
+            record = {"status": "evaluated", "task": result["task"]}
+            settings = result.get("settings", {})
         return {
+            "id": self.id,
             "name": self.paths.path.name,
+            "short_path": self.paths.path.name,
             "record": record,
+            "result": result,
             "seed": config.get("seed"),
             "settings": _flatten(settings),
             "training": self._training(problems),
             "evals": self._read(self.paths.evals, _read_curves, problems) or {},
-            "evaluations": [self._evaluation(archive) for archive in self.archives(problems).values()],
+            "evaluations": [self._evaluation(archive) for archive in archives.values()],
             "problems": problems,
         }
 
@@ -151,6 +186,16 @@ class RunReader:
             record["status"] = "silent"
         return record
 
+    def _result(self, archives: Sequence[EpisodeArchive], problems: list[str]) -> dict[str, Any] | None:
+        """The latest result in a folder that `evaluate --out` made. Its episodes may have been deleted."""
+        scores = self._read(self.paths.path / SCORES_FILE, _read_scores, problems)
+        tests = [archive for archive in archives if "step" not in archive.about]
+        if scores:
+            tests = [archive for archive in tests if _main_scores(archive.about["scores"]) == scores]
+        if not tests:
+            return scores
+        return _summarize(max(tests, key=lambda archive: self._cache[archive.path].mtime_ns))
+
     def _training(self, problems: list[str]) -> Curves:
         start = time.monotonic()
         if start >= self._next_training_read:
@@ -173,6 +218,16 @@ def _read_record(path: Path) -> dict[str, Any]:
     return {**record, "mtime": path.stat().st_mtime}
 
 
+def _read_scores(path: Path) -> dict[str, Any]:
+    scores = json.loads(path.read_bytes())
+    check_format(scores["format"], metrics.FORMAT, path.name)
+    return _main_scores(scores)
+
+
+def _main_scores(scores: Mapping[str, Any]) -> dict[str, Any]:
+    return {**{key: scores[key] for key in MAIN_SCORES}, "driving_score": scores.get("driving_score")}
+
+
 def _read_config(path: Path) -> dict[str, Any]:
     """With the current setting keys, so that runs of different releases can be compared."""
     return with_current_names(read_toml(path, "config file"), source=str(path))
@@ -189,9 +244,27 @@ def _summarize(archive: EpisodeArchive) -> dict[str, Any]:
     summary = {"name": archive.name, "starts": _starts_hash(about.get("task", {})), "step": about.get("step")}
     for key in ("caption", "first_seed", "towns"):
         summary[key] = about[key]
-    for key in ("task", "town", "simulator", "episodes", "success_rate", "return_mean"):
-        summary[key] = about["scores"][key]
-    return summary
+    if summary["step"] is None:
+        summary["settings"] = _test_settings(archive)
+    return summary | _main_scores(about["scores"])
+
+
+def _test_settings(archive: EpisodeArchive) -> dict[str, Any]:
+    """All in which two results of `evaluate` for one driver may differ. Only the file's name holds the --seed."""
+    about = archive.about
+    scores = about["scores"]
+    environment: dict[str, Any] = {key: about[key] for key in ("task", "env") if key in about}
+    settings = _flatten(with_current_names(environment, source=str(archive.path)))
+    for key in ("task.name", "task.towns", "task.carla_town", "env.id"):  # the scores name the task and its towns
+        settings.pop(key, None)
+    seed = re.search(r"-seed(\d+)-\w+$", archive.name)
+    return {
+        **settings,
+        "seed": seed[1] if seed else about["first_seed"],
+        "simulator": scores["simulator"],
+        "episodes": scores["episodes"],
+        "leaderboard": scores.get("leaderboard"),
+    }
 
 
 def _starts_hash(stored_task: Mapping[str, Any]) -> str:

@@ -23,7 +23,7 @@ from carla_rl.errors import CarlaRLError
 from carla_rl.evaluation.video.frames import frames
 from carla_rl.rendering.video import encode
 from carla_rl.review import report, views
-from carla_rl.review.run_reader import RunReader
+from carla_rl.review.run_reader import RunReader, short_paths
 from carla_rl.runs.episode import Episode
 from carla_rl.runs.episode_archive import EpisodeArchive
 
@@ -45,7 +45,11 @@ def _json_response(value: Any) -> Response:
 
 
 class ReviewServer:
-    """The page's routes. In a path, `run` is an index into the response of /api/runs and `name` is an archive's."""
+    """The page's routes.
+
+    In a path, `run` is a run's `id` in the response of /api/runs, or its index there, which may change with a restart.
+    `name` is an archive's. `car` picks which of several learning cars an episode follows.
+    """
 
     def __init__(self, find_runs: Callable[[], Sequence[Path]], video_folder: Path) -> None:
         self._find_runs = find_runs
@@ -54,18 +58,20 @@ class ReviewServer:
         self._render_lock = threading.Lock()  # one video at a time, to leave the cores to a trainer
 
     def app(self) -> Starlette:
-        episode_path = "{kind}/{run:int}/{name}/{number:int}"  # kind is "episode" or "expert"
+        episode_path = "{kind}/{run}/{name}/{number:int}"  # kind is "episode" or "expert"
         html = report.page_html('<script src="plotly.js"></script><script src="page.js"></script>')
         routes = [
             Route("/", lambda _: HTMLResponse(html, headers={"Content-Security-Policy": CONTENT_SECURITY_POLICY})),
             Route("/plotly.js", lambda _: FileResponse(report.plotly_js_path(), media_type="text/javascript")),
             Route("/page.js", lambda _: Response(report.page_script(), media_type="text/javascript")),
             Route("/api/runs", self._get_runs),
-            Route("/api/gallery/{run:int}/{name}", self._get_gallery),
-            Route("/api/town/{run:int}/{key}", self._get_town),
-            Route(f"/api/{episode_path}", self._get_trace),
+            Route("/api/gallery/{run}/{name}", self._get_gallery),
+            Route("/api/town/{run}/{key}", self._get_town),
             Route(f"/api/film/{episode_path}", self._post_render, methods=["POST"]),
-            Route("/videos/{run:int}/{path:path}", self._get_stored_video),
+            Route(f"/api/film/{episode_path}/{{car:int}}", self._post_render, methods=["POST"]),
+            Route(f"/api/{episode_path}", self._get_trace),
+            Route(f"/api/{episode_path}/{{car:int}}", self._get_trace),
+            Route("/videos/{run}/{path:path}", self._get_stored_video),
             Route("/films/{name}", self._get_rendered_video),
         ]
         host_check = Middleware(TrustedHostMiddleware, allowed_hosts=ALLOWED_HOSTS, www_redirect=False)
@@ -78,7 +84,10 @@ class ReviewServer:
     def _get_runs(self, request: Request) -> Response:
         with contextlib.suppress(CarlaRLError, OSError):
             self._add_new_runs()
-        return _json_response([reader.overview() for reader in self._readers])
+        readers = self._readers
+        paths = short_paths([reader.paths.path for reader in readers])
+        overviews = [{**reader.overview(), "short_path": path} for reader, path in zip(readers, paths, strict=True)]
+        return _json_response(overviews)
 
     def _get_gallery(self, request: Request) -> Response:
         return _json_response(views.gallery(self._reader(request), self._archive(request)))
@@ -132,7 +141,7 @@ class ReviewServer:
     def _render_video(self, request: Request, raise_if_cancelled: Callable[[], None]) -> str:
         """Renders the episode unless that has been done, and returns the file's name."""
         archive = self._archive(request)
-        cache_key = f"{request.url.path} {archive.path.stat().st_mtime_ns}"
+        cache_key = f"{self._reader(request).id} {request.path_params!a} {archive.path.stat().st_mtime_ns}"
         digest = hashlib.sha256(cache_key.encode()).hexdigest()[:16]
         path = self._video_folder / f"{digest}.mp4"
         caption = archive.about["caption"] if request.path_params["kind"] == "episode" else views.EXPERT
@@ -143,7 +152,7 @@ class ReviewServer:
         return path.name
 
     def _add_new_runs(self) -> None:
-        """New runs come last, so that links stay valid. A folder that was empty is replaced by the runs now in it."""
+        """New runs come last, so that indices stay valid. A folder that was empty is replaced by the runs in it."""
         runs = self._find_runs()
         parents = {run.parent for run in runs}
         kept = [reader for reader in self._readers if reader.paths.path in runs or reader.paths.path not in parents]
@@ -151,10 +160,10 @@ class ReviewServer:
         self._readers = kept + [RunReader(run) for run in runs if run not in known]
 
     def _reader(self, request: Request) -> RunReader:
-        index = request.path_params["run"]
-        if index >= len(self._readers):
-            raise HTTPException(404, NOT_FOUND)
-        return self._readers[index]
+        for index, reader in enumerate(self._readers):
+            if request.path_params["run"] in (reader.id, str(index)):
+                return reader
+        raise HTTPException(404, NOT_FOUND)
 
     def _archive(self, request: Request) -> EpisodeArchive:
         archive = self._reader(request).archive(request.path_params["name"])
@@ -169,6 +178,11 @@ class ReviewServer:
         is_driving_episode = "place" in archive.rows.get(number, {})  # "place" is the key of its town
         if kind not in ("episode", "expert") or not is_driving_episode:
             raise HTTPException(404, NOT_FOUND)
-        if kind == "expert":
-            return views.expert_episodes(archive, [number])[0]
-        return archive.episodes([number])[0]
+        (episode,) = views.expert_episodes(archive, [number]) if kind == "expert" else archive.episodes([number])
+        car = request.path_params.get("car")
+        if car is None or car == episode.car:
+            return episode
+        view = archive.other_view(number, car) if kind == "episode" else None
+        if view is None:
+            raise HTTPException(404, f"That evaluation did not store the view of car {car}. Evaluate its policy again.")
+        return view

@@ -18,14 +18,15 @@ from carla_rl.evaluation import metrics
 from carla_rl.evaluation.rollouts import drive
 from carla_rl.review.run_reader import RunReader
 from carla_rl.roads.graph import SPACING
-from carla_rl.roads.town import Town
+from carla_rl.roads.town import Signal, Town
 from carla_rl.runs.episode import Episode
 from carla_rl.runs.episode_archive import EpisodeArchive, simplified
-from carla_rl.sim.scene import STEP, Light
+from carla_rl.sim.scene import CAR_EXTENTS, STEP, Light
 
 EXPERT = "Scripted expert"
 TOLERANCE = 0.05  # of lanes and routes, m
 NEARBY = 35.0  # of the road users in a trace, m
+SAME_START = 1.0  # two drives that begin this close together have the same start, m
 
 
 def as_json(value: Any) -> str:
@@ -48,18 +49,21 @@ def town_view(town: Town) -> dict[str, Any]:
         if len(line) > 1:
             width = round(float(np.median(line["width"])), 2)
             lanes.append([int(surface), width, simplified(line, TOLERANCE)])
+    stops = [town.stop_lines[field] for field in ("x", "y", "yaw", "width")]
+    is_sign = town.stop_lines["kind"] == Signal.STOP_SIGN
     return {
         "name": town.name,
         "bounds": [float(bound(town.points[axis])) for bound in (np.min, np.max) for axis in "xy"],
         "lanes": lanes,
         "markings": _rounded(np.stack([town.markings[field] for field in ("x0", "y0", "x1", "y1", "yellow")], 1), 2),
-        "stops": _rounded(np.stack([town.stop_lines[field] for field in ("x", "y", "yaw", "width")], 1), 2),
+        "stops": _rounded(np.stack([*stops, is_sign], 1), 2),
+        "car_extents": CAR_EXTENTS[:2],
     }
 
 
 def gallery(reader: RunReader, archive: EpisodeArchive) -> list[dict[str, Any]]:
     videos = reader.videos(archive.name)
-    shown = ("episode", "town", "ending", "success", "return", "seconds", "metres", "place", "path", "end")
+    shown = ("episode", "town", "ending", "stop_sign", "success", "return", "seconds", "metres", "place", "path", "end")
     cards = []
     for number, row in archive.rows.items():
         card = {key: row.get(key) for key in shown}
@@ -75,6 +79,8 @@ def trace(episode: Episode) -> dict[str, Any]:
     route = states.route_set.points[frenet["first"] :][: math.ceil(frenet["goal"] / SPACING) + 1]
     return {
         **{key: value for key, value in metrics.row(episode).items() if value is not None},
+        "car": episode.car,
+        "goal_name": episode.task.kind.goal_name,
         "step_seconds": STEP,
         "bound": episode.task.endings.max_offset,
         "series": {name: _rounded(values) for name, values in _series(episode).items()},
@@ -117,7 +123,10 @@ def _light_changes(lights: np.ndarray) -> list[list[int]]:
 def expert_episodes(
     archive: EpisodeArchive, numbers: Sequence[int], heartbeat: Callable[[], None] = lambda: None
 ) -> list[Episode]:
-    """The expert's drive from the same starts, among the same traffic, on the built-in simulator."""
+    """The expert's drive from the same starts, among the same traffic, on the built-in simulator.
+
+    Of several learning cars, each episode follows the one that the stored episode follows.
+    """
     task = archive.task
     agents = task.kind.num_agents
     changes: dict[str, Any] = {"traffic": {"driver": "ours"}, "spawn": {"blueprint": SpawnConfig().blueprint}}
@@ -129,9 +138,12 @@ def expert_episodes(
         env = DrivingVectorEnv(len(in_town) * agents, task=task, town=archive.town(key), mode="eval", **changes)
         with contextlib.closing(env):
             episodes += drive(env, Expert(env), int(archive.about["first_seed"]), in_town, heartbeat)
-    for episode in episodes:
-        cars = episode.at(0).scene.bodies[0, :agents]
-        x, y = archive.rows[episode.number]["path"][:2]
-        if np.hypot(cars["x"] - x, cars["y"] - y).min() > 1:
-            raise CarlaRLError("the expert cannot be given this episode's start. Compare it with another checkpoint.")
-    return episodes
+    return [_view_starting_at(episode, *archive.rows[episode.number]["path"][:2]) for episode in episodes]
+
+
+def _view_starting_at(episode: Episode, x: float, y: float) -> Episode:
+    for view in (episode, *episode.other_views):
+        start = view.states.scene.ego[0]
+        if math.hypot(start["x"] - x, start["y"] - y) <= SAME_START:
+            return view
+    raise CarlaRLError("the expert cannot be given this episode's start. Compare it with another checkpoint.")

@@ -7,53 +7,23 @@ import shutil
 import xml.etree.ElementTree as ET
 import zipfile
 
+import av
 import numpy as np
 import psutil
 import pytest
 import support
 from PIL import Image
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 from support import TINY, settings
 
+from carla_rl.review import report
 from carla_rl.runs.episode_archive import EpisodeArchive
+from carla_rl.runs.folder import RunPaths
 from carla_rl.runs.metrics import read_rows
 
 pytestmark = pytest.mark.slow
-expect.set_options(timeout=60_000)
 MARKUP = "<img src=x onerror=alert(1)><!--<script>"
 COLLISION_COLOUR = (0xF4, 0x3F, 0x3F)
-
-
-@pytest.fixture(scope="module")
-def browser():
-    path = shutil.which("chromium") or shutil.which("chromium-browser")
-    if not path:
-        pytest.skip("needs chromium on PATH")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=path)
-
-
-@pytest.fixture
-def page(browser):
-    """It fails the test on a script error, or a request that leaves this machine."""
-    page = browser.new_page(viewport={"width": 1400, "height": 900})
-    errors = []
-
-    def on_dialog(dialog):
-        errors.append(dialog.message)
-        dialog.dismiss()
-
-    def on_external_request(route):
-        errors.append(route.request.url)
-        route.abort()
-
-    page.set_default_timeout(60_000)
-    page.on("pageerror", lambda error: errors.append(error))
-    page.on("dialog", on_dialog)
-    page.route(re.compile(r"https?://(?!127\.0\.0\.1:)"), on_external_request)
-    yield page
-    page.close()
-    assert errors == []
 
 
 @pytest.fixture(scope="module")
@@ -115,8 +85,13 @@ def test_from_a_curve_to_an_episode_that_check_playback(page, seeds, review):
     q, sigma = readouts[-1].split("±")
     assert float(q) == pytest.approx(episode.critic["q"][5], abs=0.011)
     assert float(sigma) == pytest.approx(episode.critic["sigma"][5], abs=0.011)
+    expect(page.get_by_label("Play or pause")).to_have_text("Play")
+    page.keyboard.press("F")
+    wait_for_frames(page, len(episode.rewards) - 1)
     page.keyboard.press("n")
     expect(page.get_by_text(f"episode {order[2]}")).to_be_visible()
+    page.keyboard.press("P")
+    expect(page.get_by_text(f"episode {order[1]}")).to_be_visible()
 
 
 def test_two_policies_play_in_sync(page, seeds, review):
@@ -173,8 +148,103 @@ def test_the_report_works_from_disk_after_a_move(page, seeds, tmp_path):
     archive = EpisodeArchive(moved / "episodes" / f"step-{best_step:09d}.zip")
     worst = archive.rows[archive.worst_first()[0]]
     check_playback(page, round(worst["seconds"] * 10))
+    with page.context.expect_page() as opened:
+        page.get_by_text("Open video in a new tab").click()
+    opened.value.wait_for_url(re.compile(r"videos/best-.*mp4"))
+    opened.value.close()
     page.get_by_label("Compare with").select_option("expert")
     expect(page.locator(".videos h2").nth(1)).to_contain_text("Scripted expert")
+
+
+def test_a_report_without_its_videos_says_so_and_marks_what_cannot_play(page, seeds, tmp_path, monkeypatch):
+    run = shutil.copytree(seeds[0], tmp_path / "run")
+    alone = shutil.copy(run / "report.html", tmp_path / "alone.html")
+    page.goto(alone.as_uri() + "#player")
+    expect(page.locator(".screen .tooltip")).to_contain_text(re.compile(r"videos/best-\S+ is missing"))
+    expect(page.locator(".screen canvas")).to_be_visible()
+
+    monkeypatch.setattr(report, "MAX_TRACE_BYTES", 0)
+    report.write_report(RunPaths(run))
+    page.goto((run / "report.html").as_uri() + "#episodes")
+    expect(page.locator(".gallery .warn")).to_have_text(["not in this report"] * 11)
+    page.locator(".gallery a:not(.unplayable)").click()
+    support.wait_for(lambda: page.locator("video").evaluate("video => video.duration > 0"))
+    shutil.rmtree(run / "videos")
+    page.goto("about:blank")
+    page.goto((run / "report.html").as_uri() + "#episodes")
+    expect(page.locator(".gallery .unplayable")).to_have_count(12)
+
+
+def test_a_run_on_lite_servers_plays_with_its_camera_images(page, lite, review, tmp_path):
+    servers = ",".join(lite().address for _ in range(2))
+    changes = settings(task__max_steps=25, task__chase="true", collect__warmup=50, collect__num_envs=1)
+    changes += settings(eval__bias_episodes=0)
+    arguments = "--obs", "camera", "--servers", servers, "--steps", 150, "--out", tmp_path / "run"
+    support.command("train", *TINY, *changes, *arguments)
+    archive = EpisodeArchive(max((tmp_path / "run").glob("episodes/*.zip")))
+    (episode,) = archive.episodes([0])
+    assert set(episode.images) == {"front", "chase"}
+
+    page.goto(review(tmp_path / "run"))
+    expect(page.locator(".tables .card").first).to_contain_text("lite")
+    page.locator(".tables a").first.click()
+    page.locator(".gallery a", has_text="#0").click()
+    check_playback(page, len(episode.rewards) - 1)
+    with page.expect_download() as download:
+        page.get_by_text("Save video").click()
+    with av.open(download.value.path()) as container:
+        frame = next(container.decode(video=0)).to_ndarray(format="rgb24")
+    chase = episode.at(0).scene.images["chase"][0]
+    below_speedometer = np.s_[130 : len(chase), : chase.shape[1]]
+    assert np.abs(frame[below_speedometer].astype(int) - chase[below_speedometer]).mean() < 4
+    page.get_by_label("Compare with").select_option("expert")
+    expect(page.locator("video:visible")).to_have_count(2)
+
+
+def test_a_stop_sign_is_called_and_drawn_as_one(page, ran_stop_sign, review):
+    page.goto(review(ran_stop_sign) + "#episodes")
+    expect(page.locator(".gallery a")).to_contain_text("stop sign")
+    expect(page.get_by_role("button", name="stop sign 1")).to_be_visible()
+    count_sign_pixels = """canvas => {
+        const { data } = canvas.getContext("2d").getImageData(0, 0, canvas.width, canvas.height);
+        return new Uint32Array(data.buffer).filter((pixel) => pixel === 0xff5252f8).length;
+    }"""
+    support.wait_for(lambda: page.locator(".gallery canvas").evaluate(count_sign_pixels) > 20)
+    page.locator(".gallery a").click()
+    expect(page.locator(".videos .bar")).to_contain_text("stop sign")
+    expect(page.locator("main")).not_to_contain_text("red light")
+
+
+def test_a_folder_of_evaluate_shows_its_result_and_compares_the_same_car(page, crossing, review):
+    scores = json.loads((crossing / "scores.json").read_text())
+    address = review(crossing)
+    page.goto(address)
+    expect(page.locator("#heading")).to_contain_text("evaluated")
+    shown = ["Crossing in Grid", f"{scores['success_rate'] + 1e-9:.0%}", f"{scores['return_mean']:.1f}", "8", "builtin"]
+    expect(page.locator(".tiles b")).to_have_text(shown)
+
+    expert, heedless = map(EpisodeArchive, sorted(crossing.glob("episodes/*.zip")))
+    pairs = zip(heedless.episodes(range(8)), expert.episodes(range(8)), strict=True)
+    episode = next(ours for ours, theirs in pairs if ours.car != theirs.car)
+    page.goto(f"{address}#player?episode={episode.number}")
+    for index, title in ((1, "on the built-in simulator"), (2, "Test: Scripted expert")):
+        page.get_by_label("Compare with").select_option(index=index)
+        titles = [re.compile(f"{name}.*, car {episode.car}$") for name in ("Heedless", title)]
+        expect(page.locator(".videos h2")).to_have_text(titles)
+    expect(page.locator("#notices")).to_be_empty()
+
+
+def test_the_distance_chart_names_the_goal(page, review, tmp_path):
+    support.scores("expert", "--task", "Park", "--episodes", 1, "--out", tmp_path / "park")
+
+    def rename_goal(route):
+        trace = route.fetch().json()
+        assert trace["goal_name"] == "bay"
+        route.fulfill(json={**trace, "goal_name": "line"})
+
+    page.route("**/api/episode/**", rename_goal)
+    page.goto(review(tmp_path / "park") + "#player")
+    expect(page.get_by_text("Distance to the line, m")).to_be_visible()
 
 
 def test_it_follows_a_run_from_an_empty_folder(page, review, trainer, tmp_path):
@@ -217,3 +287,21 @@ def test_ten_thousand_episodes_are_paged_filtered_and_mapped(page, run_copy, rev
     y, x = np.argwhere((pixels == COLLISION_COLOUR).all(2)).mean(0)
     canvas.click(position={"x": x, "y": y})
     expect(page.get_by_text("episode 0")).to_be_visible()
+    page.go_back()
+    expect(canvas).to_have_attribute("data-drawn", "1")
+    scale = "canvas => canvas.getContext('2d').camera.scale"
+    first_scale = canvas.evaluate(scale)
+    canvas.hover(position={"x": x, "y": y})
+    page.mouse.wheel(0, -600)
+    canvas.click(position={"x": x, "y": y}, button="right")
+    assert page.evaluate("location.hash").startswith("#map")
+    support.wait_for(lambda: canvas.evaluate(scale) > 3 * first_scale)
+    zoomed = canvas.evaluate(scale)
+    canvas.click(position={"x": x, "y": y})
+    expect(page.get_by_text("episode 0")).to_be_visible()
+    page.go_back()
+    expect(canvas).to_have_attribute("data-drawn", "1")
+    assert canvas.evaluate(scale) == zoomed
+    page.get_by_role("button", name="all 10,000").click()
+    page.get_by_role("link", name="Episodes").click()
+    expect(page.locator(".gallery a")).to_have_count(96)

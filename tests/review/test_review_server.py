@@ -105,6 +105,52 @@ def test_runs_that_start_later_are_added_and_a_new_video_changes_its_evaluations
     assert get_json(base_url, f"gallery/0/{before['name']}")[1]["video"].endswith("success.mp4")
 
 
+def test_a_runs_id_does_not_depend_on_the_others(stored_dsac, review):
+    first = stored_dsac("bs64/seed0")
+    (alone,) = get_json(review(first), "runs")
+    base_url = review(stored_dsac("bs128/seed0"), first)
+    other, same = get_json(base_url, "runs")
+    assert alone["id"] == same["id"] != other["id"]
+    assert [run["short_path"] for run in (alone, other, same)] == ["seed0", "bs128/seed0", "bs64/seed0"]
+    shutil.rmtree(first.parent.with_name("bs128"))
+    for path in ("gallery/{}/step-000000200", "episode/{}/step-000000200/0"):
+        assert get_json(base_url, path.format(same["id"])) == get_json(base_url, path.format(1))
+        assert request(base_url, "/api/" + path.format(other["id"]))[0] == 404
+
+
+def test_a_folder_of_evaluate_has_its_latest_result_even_without_episodes(crossing, tmp_path):
+    out = shutil.copytree(crossing, tmp_path / "out")
+    scores = json.loads((out / "scores.json").read_text())
+    next(out.glob("episodes/expert-*.zip")).touch()  # as copying may
+    overview = RunReader(out).overview()
+    assert overview["record"] == {"status": "evaluated", "task": "Crossing"}
+    assert overview["result"]["caption"] == "Heedless of traffic"
+    shutil.rmtree(out / "episodes")
+    assert RunReader(out).overview()["result"]["return_mean"] == scores["return_mean"]
+
+
+def test_a_comparison_can_follow_the_same_one_of_several_cars(crossing, review):
+    base_url = review(crossing)
+    expert, heedless = (evaluation["name"] for evaluation in get_json(base_url, "runs")[0]["evaluations"])
+    num_changed = 0
+    for number in range(8):
+        ours = get_json(base_url, f"episode/0/{heedless}/{number}")
+        theirs = get_json(base_url, f"episode/0/{expert}/{number}")
+        num_changed += ours["car"] != theirs["car"]
+        for path in (f"expert/0/{heedless}/{number}", f"episode/0/{expert}/{number}/{ours['car']}"):
+            view = get_json(base_url, path)
+            assert view["car"] == ours["car"]
+            assert [view["series"][axis][0] for axis in "xy"] == pytest.approx(
+                [ours["series"][axis][0] for axis in "xy"], abs=0.01
+            )
+            assert view["success"] == theirs["success"]
+            assert view["return"] == pytest.approx(theirs["return"], abs=0.05)
+    assert num_changed > 0
+    status, message = request(base_url, f"/api/episode/0/{expert}/0/9")
+    assert status == 404
+    assert b"car 9" in message
+
+
 def test_former_setting_keys_are_given_their_current_names(stored_dsac):
     former = RunReader(stored_dsac("former")).overview()["settings"]
     current = RunReader(stored_dsac("current", current_form=True)).overview()["settings"]

@@ -16,14 +16,16 @@ const SERVER_UNREACHABLE = "The review server does not answer. Start `carla-rl r
 
 let viewAbortController = new AbortController();
 let updateView = null;
+let runsJson = null;
 
 /** Shows the runs' problems, after the error if one is given. */
 function showNotices(error) {
   const runNotices = runs.flatMap((run) => {
     const problems = [...run.problems, run.record.message].filter(Boolean);
-    return problems.map((problem) => `${run.name}: ${problem}`);
+    return problems.map((problem) => `${run.short_path}: ${problem}`);
   });
-  const notices = runNotices.slice(0, MAX_RUN_NOTICES);
+  const notices = [...routeNotices, ...runNotices.slice(0, MAX_RUN_NOTICES)];
+  if (runNotices.length > MAX_RUN_NOTICES) notices.push(`And ${runNotices.length - MAX_RUN_NOTICES} more.`);
   if (error) notices.unshift(error.message);
   setChildren(document.getElementById("notices"), notices.map((text) => el("p", {}, text)));
 }
@@ -39,7 +41,8 @@ function showTabs(currentView) {
 function showHeading() {
   const title = runs.length > 1 ? `${runs.length} runs` : runs[0].name;
   document.title = `${title} · carla_rl`;
-  setChildren(document.getElementById("heading"), title, runs.length === 1 && statusBadge(runs[0].record));
+  const status = runs.length === 1 && statusBadge(runs[0].record);
+  setChildren(document.getElementById("heading"), el("span", {}, title), status);
 }
 
 /** Replaces the view by the one that the route names. */
@@ -47,6 +50,8 @@ async function renderRoute() {
   viewAbortController.abort();
   viewAbortController = new AbortController();
   updateView = null;
+  routeNotices.clear();
+  showNotices();
 
   const { signal } = viewAbortController;
   const route = currentRoute();
@@ -58,19 +63,38 @@ async function renderRoute() {
     const update = await VIEWS[view].render(root, route, signal);
     if (!signal.aborted) updateView = update;
   } catch (error) {
-    if (!signal.aborted) setChildren(root, placeholder(error.message));
+    if (signal.aborted) return;
+    const isNotFound = error instanceof NotFoundError;
+    const wayOut = isNotFound && el("a", { href: linkTo(error.fallback) }, "Show what is here");
+    setChildren(root, placeholder([error.message, wayOut]));
+    if (isNotFound) updateView = renderRoute; // it may yet appear
+  }
+}
+
+/** What the view shows may have gone. */
+function refreshView() {
+  try {
+    updateView?.();
+  } catch (error) {
+    if (!(error instanceof NotFoundError)) throw error;
+    renderRoute();
   }
 }
 
 async function refreshRuns(isFirstLoad) {
   const latest = await fetchJson(["runs"]);
-  const changed = JSON.stringify(latest) !== JSON.stringify(runs);
-  if (changed) runs = latest;
+  const latestJson = JSON.stringify(latest);
+  const changed = latestJson !== runsJson;
+  if (changed) {
+    nameRuns(latest);
+    runs = latest;
+    runsJson = latestJson;
+  }
   showNotices();
   if (!changed) return;
   showHeading();
   if (isFirstLoad) renderRoute();
-  else updateView?.();
+  else refreshView();
 }
 
 /** A hidden tab does not poll once it has loaded. */

@@ -1,6 +1,6 @@
-// The page's data, from the server or embedded in report.html, and its route.
+// The page's data, from the server or embedded in report.html.
 //
-// An API path is an array of segments, such as ["gallery", runIndex, evaluationName].
+// An API path is an array of segments, such as ["gallery", apiKey(run), evaluationName].
 // A row is an episode's summary, and a trace is its time series. A row's `place` is the key of its town.
 
 /** In report.html, the API's responses by path. It is null when there is a server. */
@@ -21,20 +21,29 @@ const COLOURS = {
   grey: "#93a0b4",
 };
 const PALETTE = ["teal", "orange", "blue", "pink", "yellow", "purple", "lime", "salmon"].map((name) => COLOURS[name]);
+const GOLDEN_ANGLE = 137.508; // degrees
+const EXTRA_LIGHTNESSES = [58, 42, 86]; // percent
 const OUTCOME_COLOURS = {
   success: COLOURS.green,
   collision: COLOURS.red,
   off_route: COLOURS.orange,
   red_light: COLOURS.pink,
+  stop_sign: COLOURS.teal,
   blocked: COLOURS.yellow,
   too_slow: COLOURS.purple,
 };
 
-/** The latest response of /api/runs. */
+/** The latest response of /api/runs, with the names that `nameRuns` adds. */
 let runs = [];
 
+/** A hex colour of its own for each index. Those beyond the palette are darker or paler, and spread their hues. */
 function paletteColour(index) {
-  return PALETTE[index % PALETTE.length];
+  if (index < PALETTE.length) return PALETTE[index];
+  const extra = index - PALETTE.length;
+  const context = new OffscreenCanvas(1, 1).getContext("2d");
+  const lightness = EXTRA_LIGHTNESSES[extra % EXTRA_LIGHTNESSES.length];
+  context.fillStyle = `hsl(${250 + extra * GOLDEN_ANGLE}, 70%, ${lightness}%)`;
+  return context.fillStyle; // it reads back as hex
 }
 
 function outcomeColour(outcome) {
@@ -44,7 +53,24 @@ function outcomeColour(outcome) {
 /** Of a row or a trace. An episode that ran its course without succeeding was too slow. */
 function outcomeOf(episode) {
   if (episode.success) return "success";
+  if (episode.ending === "red_light" && episode.stop_sign) return "stop_sign";
+  if (episode.ending === "halted") return "another_car_failed";
   return ["goal", "time_limit"].includes(episode.ending) ? "too_slow" : episode.ending;
+}
+
+/** What stands for a run in an API path. A report has only one. */
+function apiKey(run) {
+  return embeddedData ? 0 : run.id;
+}
+
+/** The API path of a row's trace. `kind` is "episode" for the stored one, or "expert" for the expert's drive. */
+function tracePath(kind, run, row) {
+  return [kind, apiKey(run), row.evaluation.name, row.episode];
+}
+
+/** Whether a row can be played with its charts. A report holds only some, and other environments have none. */
+function hasTrace(run, row) {
+  return Boolean(row.place) && isAvailable(tracePath("episode", run, row));
 }
 
 function encodePath(path) {
@@ -78,52 +104,16 @@ function fetchCached(path, version = "") {
   return responseCache.get(key);
 }
 
-function fetchTown(runIndex, townKey) {
-  return fetchCached(["town", runIndex, townKey]);
+function fetchTown(run, townKey) {
+  return fetchCached(["town", apiKey(run), townKey]);
 }
 
 /** The rows of some evaluations of a run. Each gains an `evaluation` field. */
-async function fetchRows(runIndex, evaluations) {
+async function fetchRows(run, evaluations) {
   const requests = evaluations.map(async (evaluation) => {
-    const rows = await fetchCached(["gallery", runIndex, evaluation.name], evaluation.stamp);
+    const rows = await fetchCached(["gallery", apiKey(run), evaluation.name], evaluation.stamp);
     return rows.map((row) => ({ ...row, evaluation }));
   });
   const rowsByEvaluation = await Promise.all(requests);
   return rowsByEvaluation.flat();
-}
-
-/** Says which run a label belongs to, if there are several. */
-function withRunName(run, label) {
-  return runs.length > 1 ? `${run.name}: ${label}` : label;
-}
-
-function withTownName(task, town) {
-  return town ? `${task} in ${town}` : task;
-}
-
-/** Such as "Step 10,000 (best), 85%". An evaluation without a step is a test, made by `evaluate`. */
-function evaluationLabel(run, evaluation) {
-  const { step, caption, task, town, success_rate: successRate } = evaluation;
-  let label = step == null ? `Test: ${caption}, ${withTownName(task, town)}` : `Step ${formatNumber(step)}`;
-  if (step != null && step === run.record.best?.step) label += " (best)";
-  if (successRate != null) label += `, ${formatPercent(successRate)}`;
-  return label;
-}
-
-/** The page's state is the URL's fragment, #view?name=value, so that links and the back button work. */
-function currentRoute() {
-  const [view, query] = location.hash.slice(1).split("?");
-  const parameters = Object.fromEntries(new URLSearchParams(query));
-  return { ...parameters, view: view || "overview" };
-}
-
-/** The link to the current route with these changes. A null or "" removes a parameter. */
-function linkTo(changes) {
-  const { view, ...parameters } = { ...currentRoute(), ...changes };
-  const entries = Object.entries(parameters).filter(([, value]) => value != null && value !== "");
-  return `#${view}?${new URLSearchParams(entries)}`;
-}
-
-function navigate(changes) {
-  location.hash = linkTo(changes);
 }

@@ -52,6 +52,11 @@ function placeholder(text) {
   return el("p.empty", {}, text);
 }
 
+/** On a Mac, a click with Ctrl is a right click. */
+function isPrimaryButton(event) {
+  return !event.button && !event.ctrlKey;
+}
+
 function download(fileName, url) {
   el("a", { href: url, download: fileName }).click();
 }

@@ -6,6 +6,7 @@
 const GROUND_COLOUR = "#162224";
 const WHITE_MARKING_COLOUR = "#dee2e8aa";
 const YELLOW_MARKING_COLOUR = "#f0c85acc";
+const SIGN_WHITE = "#f0f4f8";
 const EGO_COLOUR = "#eef2f7";
 const CAR_WINDOW_COLOUR = "#1e293b";
 
@@ -17,6 +18,7 @@ const SURFACES = [
 ];
 /** By value of Python's Light: red, yellow, green, off. */
 const LIGHT_COLOURS = ["#f85252", COLOURS.yellow, COLOURS.green, "#969ca8"];
+const LIGHT_RED = 0;
 const LIGHT_OFF = 3;
 const WALKER_KIND = 2;
 
@@ -26,12 +28,14 @@ const MIN_LANE_PIXELS = 1.5;
 const MARKINGS_MIN_SCALE = 3;
 const MARKING_WIDTH = 0.14;
 const STOP_LINE_DEPTH = 0.45;
+const SIGN_RADIUS = 0.95;
+const SIGN_BORDER = 0.15;
 const WALKER_RADIUS = 0.45;
 
-// The arguments of roundRect, in the car's frame: x, y, length, width, corner radius.
-const CAR_BODY = [-2.45, -0.96, 4.9, 1.92, 0.55];
-const CAR_WINDSCREEN = [0.4, -0.7, 0.75, 1.4, 0.2];
-const CAR_REAR_WINDOW = [-1.7, -0.62, 0.5, 1.24, 0.2];
+// Parts of a car: x, y, length and width as fractions of its half length and half width; the corners' radius in metres.
+const CAR_BODY = [-1, -1, 2, 2, 0.55];
+const CAR_WINDSCREEN = [0.16, -0.73, 0.31, 1.46, 0.2];
+const CAR_REAR_WINDOW = [-0.69, -0.65, 0.2, 1.3, 0.2];
 
 /** Clears the canvas, and returns a context that draws in the world frame. Its `camera` also has the view's radius. */
 function beginFrame(canvas, { x, y, scale, up = -Math.PI / 2 }) {
@@ -142,38 +146,57 @@ function drawMarkings(context, town) {
   strokePolylines(context, yellow, YELLOW_MARKING_COLOUR, MARKING_WIDTH);
 }
 
+function fillOctagon(context, x, y, radius, colour) {
+  context.fillStyle = colour;
+  context.beginPath();
+  for (let corner = 0; corner < 8; corner++) {
+    const angle = ((corner + 0.5) * Math.PI) / 4;
+    context.lineTo(x + radius * Math.cos(angle), y + radius * Math.sin(angle));
+  }
+  context.fill();
+}
+
+/** A light's line has its colour. A stop sign's is white, with an octagon at the lane's right edge. */
 function drawStopLines(context, town, lightStates) {
-  town.stops.forEach(([x, y, yaw, width], i) => {
+  town.stops.forEach(([x, y, yaw, width, isSign], i) => {
     const dx = (Math.sin(yaw) * width) / 2;
     const dy = (-Math.cos(yaw) * width) / 2;
-    const colour = LIGHT_COLOURS[lightStates[i] ?? LIGHT_OFF];
-    strokePolylines(context, [[x - dx, y - dy, x + dx, y + dy]], colour, STOP_LINE_DEPTH);
+    const unknownState = isSign ? LIGHT_RED : LIGHT_OFF;
+    const colour = LIGHT_COLOURS[lightStates ? (lightStates[i] ?? LIGHT_OFF) : unknownState];
+    strokePolylines(context, [[x - dx, y - dy, x + dx, y + dy]], isSign ? SIGN_WHITE : colour, STOP_LINE_DEPTH);
+    if (!isSign) return;
+    fillOctagon(context, x - dx, y - dy, SIGN_RADIUS, SIGN_WHITE);
+    fillOctagon(context, x - dx, y - dy, SIGN_RADIUS - SIGN_BORDER, colour);
   });
 }
 
-/** `lightStates` is indexed by stop line. */
-function drawTown(context, town, lightStates = []) {
+/** `lightStates` is indexed by stop line, and is null where no one time is drawn. */
+function drawTown(context, town, lightStates = null) {
   drawLanes(context, town);
   if (context.camera.scale < MARKINGS_MIN_SCALE) return;
   drawMarkings(context, town);
   drawStopLines(context, town, lightStates);
 }
 
-function drawCar(context, x, y, yaw, colour) {
+function drawCar(context, [x, y, yaw], [halfLength, halfWidth], colour) {
+  function drawPart([back, left, length, width, radius], paint) {
+    const rectangle = [back * halfLength, left * halfWidth, length * halfLength, width * halfWidth, radius];
+    fillRoundRect(context, rectangle, paint);
+  }
   context.save();
   context.translate(x, y);
   context.rotate(yaw);
-  fillRoundRect(context, CAR_BODY, colour);
-  fillRoundRect(context, CAR_WINDSCREEN, CAR_WINDOW_COLOUR);
-  fillRoundRect(context, CAR_REAR_WINDOW, CAR_WINDOW_COLOUR);
+  drawPart(CAR_BODY, colour);
+  drawPart(CAR_WINDSCREEN, CAR_WINDOW_COLOUR);
+  drawPart(CAR_REAR_WINDOW, CAR_WINDOW_COLOUR);
   context.restore();
 }
 
 /** Each is [x, y, yaw, kind]. The ego comes first, and is drawn on top. */
-function drawRoadUsers(context, roadUsers) {
+function drawRoadUsers(context, town, roadUsers) {
   for (let i = roadUsers.length - 1; i >= 0; i--) {
     const [x, y, yaw, kind] = roadUsers[i];
     if (kind === WALKER_KIND) fillCircles(context, [[x, y]], COLOURS.pink, WALKER_RADIUS);
-    else drawCar(context, x, y, yaw, i === 0 ? EGO_COLOUR : COLOURS.blue);
+    else drawCar(context, [x, y, yaw], town.car_extents, i === 0 ? EGO_COLOUR : COLOURS.blue);
   }
 }

@@ -5,9 +5,7 @@
 const GALLERY_PAGE_SIZE = 48;
 const ALL_EVALUATIONS = "all";
 const NO_EPISODES = "No episodes yet. They appear after the first evaluation.";
-
-/** The parameters of a route that mean nothing in another run or evaluation. */
-const CLEAR_EPISODE = { episode: null, of: null, versus: null, town: null };
+const NOT_IN_REPORT = "not in this report";
 
 const SORT_ORDERS = {
   worst: (a, b) => (a.success ?? 0) - (b.success ?? 0) || a.return - b.return,
@@ -15,29 +13,38 @@ const SORT_ORDERS = {
   number: (a, b) => a.episode - b.episode,
 };
 
-/** The run and the evaluations that the route asks for; by default the run's best, or else its last. */
-function selectEvaluations(route) {
-  const runIndex = runs[Number(route.run)] ? Number(route.run) : 0;
-  const run = runs[runIndex];
-  const available = run.evaluations.filter(({ name }) => isAvailable(["gallery", runIndex, name]));
-  if (route.evaluation === ALL_EVALUATIONS) {
-    return { runIndex, available, selected: available, evaluationName: ALL_EVALUATIONS };
-  }
-  const requested = run.evaluations.find(({ name }) => name === route.evaluation);
-  if (requested && !available.includes(requested)) throw new Error(NEEDS_SERVER);
-  const best = available.find(({ step }) => step === run.record.best?.step);
-  const evaluation = requested ?? best ?? available.at(-1);
-  return { runIndex, available, selected: evaluation ? [evaluation] : [], evaluationName: evaluation?.name };
+function selectRun(route) {
+  if (route.run == null) return runs.find(({ evaluations }) => evaluations.length > 0) ?? runs[0];
+  const run = findRun(route.run);
+  if (!run) throw new NotFoundError(missingRunMessage(route.run), { run: null, evaluation: null });
+  return run;
 }
 
-function runDropdown(runIndex) {
-  const options = runs.map((run, i) => [i, run.name]);
-  return dropdown("Run", options, runIndex, (run) => navigate({ ...CLEAR_EPISODE, run, evaluation: null }));
+/** The run and the evaluations that the route asks for; by default its best, its latest result or its last. */
+function selectEvaluations(route) {
+  const run = selectRun(route);
+  const available = run.evaluations.filter(({ name }) => isAvailable(["gallery", apiKey(run), name]));
+  if (route.evaluation === ALL_EVALUATIONS) {
+    return { run, available, selected: available, evaluationName: ALL_EVALUATIONS };
+  }
+  const requested = run.evaluations.find(({ name }) => name === route.evaluation);
+  if (route.evaluation != null && !available.includes(requested)) {
+    const message = requested ? NEEDS_SERVER : `${run.label} has no evaluation "${route.evaluation}".`;
+    throw new NotFoundError(message, { evaluation: null });
+  }
+  const best = available.find(({ step, name }) => step === run.record.best?.step || name === run.result?.name);
+  const evaluation = requested ?? best ?? available.at(-1);
+  return { run, available, selected: evaluation ? [evaluation] : [], evaluationName: evaluation?.name };
+}
+
+function runDropdown(selectedRun) {
+  const options = runs.map(({ id, label }) => [id, label]);
+  return dropdown("Run", options, selectedRun.id, (run) => navigate({ ...CLEAR_EPISODE, run, evaluation: null }));
 }
 
 function evaluationDropdown(route) {
-  const { runIndex, available, evaluationName } = selectEvaluations(route);
-  const options = available.map((evaluation) => [evaluation.name, evaluationLabel(runs[runIndex], evaluation)]);
+  const { run, available, evaluationName } = selectEvaluations(route);
+  const options = available.map((evaluation) => [evaluation.name, evaluationLabel(run, evaluation)]);
   options.push([ALL_EVALUATIONS, "All evaluations"]);
   return dropdown("Evaluation", options, evaluationName, (evaluation) => navigate({ ...CLEAR_EPISODE, evaluation }));
 }
@@ -57,27 +64,34 @@ function outcomeFilterButtons(rowsByOutcome, numRows, selectedOutcome) {
   return buttons;
 }
 
-/** The rows that the route asks for, in its order, and the controls that change it. */
-async function selectEpisodes(route) {
-  const { runIndex, available, selected, evaluationName } = selectEvaluations(route);
-  const allRows = await fetchRows(runIndex, selected);
+/** The rows that the route asks for, in its order, and the controls that change it. It completes the route. */
+async function selectEpisodes(route, signal) {
+  const { run, available, selected, evaluationName } = selectEvaluations(route);
+  if (evaluationName) completeRoute(route, { run: run.id, evaluation: evaluationName });
+  const unsortedRows = await fetchRows(run, selected);
+  signal.throwIfAborted();
+  const order = Object.hasOwn(SORT_ORDERS, route.order) ? route.order : "worst";
+  const allRows = unsortedRows.toSorted(SORT_ORDERS[order]);
   const rowsByOutcome = groupBy(allRows, outcomeOf);
-  const outcome = rowsByOutcome.has(route.ending) ? route.ending : null;
-  const filteredRows = outcome ? rowsByOutcome.get(outcome) : allRows;
-  const rows = filteredRows.toSorted(SORT_ORDERS[route.order] ?? SORT_ORDERS.worst);
+  if (route.ending && allRows.length > 0 && !rowsByOutcome.has(route.ending)) {
+    addRouteNotice(`No episode here has the ending "${formatName(route.ending)}", so all are listed.`);
+    completeRoute(route, { ending: null });
+  }
+  const rows = rowsByOutcome.get(route.ending) ?? allRows;
 
   const controls = el("div.bar");
-  if (runs.length > 1) controls.append(runDropdown(runIndex));
+  if (runs.length > 1) controls.append(runDropdown(run));
   if (available.length > 0) {
     controls.append(el("span.evaluations", {}, evaluationDropdown(route)));
-    controls.append(...outcomeFilterButtons(rowsByOutcome, allRows.length, outcome));
+    controls.append(...outcomeFilterButtons(rowsByOutcome, allRows.length, route.ending ?? null));
   }
-  return { runIndex, evaluationName, rows, controls };
+  return { run, evaluationName, allRows, rows, controls };
 }
 
-/** The route that plays a row. `of` is the row's own evaluation, which matters when all are selected. */
-function playerRoute({ runIndex, evaluationName }, row) {
-  return { view: "player", run: runIndex, evaluation: evaluationName, of: row.evaluation.name, episode: row.episode };
+/** The route that plays a row. `of` is the row's own evaluation, when all are selected. */
+function playerRoute({ run, evaluationName }, row) {
+  const of = evaluationName === ALL_EVALUATIONS ? row.evaluation.name : null;
+  return { view: "player", run: run.id, evaluation: evaluationName, of, episode: row.episode };
 }
 
 /** A view's update function. It renders the view again if its evaluations have changed, and else lists new ones. */
@@ -97,22 +111,21 @@ function watchEvaluations(route) {
 }
 
 /** A success is shown as a whole, and a failure close up. A row's `end` has the road users at its last time step. */
-async function drawThumbnail(canvas, runIndex, row) {
-  const town = await fetchTown(runIndex, row.place);
+async function drawThumbnail(canvas, run, row) {
+  const town = await fetchTown(run, row.place);
   const camera = row.success
     ? fitCamera(canvas, polylineBounds(row.path), { marginX: 12, marginY: 8 })
     : chaseCamera(canvas, row.end[0], { viewHeight: 26, lookAhead: 1 });
   const context = beginFrame(canvas, camera);
   drawTown(context, town);
   strokePolylines(context, [row.path], outcomeColour(outcomeOf(row)), 2 / camera.scale);
-  drawRoadUsers(context, row.end);
+  drawRoadUsers(context, town, row.end);
 }
 
 /** Where an episode is from: its evaluation if several are shown, and else its town. */
 function episodeOrigin(selection, row) {
   if (selection.evaluationName !== ALL_EVALUATIONS) return row.town ?? "";
-  const { step } = row.evaluation;
-  return step == null ? "test" : `step ${formatNumber(step)}`;
+  return row.evaluation.title;
 }
 
 function episodeDetails(row) {
@@ -120,16 +133,29 @@ function episodeDetails(row) {
   return row.video ? "video" : null;
 }
 
+/** Marks a card if there is nothing to play. Whether a report still has its videos shows only by trying them. */
+function markIfUnplayable(element, run, row) {
+  function mark(text) {
+    element.classList.add("unplayable");
+    element.append(el("p.warn", {}, text));
+  }
+  if (hasTrace(run, row)) return;
+  if (!row.video) mark(row.place ? NOT_IN_REPORT : "no video");
+  else if (embeddedData) probeVideo(storedVideoUrl(run, row.video), () => mark("its video cannot be opened"));
+}
+
 function episodeCard(selection, row, canvas) {
   const span = (...children) => el("span", {}, children);
   const outcome = outcomeOf(row);
   const outcomeLabel = span(colourDot(outcomeColour(outcome)), formatName(outcome));
   const details = episodeDetails(row);
-  return el("a.card", { href: linkTo(playerRoute(selection, row)) }, [
+  const element = el("a.card", { href: linkTo(playerRoute(selection, row)) }, [
     canvas,
     el("p", {}, outcomeLabel, span(`return ${formatNumber(row.return, 1)}`)),
     el("p", {}, span(`#${row.episode} ${episodeOrigin(selection, row)}`), details && span(details)),
   ]);
+  markIfUnplayable(element, selection.run, row);
+  return element;
 }
 
 function sortDropdown(selectedOrder) {
@@ -141,11 +167,13 @@ function sortDropdown(selectedOrder) {
   return dropdown("Sort", options, selectedOrder, (order) => navigate({ order }));
 }
 
+/** How many cards each list has shown, so that Back returns to them all. */
+const numCardsShown = new Map();
+
 async function renderGallery(root, route, signal) {
-  const update = watchEvaluations(route);
-  const selection = await selectEpisodes(route);
-  signal.throwIfAborted();
-  const { runIndex, rows, controls } = selection;
+  const selection = await selectEpisodes(route, signal);
+  const listKey = linkOf({ ...route, ...CLEAR_EPISODE });
+  const { run, rows, controls } = selection;
   const grid = el("div.gallery");
   const moreButton = el("button", { onclick: showNextPage });
   controls.append(el("span.align-right", {}, sortDropdown(route.order)));
@@ -156,13 +184,15 @@ async function renderGallery(root, route, signal) {
     for (const row of rows.slice(start, start + GALLERY_PAGE_SIZE)) {
       const canvas = row.place ? el("canvas") : null;
       grid.append(episodeCard(selection, row, canvas));
-      if (canvas) drawThumbnail(canvas, runIndex, row).catch(showNotices);
+      if (canvas) drawThumbnail(canvas, run, row).catch(showNotices);
     }
     const numLeft = rows.length - grid.children.length;
     setChildren(moreButton, `Show more (${formatNumber(numLeft)} left)`);
     moreButton.hidden = numLeft === 0;
+    numCardsShown.set(listKey, grid.children.length);
   }
 
-  showNextPage();
-  return update;
+  const numWanted = Math.min(numCardsShown.get(listKey) || 1, rows.length);
+  while (grid.children.length < numWanted) showNextPage();
+  return watchEvaluations(route);
 }

@@ -9,19 +9,24 @@ const ZOOM_PER_WHEEL_UNIT = 1.002;
 const HOVER_RADIUS = 12;
 const SUCCESS_HOVER_PENALTY = 4; // a failure wins over a success that is a little nearer
 const MAX_CLICK_MOVEMENT = 4;
-const TOOLTIP_WIDTH = 230;
 
-/** A canvas that pans and zooms. A click on the end of a trajectory calls onSelect(row). */
+/** Where the user has moved the camera, by the key of a town. It outlives the view, so that Back returns to it. */
+const mapCameras = new Map();
+
+/** A canvas that pans and zooms. The end of a trajectory shows describe(row), and a click calls onSelect(row). */
 class FailureMap {
   /** The canvas must be in the document already, since its size sets the camera. */
-  constructor(canvas, tooltip, town, rows, onSelect) {
+  constructor(canvas, tooltip, town, rows, { describe, onSelect }) {
     this.canvas = canvas;
     this.tooltip = tooltip;
     this.town = town;
     this.rows = rows;
+    this.describe = describe;
     this.onSelect = onSelect;
-    this.camera = fitCamera(canvas, town.bounds, { marginX: 20, marginY: 20 });
-    this.minScale = this.camera.scale / 2;
+    this.townKey = rows[0].place;
+    const wholeTown = fitCamera(canvas, town.bounds, { marginX: 20, marginY: 20 });
+    this.minScale = wholeTown.scale / 2;
+    this.camera = mapCameras.get(this.townKey) ?? wholeTown;
     this.dragDistance = null; // in pixels; null while no button is down
     this.drawRequested = false;
 
@@ -32,6 +37,9 @@ class FailureMap {
     canvas.onpointerdown = (event) => this.onPointerDown(event);
     canvas.onpointermove = (event) => this.onPointerMove(event);
     canvas.onpointerup = (event) => this.onPointerUp(event);
+    canvas.onpointercancel = () => {
+      this.dragDistance = null;
+    };
     canvas.onwheel = (event) => this.onWheel(event);
   }
 
@@ -51,6 +59,11 @@ class FailureMap {
       this.drawRequested = false;
       this.draw();
     });
+  }
+
+  onCameraMoved() {
+    mapCameras.set(this.townKey, this.camera);
+    this.requestDraw();
   }
 
   drawTrajectories(context) {
@@ -105,12 +118,13 @@ class FailureMap {
     canvas.style.cursor = row ? "pointer" : "";
     tooltip.hidden = !row;
     if (!row) return;
-    setChildren(tooltip, `#${row.episode}: ${formatName(outcomeOf(row))} after ${formatNumber(row.seconds, 1)} s`);
-    tooltip.style.left = `${Math.min(event.offsetX + 14, canvas.clientWidth - TOOLTIP_WIDTH)}px`;
+    setChildren(tooltip, this.describe(row));
+    tooltip.style.left = `${Math.min(event.offsetX + 14, canvas.clientWidth - tooltip.offsetWidth)}px`;
     tooltip.style.top = `${event.offsetY + 10}px`;
   }
 
   onPointerDown(event) {
+    if (!isPrimaryButton(event)) return;
     this.dragDistance = 0;
     this.canvas.setPointerCapture(event.pointerId);
   }
@@ -123,10 +137,11 @@ class FailureMap {
     this.dragDistance += Math.hypot(event.movementX, event.movementY);
     this.camera.x -= event.movementX / this.camera.scale;
     this.camera.y -= event.movementY / this.camera.scale;
-    this.requestDraw();
+    this.onCameraMoved();
   }
 
   onPointerUp(event) {
+    if (this.dragDistance === null) return;
     const row = this.rowAt(event);
     this.showTooltip(row, event);
     if (row && this.dragDistance < MAX_CLICK_MOVEMENT) this.onSelect(row);
@@ -142,27 +157,34 @@ class FailureMap {
     const after = this.pointerPosition(event);
     camera.x += before.x - after.x;
     camera.y += before.y - after.y;
-    this.requestDraw();
+    this.onCameraMoved();
   }
 }
 
+/** Two versions of one map have the same name. */
 function townDropdown(rowsByTown, townKey) {
-  const options = [...rowsByTown].map(([key, rows]) => [key, rows[0].town]);
+  const keys = [...rowsByTown.keys()];
+  const names = madeUnique(keys.map((key) => rowsByTown.get(key)[0].town), (i) => keys[i]);
+  const options = keys.map((key, i) => [key, names[i]]);
   return dropdown("Town", options, townKey, (town) => navigate({ town }));
 }
 
 async function renderFailureMap(root, route, signal) {
+  const selection = await selectEpisodes(route, signal);
   const update = watchEvaluations(route);
-  const selection = await selectEpisodes(route);
-  const { runIndex, rows, controls } = selection;
+  const { run, rows, controls } = selection;
   const drivingRows = rows.filter((row) => row.place);
   const rowsByTown = groupBy(drivingRows, (row) => row.place);
   const townKey = rowsByTown.has(route.town) ? route.town : drivingRows[0]?.place;
-  const town = townKey ? await fetchTown(runIndex, townKey) : null;
+  const town = townKey ? await fetchTown(run, townKey) : null;
   signal.throwIfAborted();
   if (!town) {
     setChildren(root, controls, placeholder(rows.length > 0 ? "Only driving tasks have a map." : NO_EPISODES));
     return update;
+  }
+  if (route.town && route.town !== townKey) {
+    addRouteNotice(`None of these episodes is in the town that was chosen, so the map shows ${town.name}.`);
+    completeRoute(route, { town: townKey });
   }
 
   const canvas = el("canvas");
@@ -171,8 +193,12 @@ async function renderFailureMap(root, route, signal) {
   controls.append(el("span.muted.align-right", {}, "Scroll to zoom, drag to move, click an ending to watch it"));
   setChildren(root, controls, el("div.card.map", {}, canvas, tooltip));
 
-  const play = (row) => navigate(playerRoute(selection, row));
-  const map = new FailureMap(canvas, tooltip, town, rowsByTown.get(townKey), play);
+  function describe(row) {
+    const text = `#${row.episode}: ${formatName(outcomeOf(row))} after ${formatNumber(row.seconds, 1)} s`;
+    return hasTrace(run, row) || row.video ? text : `${text} (${NOT_IN_REPORT})`;
+  }
+  const onSelect = (row) => navigate(playerRoute(selection, row));
+  const map = new FailureMap(canvas, tooltip, town, rowsByTown.get(townKey), { describe, onSelect });
   addEventListener("resize", () => map.requestDraw(), { signal });
   map.draw();
   return update;

@@ -57,62 +57,23 @@ function chartsWithData() {
   return [...CHARTS, ...rewardTermCharts()].filter(hasData);
 }
 
-/** A missing `agent.*` key is no difference: a run of 0.1.0 lists every algorithm's, and a later one only its own. */
-function differInSetting(runA, runB, key) {
-  const inBoth = key in runA.settings && key in runB.settings;
-  if (key.startsWith("agent.") && !inBoth) return false;
-  return JSON.stringify(runA.settings[key]) !== JSON.stringify(runB.settings[key]);
-}
-
-/** Whether two runs differ only in their seed and hardware. A folder without a config is like no other. */
-function isSameExperiment(runA, runB) {
-  if (!runA.settings.algo) return false;
-  const keys = Object.keys({ ...runA.settings, ...runB.settings });
-  return !keys.some((key) => differInSetting(runA, runB, key));
-}
-
-/** Lists of run indices, one for each experiment. */
-function groupByExperiment() {
-  const groups = [];
-  runs.forEach((run, runIndex) => {
-    const group = groups.find((members) => members.every((member) => isSameExperiment(runs[member], run)));
-    if (group) group.push(runIndex);
-    else groups.push([runIndex]);
-  });
-  return groups;
-}
-
-/** Names a group by the settings that tell it from the other groups of the same task and algorithm. */
-function groupName(members, groups) {
-  const run = runs[members[0]];
-  if (members.length === 1) return run.name;
-  const { task, algo } = run.record;
-  const firstRuns = groups.map((group) => runs[group[0]]);
-  const peers = firstRuns.filter(({ record }) => record.task === task && record.algo === algo);
-  const differsFromPeers = (key) => peers.some((peer) => differInSetting(run, peer, key));
-  const differingKeys = Object.keys(run.settings).filter(differsFromPeers);
-  const settings = differingKeys.map((key) => `${key}=${run.settings[key]}`);
-  const seeds = new Set(members.map((member) => runs[member].seed));
-  const unit = seeds.size < members.length ? "runs" : "seeds";
-  return `${[task, algo, ...settings].join(", ")} (${members.length} ${unit})`;
-}
-
 /** Each is { members, name, colour }. Unless `groupSeeds`, each run is a group of its own. */
 function runGroups(groupSeeds) {
-  const groups = groupSeeds ? groupByExperiment() : runs.map((_, runIndex) => [runIndex]);
-  return groups.map((members, i) => ({ members, name: groupName(members, groups), colour: paletteColour(i) }));
+  const groups = groupSeeds ? groupByExperiment() : runs.map((run) => [run]);
+  const names = madeUnique(groups.map(groupName), (i) => groups[i][0].short_path);
+  return groups.map((members, i) => ({ members, name: names[i], colour: paletteColour(i) }));
 }
 
 /** One column of one run against `xKey`, without the rows that lack either. */
-function runCurve(runIndex, source, xKey, yKey) {
-  const columns = runs[runIndex][source];
+function runCurve(run, source, xKey, yKey) {
+  const columns = run[source];
   const xs = columns[xKey] ?? [];
   const ys = columns[yKey] ?? [];
   const rows = [...ys.keys()].filter((row) => xs[row] != null && ys[row] != null);
   return {
     x: rows.map((row) => xs[row]),
     y: rows.map((row) => ys[row]),
-    evaluations: source === "evals" ? rows.map((row) => [runIndex, columns.step[row]]) : undefined,
+    evaluations: source === "evals" ? rows.map((row) => [run.id, columns.step[row]]) : undefined,
   };
 }
 
@@ -124,10 +85,10 @@ function groupCurves(group, source, line, xKey) {
     dash: line.dash,
   });
   const curves = group.members
-    .map((runIndex) => ({ ...runCurve(runIndex, source, xKey, line.key), ...style(runs[runIndex].name) }))
+    .map((run) => ({ ...runCurve(run, source, xKey, line.key), ...style(run.label) }))
     .filter((curve) => curve.x.length > 0);
   if (curves.length < 2) return curves;
-  const mean = { ...meanCurve(curves), ...style(group.name) };
+  const mean = { ...meanCurve(curves, xKey === "step" ? stepTolerance(curves) : 0), ...style(group.name) };
   const markers = curves.filter((curve) => curve.evaluations).map((curve) => ({ ...curve, faint: true }));
   return [mean, ...markers];
 }
@@ -136,13 +97,22 @@ function chartCurves({ source, lines }, groups, xKey) {
   return groups.flatMap((group) => lines.flatMap((line) => groupCurves(group, source, line, xKey)));
 }
 
-function openClickedEvaluation(event) {
-  const { customdata } = event.points[0];
-  if (!customdata) return;
-  const [runIndex, step] = customdata;
-  const evaluation = runs[runIndex].evaluations.find((candidate) => candidate.step === step);
-  if (evaluation) navigate({ view: "episodes", run: runIndex, evaluation: evaluation.name, ending: null });
+function episodesRoute(run, evaluation) {
+  return { ...CLEAR_EPISODE, view: "episodes", run: run.id, evaluation: evaluation?.name, ending: null };
 }
+
+function openClickedEvaluation({ points, event }) {
+  const { customdata } = points[0];
+  if (!customdata || !isPrimaryButton(event)) return;
+  const [id, step] = customdata;
+  const run = findRun(id);
+  const evaluation = run.evaluations.find((candidate) => candidate.step === step);
+  if (evaluation) navigate(episodesRoute(run, evaluation));
+  else addRouteNotice(withRunName(run, `The episodes of step ${formatNumber(step)} are not stored.`));
+}
+
+/** The axis ranges that the user zoomed to, by chart. They outlive the view, so that Back returns to them. */
+const chartZooms = new Map();
 
 /** A chart with its export buttons. It is drawn again only when its curves have changed. */
 class ChartCard {
@@ -151,6 +121,8 @@ class ChartCard {
     this.xKey = xKey;
     this.curves = [];
     this.drawnJson = null;
+    this.zoomKey = `${chart.title}/${xKey}`;
+    this.firstZoom = chartZooms.get(this.zoomKey) ?? {};
     this.plot = el("div.plot");
     const buttons = ["png", "svg", "csv"].map((format) => {
       const onclick = () => exportChart(format, chart, this.curves, xKey);
@@ -167,9 +139,20 @@ class ChartCard {
     this.curves = curves;
     this.drawnJson = json;
     // Plotly writes into the axis that it is given. A constant uirevision keeps the user's zoom.
-    const layout = plotlyLayout(THEMES.screen, { yaxis: structuredClone(this.chart.yaxis), uirevision: "kept" });
+    const axes = structuredClone({ xaxis: this.firstZoom.xaxis, yaxis: this.firstZoom.yaxis ?? this.chart.yaxis });
+    const layout = plotlyLayout(THEMES.screen, { ...axes, uirevision: "kept" });
     Plotly.react(this.plot, plotlyTraces(curves), layout, { displayModeBar: false, responsive: true });
-    if (isFirstDraw) this.plot.on("plotly_click", openClickedEvaluation);
+    if (!isFirstDraw) return;
+    this.plot.on("plotly_click", openClickedEvaluation);
+    this.plot.on("plotly_relayout", () => this.saveZoom());
+  }
+
+  saveZoom() {
+    const { xaxis, yaxis } = this.plot.layout;
+    const zoom = {};
+    if (!xaxis.autorange) zoom.xaxis = { range: [...xaxis.range] };
+    if (!yaxis.autorange) zoom.yaxis = { ...this.chart.yaxis, range: [...yaxis.range] };
+    chartZooms.set(this.zoomKey, zoom);
   }
 }
 
@@ -179,9 +162,25 @@ function stepsPerSecond({ record, training }) {
   return record.seconds ? record.steps / record.seconds : record.seconds;
 }
 
+function tile(label, value) {
+  return el("div.card", {}, el("span.muted", {}, label), el("b", {}, value));
+}
+
+/** Of a folder that `evaluate --out` made. */
+function resultTiles(result) {
+  return el("div.tiles", {}, [
+    tile(result.caption ?? "Task", withTownName(result.task, result.town)),
+    tile("Success", formatPercent(result.success_rate)),
+    tile("Return", formatNumber(result.return_mean, 1)),
+    result.driving_score != null && tile("Driving score", formatNumber(result.driving_score, 1)),
+    tile("Episodes", formatNumber(result.episodes)),
+    tile("Simulator", result.simulator),
+  ]);
+}
+
 function summaryTiles(run) {
+  if (run.result) return resultTiles(run.result);
   const { record } = run;
-  const tile = (label, value) => el("div.card", {}, el("span.muted", {}, label), el("b", {}, value));
   const restarts = sum(Object.values(record.restarts ?? {}));
   return el("div.tiles", {}, [
     tile(record.algo ?? "Task", record.task ?? MISSING_VALUE),
@@ -194,37 +193,38 @@ function summaryTiles(run) {
   ]);
 }
 
-function runRow(runIndex, colour) {
-  const { name, seed, record } = runs[runIndex];
-  const href = linkTo({ view: "episodes", run: runIndex, evaluation: null });
+function runRow(run, colour) {
+  const { label, seed, record, result, short_path: path } = run;
+  const scores = result ?? record.best;
+  const folder = !label.includes(path) && el("div.muted", {}, path);
   return [
-    [colourDot(colour), el("a", { href }, name)],
+    [colourDot(colour), el("a", { href: linkTo(episodesRoute(run)) }, label), folder],
     statusBadge(record),
     record.task,
-    record.algo,
+    record.algo ?? result?.caption,
     seed,
     formatNumber(record.steps),
     formatDuration(record.seconds),
-    formatPercent(record.best?.success_rate),
-    formatNumber(record.best?.return_mean, 1),
+    formatPercent(scores?.success_rate),
+    formatNumber(scores?.return_mean, 1),
   ];
 }
 
 function runTable(groups) {
   const headings = ["Run", "Status", "Task", "Algorithm", "Seed", "Steps", "Time", "Best success", "Its return"];
-  const rows = groups.flatMap(({ members, colour }) => members.map((runIndex) => runRow(runIndex, colour)));
+  const rows = groups.flatMap(({ members, colour }) => members.map((run) => runRow(run, colour)));
   return tableCard("Runs", headings, rows);
 }
 
 function evaluationTable() {
   const rows = [];
-  runs.forEach((run, runIndex) => {
+  for (const run of runs) {
     for (const evaluation of run.evaluations.toReversed()) {
-      const href = linkTo({ view: "episodes", run: runIndex, evaluation: evaluation.name, ending: null });
+      const href = linkTo(episodesRoute(run, evaluation));
       const link = el("a", { href }, withRunName(run, evaluationLabel(run, evaluation)));
       rows.push([link, evaluation.simulator, evaluation.episodes, formatNumber(evaluation.return_mean, 1)]);
     }
-  });
+  }
   if (rows.length === 0) return null;
   return tableCard("Evaluations", ["Evaluation", "Simulator", "Episodes", "Return"], rows);
 }
@@ -286,9 +286,11 @@ function renderOverview(root, route) {
   function update() {
     const groups = runGroups(groupSeeds);
     const charts = chartsWithData();
-    const legendItems = groups.map(({ colour, name }) => el("span", {}, colourDot(colour), name));
+    const trained = groups.filter(({ members }) => !members[0].result);
+    const legendItems = trained.map(({ colour, name }) => el("span", {}, colourDot(colour), name));
     const scrollPositions = [...root.querySelectorAll(".scroll")].map((table) => table.scrollTop);
     setChildren(summary, runs.length > 1 ? runTable(groups) : summaryTiles(runs[0]));
+    controls.hidden = runs.every(({ result }) => result);
     setChildren(legend, runs.length > 1 && legendItems);
     setChildren(hint, charts.length > 0 ? "Click a point to open its episodes" : "No curves yet");
     setChildren(tables, evaluationTable(), processTable());

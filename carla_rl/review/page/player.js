@@ -1,11 +1,8 @@
 // The player: one episode, or the same one under two policies, beside its charts.
 //
-// The route's `episode` and `of` name the episode. Its `versus` is "expert" or "RUN_INDEX/EVALUATION_NAME".
-// A clip is what one screen plays: { apiPath, trace, town, title, videoUrl }.
+// The route's `episode` and `of` name the episode. Its `versus` is "expert" or "RUN_ID/EVALUATION_NAME".
 
 const EXPERT = "expert";
-const ROUTE_COLOUR = "#2dd4bf33";
-const TRAIL_WIDTH = 0.2; // m
 const KEY_HINTS = [
   ["Space", "play"],
   ["← →", "a frame, or ten with Shift"],
@@ -13,16 +10,6 @@ const KEY_HINTS = [
   ["F", "failure"],
   ["P N", "previous, next"],
 ];
-
-function lastFrameOf(trace) {
-  return trace.series.x.length - 1;
-}
-
-/** `path` is relative to the run, as report.html is. */
-function storedVideoUrl(runIndex, path) {
-  const url = encodePath(path.split("/"));
-  return embeddedData ? url : `videos/${runIndex}/${url}`;
-}
 
 /** Whether another evaluation drove the row's episode too: the same task, starts, seed and town. */
 function hasSameEpisode(other, row) {
@@ -38,143 +25,65 @@ function hasSameEpisode(other, row) {
 }
 
 /** What the row can be compared with, as options of a dropdown. */
-function comparisonOptions(runIndex, row) {
+function comparisonOptions(run, row) {
   const options = [["", "nothing"]];
-  if (isAvailable([EXPERT, runIndex, row.evaluation.name, row.episode])) options.push([EXPERT, "The expert"]);
-  runs.forEach((otherRun, otherIndex) => {
+  if (isAvailable(tracePath(EXPERT, run, row))) options.push([EXPERT, "The expert"]);
+  for (const otherRun of runs) {
     for (const other of otherRun.evaluations) {
-      const isItself = otherIndex === runIndex && other.name === row.evaluation.name;
-      if (isItself || !hasSameEpisode(other, row)) continue;
-      if (!isAvailable(["episode", otherIndex, other.name, row.episode])) continue;
-      options.push([`${otherIndex}/${other.name}`, withRunName(otherRun, evaluationLabel(otherRun, other))]);
+      const isItself = otherRun.id === run.id && other.name === row.evaluation.name;
+      if (isItself || !hasSameEpisode(other, row) || !hasTrace(otherRun, { ...row, evaluation: other })) continue;
+      options.push([`${otherRun.id}/${other.name}`, withRunName(otherRun, evaluationLabel(otherRun, other))]);
     }
-  });
+  }
   return options;
 }
 
-/** `kind` is "episode" for the stored episode, or "expert" for the expert's drive from the same start. */
-async function loadClip(kind, runIndex, row) {
-  const apiPath = [kind, runIndex, row.evaluation.name, row.episode];
-  const [trace, town] = await Promise.all([fetchJson(apiPath), fetchTown(runIndex, row.place)]);
-  if (kind === EXPERT) {
-    return { apiPath, trace, town, title: "Scripted expert, on the built-in simulator", videoUrl: null };
-  }
-  const title = withRunName(runs[runIndex], row.evaluation.caption);
-  const videoUrl = row.video ? storedVideoUrl(runIndex, row.video) : null;
-  return { apiPath, trace, town, title, videoUrl };
+function clipTitle(kind, run, { step, caption, title }) {
+  if (kind === EXPERT) return "Scripted expert, on the built-in simulator";
+  return withRunName(run, step == null ? title : caption);
 }
 
-/** The clip that `versus` names, or null. */
-async function loadComparisonClip(versus, runIndex, row) {
-  if (!versus) return null;
-  if (versus === EXPERT) return loadClip(EXPERT, runIndex, row);
-  const otherIndex = parseInt(versus);
-  const evaluation = runs[otherIndex].evaluations.find(({ name }) => `${otherIndex}/${name}` === versus);
-  const otherRows = await fetchRows(otherIndex, [evaluation]);
+/** `kind` is as for `tracePath`. With a `car`, the clip follows that one instead of the episode's own. */
+async function loadClip(kind, run, row, car = null) {
+  const apiPath = tracePath(kind, run, row);
+  if (car) apiPath.push(car);
+  const [trace, town] = await Promise.all([fetchJson(apiPath), fetchTown(run, row.place)]);
+  const hasVideo = kind !== EXPERT && !car && row.video;
+  return {
+    apiPath,
+    trace,
+    town,
+    title: clipTitle(kind, run, row.evaluation),
+    fileName: videoFileName(run, row.evaluation, apiPath, trace),
+    videoUrl: hasVideo ? storedVideoUrl(run, row.video) : null,
+  };
+}
+
+/** The run and the evaluation that the route's `versus` names. It completes the route. */
+function findComparison(route, row) {
+  const [key, name] = route.versus.split("/");
+  const run = findRun(key);
+  if (!run) throw new Error(missingRunMessage(key));
+  const evaluation = run.evaluations.find((candidate) => candidate.name === name);
+  if (!evaluation) throw new Error(`${run.label} has no evaluation "${name}".`);
+  if (!hasSameEpisode(evaluation, row)) throw new Error(`${withRunName(run, evaluation.title)} lacks this episode.`);
+  completeRoute(route, { versus: `${run.id}/${name}` });
+  return { run, evaluation };
+}
+
+/** The clip that the route's `versus` names, or null. Of several learning cars, it follows the given one. */
+async function loadComparisonClip(route, run, row, car) {
+  if (!route.versus) return null;
+  if (route.versus === EXPERT) return loadClip(EXPERT, run, row);
+  const other = findComparison(route, row);
+  const otherRows = await fetchRows(other.run, [other.evaluation]);
   const otherRow = otherRows.find(({ episode }) => episode === row.episode);
-  return loadClip("episode", otherIndex, otherRow);
-}
-
-/** The state of each stop line's light at a frame. A trace lists only the changes. */
-function lightStatesAt(trace, frame) {
-  const states = [];
-  for (const [changeFrame, stopLine, state] of trace.lights) {
-    if (changeFrame <= frame) states[stopLine] = state;
-  }
-  return states;
-}
-
-/** Draws one frame from the trace alone. */
-function drawSketch(canvas, { trace, town }, frame) {
-  const { x, y, yaw } = trace.series;
-  const ego = [x[frame], y[frame], yaw[frame]];
-  const trail = [];
-  for (let i = 0; i <= frame; i++) trail.push(x[i], y[i]);
-  const context = beginFrame(canvas, chaseCamera(canvas, ego, { viewHeight: 44, lookAhead: 9 }));
-  drawTown(context, town, lightStatesAt(trace, frame));
-  strokePolylines(context, [trace.route], ROUTE_COLOUR, 2 * trace.bound);
-  strokePolylines(context, [trail], COLOURS.orange, TRAIL_WIDTH);
-  drawRoadUsers(context, [ego, ...trace.others[frame]]);
-}
-
-/** Plays a clip. A sketch on a canvas starts at once, and the video takes its place when there is one. */
-class VideoCard {
-  /** `colour` marks the clip in a comparison, and is null otherwise. */
-  constructor(clip, colour, playhead) {
-    const { trace } = clip;
-    const [kind] = clip.apiPath;
-    this.clip = clip;
-    this.playhead = playhead;
-    this.lastFrame = lastFrameOf(trace);
-    this.drawnFrame = null;
-    this.canvas = el("canvas");
-    this.video = el("video", { playsinline: true, hidden: true });
-    const message = embeddedData ? "A sketch. `carla-rl review` makes the video." : "Making the video…";
-    this.message = el("div.tooltip", {}, message);
-    this.saveLink = el("a.muted", { hidden: true, download: `${kind}-${trace.episode}.mp4` }, "Save video");
-
-    const outcome = outcomeOf(trace);
-    const title = [colour && colourDot(colour), clip.title];
-    const screen = el("div.screen", { onclick: () => playhead.toggle() }, this.canvas, this.video, this.message);
-    this.element = card(title, screen, [
-      el("span", { style: `color:${outcomeColour(outcome)}` }, formatName(outcome)),
-      el("span.muted", {}, `return ${formatNumber(trace.return, 1)}`),
-      el("span.align-right", {}, this.saveLink),
-    ]);
-  }
-
-  /** Call it once `element` is in the document. */
-  start() {
-    this.playhead.subscribe(() => this.updateSketch());
-    this.video.muted = true;
-    this.video.onloadeddata = () => this.showVideo();
-    this.video.onerror = () => this.showPlaybackError();
-    if (this.clip.videoUrl) this.loadStoredVideo();
-    else if (!embeddedData) this.requestVideo();
-  }
-
-  updateSketch() {
-    const frame = Math.min(this.playhead.frame, this.lastFrame);
-    if (this.canvas.hidden || frame === this.drawnFrame) return;
-    this.drawnFrame = frame;
-    drawSketch(this.canvas, this.clip, frame);
-  }
-
-  loadVideo(url) {
-    this.video.src = url;
-    this.saveLink.href = url;
-  }
-
-  /** If the stored video does not play, the server renders a new one. */
-  loadStoredVideo() {
-    if (!embeddedData) {
-      this.video.onerror = () => {
-        this.video.onerror = () => this.showPlaybackError();
-        this.requestVideo();
-      };
-    }
-    this.loadVideo(this.clip.videoUrl);
-  }
-
-  async requestVideo() {
-    try {
-      const url = await fetchJson(["film", ...this.clip.apiPath], { method: "POST", signal: this.playhead.signal });
-      this.loadVideo(url);
-    } catch (error) {
-      setChildren(this.message, error.message);
-    }
-  }
-
-  showVideo() {
-    this.video.hidden = false;
-    this.saveLink.hidden = false;
-    this.canvas.hidden = true;
-    this.message.hidden = true;
-    this.playhead.attachVideo(this.video, this.lastFrame);
-  }
-
-  showPlaybackError() {
-    setChildren(this.message, "This browser cannot play the video.");
+  const clip = await loadClip("episode", other.run, otherRow);
+  if (clip.trace.car === car) return clip;
+  try {
+    return await loadClip("episode", other.run, otherRow, car);
+  } catch (error) {
+    return { ...clip, notice: `The two sides follow different cars. ${error.message}` };
   }
 }
 
@@ -201,67 +110,71 @@ function playClips(root, titleBar, clips, extraActions, signal) {
   playhead.toggle();
 }
 
-/** An episode of an environment other than ours has no trace, and at most a recorded video. */
-function recordedVideo(runIndex, row) {
-  if (!row.video) return placeholder("This environment's episodes have a video only if one was recorded.");
-  return el("video", { src: storedVideoUrl(runIndex, row.video), controls: true });
+/** The row that the route names; by default the first. */
+function selectRow({ run, evaluationName, allRows, rows }, route) {
+  if (route.episode == null) return rows[0];
+  const name = route.of ?? evaluationName;
+  const isInEvaluation = (row) => name === ALL_EVALUATIONS || row.evaluation.name === name;
+  const row = allRows.find((candidate) => String(candidate.episode) === route.episode && isInEvaluation(candidate));
+  if (row) return row;
+  const title = run.evaluations.find((evaluation) => evaluation.name === name)?.title ?? name ?? run.label;
+  throw new NotFoundError(`There is no episode ${route.episode} in ${withRunName(run, title)}.`);
 }
 
-/** The index of the row that the route names; by default the first. */
-function selectedRowIndex({ rows, evaluationName }, route) {
-  const name = route.of ?? evaluationName;
-  const index = rows.findIndex((row) => String(row.episode) === route.episode && row.evaluation.name === name);
-  return Math.max(index, 0);
+function playerTitleBar({ run }, rows, row, actions) {
+  const { task, title } = row.evaluation;
+  const position = `${formatNumber(rows.indexOf(row) + 1)} of ${formatNumber(rows.length)}`;
+  return el("div.bar", {}, [
+    el("button", { onclick: actions.p }, "‹ Previous"),
+    el("button", { onclick: actions.n }, "Next ›"),
+    el("h2", {}, `${withTownName(task, row.town)}, episode ${row.episode}`),
+    el("span.muted", {}, position),
+    !hasTrace(run, row) && el("span.muted", {}, withRunName(run, title)), // or else its screen says so
+  ]);
+}
+
+function comparisonDropdown(route, run, row, isShown) {
+  const options = comparisonOptions(run, row);
+  const isListed = isShown && options.some(([value]) => value === route.versus);
+  if (route.versus && !isListed) options.push([route.versus, isShown ? "itself" : "(not available)"]);
+  if (options.length === 1) return "";
+  const compareWith = (versus) => navigate({ versus });
+  return el("span.align-right", {}, dropdown("Compare with", options, route.versus ?? "", compareWith));
 }
 
 async function renderPlayer(root, route, signal) {
-  const selection = await selectEpisodes(route);
-  signal.throwIfAborted();
-  const { runIndex, rows } = selection;
-  if (rows.length === 0) {
-    setChildren(root, placeholder(NO_EPISODES));
+  const selection = await selectEpisodes(route, signal);
+  const { run } = selection;
+  const row = selectRow(selection, route);
+  if (!row) {
+    setChildren(root, selection.controls, placeholder(NO_EPISODES));
     return watchEvaluations(route);
   }
+  const passesFilter = selection.rows.includes(row);
+  const rows = passesFilter ? selection.rows : selection.allRows;
+  completeRoute(route, { ...playerRoute(selection, row), ending: passesFilter ? route.ending : null });
 
-  const index = selectedRowIndex(selection, route);
-  const row = rows[index];
-  function openRow(otherIndex) {
-    if (rows[otherIndex]) navigate(playerRoute(selection, rows[otherIndex]));
+  function openNeighbour(offset) {
+    const neighbour = rows[rows.indexOf(row) + offset];
+    if (neighbour) navigate(playerRoute(selection, neighbour));
   }
-  const openPrevious = () => openRow(index - 1);
-  const openNext = () => openRow(index + 1);
-  const titleBar = el("div.bar", {}, [
-    el("button", { onclick: openPrevious }, "‹ Previous"),
-    el("button", { onclick: openNext }, "Next ›"),
-    el("h2", {}, `${withTownName(row.evaluation.task, row.town)}, episode ${row.episode}`),
-    el("span.muted", {}, `${formatNumber(index + 1)} of ${formatNumber(rows.length)}`),
-  ]);
-  if (!row.place) {
-    setChildren(root, titleBar, recordedVideo(runIndex, row));
+  const actions = { p: () => openNeighbour(-1), n: () => openNeighbour(1) };
+  const titleBar = playerTitleBar(selection, rows, row, actions);
+  if (!hasTrace(run, row)) {
+    bindKeys(actions, signal);
+    setChildren(root, titleBar, plainVideo(run, row));
     return null;
   }
 
-  const options = comparisonOptions(runIndex, row);
-  const versus = options.some(([value]) => value === route.versus) ? route.versus : "";
-  if (options.length > 1) {
-    const compareWith = (value) => navigate({ ...playerRoute(selection, row), versus: value });
-    titleBar.append(el("span.align-right", {}, dropdown("Compare with", options, versus, compareWith)));
-  }
-  if (!isAvailable(["episode", runIndex, row.evaluation.name, row.episode])) {
-    setChildren(root, titleBar, placeholder(NEEDS_SERVER));
-    return null;
-  }
-
-  function skipComparison(error) {
-    titleBar.append(el("span.muted", {}, `No comparison: ${error.message}`));
-    return null;
-  }
   setChildren(root, titleBar, placeholder("Loading…"));
-  const clips = await Promise.all([
-    loadClip("episode", runIndex, row),
-    loadComparisonClip(versus, runIndex, row).catch(skipComparison),
-  ]);
+  const clip = await loadClip("episode", run, row);
   signal.throwIfAborted();
-  playClips(root, titleBar, clips.filter(Boolean), { n: openNext, p: openPrevious }, signal);
+  const comparison = await loadComparisonClip(route, run, row, clip.trace.car).catch((error) => {
+    if (!signal.aborted) addRouteNotice(`No comparison. ${error.message}`);
+  });
+  signal.throwIfAborted();
+  if (comparison?.notice) addRouteNotice(comparison.notice);
+  titleBar.append(comparisonDropdown(route, run, row, Boolean(comparison)));
+  playClips(root, titleBar, [clip, comparison].filter(Boolean), actions, signal);
   return null;
 }

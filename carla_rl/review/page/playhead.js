@@ -120,10 +120,11 @@ function bindKeys(actions, signal) {
   function onKeyDown(event) {
     // Ctrl with Alt is AltGr, which some keyboards need for [ and ].
     const isBrowserShortcut = event.metaKey || event.ctrlKey !== event.altKey;
-    if (!actions[event.key] || isBrowserShortcut || event.target.tagName === "SELECT") return;
+    const key = event.key.length === 1 ? event.key.toLowerCase() : event.key;
+    if (!actions[key] || isBrowserShortcut || event.target.tagName === "SELECT") return;
     event.preventDefault();
     if (event.key === " ") event.target.blur?.(); // or a focused button would be pressed too
-    actions[event.key](event.shiftKey);
+    actions[key](event.shiftKey);
   }
   addEventListener("keydown", onKeyDown, { signal });
 }

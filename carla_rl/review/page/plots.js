@@ -4,7 +4,7 @@
 //   dash          Plotly's dash style
 //   low, high     the edges of a band around it
 //   counts        how many runs each point averages
-//   evaluations   [run index, step] of the evaluation that each point opens
+//   evaluations   [run id, step] of the evaluation that each point opens
 //   faint         true to draw only pale markers, as for one seed of a group
 
 const THEMES = {
@@ -13,6 +13,8 @@ const THEMES = {
 };
 const BAND_ALPHA = "33"; // appended to a hex colour
 const MAX_LARGE_MARKERS = 40;
+const TOLERANCE_OF_LENGTH = 0.02;
+const TOLERANCE_OF_SPACING = 0.25; // of the mean distance between a curve's points
 
 /** Two-sided 95% critical values of Student's t, from 1 degree of freedom. */
 const T_CRITICAL_VALUES = [12.706, 4.303, 3.182, 2.776, 2.571, 2.447, 2.365, 2.306, 2.262, 2.228];
@@ -22,19 +24,32 @@ function escapeHtml(text) {
   return text.replaceAll("&", "&amp;").replaceAll("<", "&lt;");
 }
 
+/** The indices below `length` that pass the test, as lists of consecutive ones. */
+function stretches(length, passes) {
+  const found = [];
+  for (let i = 0; i < length; i++) {
+    if (!passes(i)) continue;
+    if (found.at(-1)?.at(-1) === i - 1) found.at(-1).push(i);
+    else found.push([i]);
+  }
+  return found;
+}
+
+/** The band breaks off where there is no interval. One that is a single point wide becomes an error bar. */
 function bandTraces({ name, colour, x, y, low, high }) {
   if (!low) return [];
-  const edge = (values) => ({
-    type: "scatter",
-    mode: "lines",
-    x,
-    y: values.map((value, i) => value ?? y[i]),
-    line: { width: 0 },
-    legendgroup: name,
-    showlegend: false,
-    hoverinfo: "skip",
+  const style = { type: "scatter", mode: "lines", legendgroup: name, showlegend: false, hoverinfo: "skip" };
+  return stretches(x.length, (i) => low[i] != null).flatMap((indices) => {
+    const edge = (values) => ({
+      ...style,
+      x: indices.map((i) => x[i]),
+      y: indices.map((i) => values[i]),
+      line: { width: 0 },
+    });
+    if (indices.length > 1) return [edge(low), { ...edge(high), fill: "tonexty", fillcolor: colour + BAND_ALPHA }];
+    const [only] = indices;
+    return [{ ...edge(y), error_y: { type: "data", array: [high[only] - y[only]], color: colour, thickness: 1 } }];
   });
-  return [edge(low), { ...edge(high), fill: "tonexty", fillcolor: colour + BAND_ALPHA }];
 }
 
 function lineMode({ x, evaluations, faint }) {
@@ -57,12 +72,28 @@ function lineTrace(curve) {
     opacity: faint ? 0.55 : 1,
     line: { color: colour, width: dash ? 1.5 : 2, dash },
     marker: { color: colour, size: x.length > MAX_LARGE_MARKERS ? 4 : 7 },
-    hovertemplate: "%{y:.4~g} at %{x:,.4~r}<extra>%{fullData.name}</extra>",
+    hovertemplate: "%{y:,.5~r} at %{x:,.1~f}<extra>%{fullData.name}</extra>",
   };
 }
 
+/** Where a mean is of one run only, its line is thin and dashed. */
+function meanTraces(curve) {
+  const { y, counts } = curve;
+  const text = counts.map((count) => (count > 1 ? `, mean of ${count} runs` : ", one run only"));
+  const whole = { ...lineTrace(curve), text, connectgaps: false };
+  whole.hovertemplate = whole.hovertemplate.replace("<extra>", "%{text}<extra>");
+  const isAlone = (i) => counts[i] === 1;
+  if (!counts.includes(1)) return [whole];
+  const shared = y.map((value, i) => (isAlone(i) ? null : value));
+  const alone = y.map((value, i) => ([i - 1, i, i + 1].some(isAlone) ? value : null));
+  return [
+    { ...whole, y: shared },
+    { ...whole, y: alone, showlegend: false, line: { ...whole.line, width: 1, dash: curve.dash ?? "dash" } },
+  ];
+}
+
 function plotlyTraces(curves) {
-  return curves.flatMap((curve) => [...bandTraces(curve), lineTrace(curve)]);
+  return curves.flatMap((curve) => [...bandTraces(curve), ...(curve.counts ? meanTraces(curve) : [lineTrace(curve)])]);
 }
 
 function plotlyLayout(theme, { xaxis, yaxis, ...overrides }) {
@@ -82,10 +113,15 @@ function plotlyLayout(theme, { xaxis, yaxis, ...overrides }) {
 
 /** Linear between a curve's points, and constant beyond its ends. */
 function interpolate({ x, y }, position) {
-  const right = x.findIndex((value) => value >= position);
-  if (right < 0) return y.at(-1);
-  if (right === 0) return y[0];
-  const left = right - 1;
+  if (position <= x[0]) return y[0];
+  if (position >= x.at(-1)) return y.at(-1);
+  let left = 0;
+  let right = x.length - 1;
+  while (right - left > 1) {
+    const middle = Math.floor((left + right) / 2);
+    if (x[middle] < position) left = middle;
+    else right = middle;
+  }
   return y[left] + ((y[right] - y[left]) * (position - x[left])) / (x[right] - x[left]);
 }
 
@@ -102,17 +138,24 @@ function meanWithInterval(values) {
   return { count, mean, low: mean - halfWidth, high: mean + halfWidth };
 }
 
-/** At each x of the longest curve, the mean of the curves that reach it. */
-function meanCurve(curves) {
-  const ends = curves.map((curve) => curve.x.at(-1));
-  const longest = curves[ends.indexOf(Math.max(...ends))];
-  const tolerance = longest.x.at(-1) / 50; // evaluations of different runs fall on slightly different steps
-  const points = longest.x.map((position) => {
+/** The same evaluation of different runs falls on slightly different steps. Steps this close count as one. */
+function stepTolerance(curves) {
+  const tolerances = curves.map(({ x }) => x.at(-1) * Math.min(TOLERANCE_OF_LENGTH, TOLERANCE_OF_SPACING / x.length));
+  return Math.min(...tolerances);
+}
+
+/** At each x of any curve, the mean of the curves that reach it. Positions within `tolerance` count as one. */
+function meanCurve(curves, tolerance) {
+  const positions = [];
+  for (const position of curves.flatMap(({ x }) => x).sort((a, b) => a - b)) {
+    if (positions.length === 0 || position > positions.at(-1) + tolerance) positions.push(position);
+  }
+  const points = positions.map((position) => {
     const reaching = curves.filter(({ x }) => x[0] <= position + tolerance && position - tolerance <= x.at(-1));
     return meanWithInterval(reaching.map((curve) => interpolate(curve, position)));
   });
   return {
-    x: longest.x,
+    x: positions,
     y: points.map((point) => point.mean),
     low: points.map((point) => point.low),
     high: points.map((point) => point.high),

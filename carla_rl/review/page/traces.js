@@ -68,7 +68,8 @@ function symmetricRange(limit) {
 /** The distance to the goal if the task records it, and else the lateral offset. */
 function positionChart(traces) {
   const curvesOf = (key) => traceCurves(traces, ({ series }) => [{ y: series[key], colour: COLOURS.orange }]);
-  if (traces[0].series.distance) return { title: "Distance to the bay, m", curves: curvesOf("distance") };
+  const { series, goal_name: goalName } = traces[0];
+  if (series.distance) return { title: `Distance to the ${goalName}, m`, curves: curvesOf("distance") };
   const range = symmetricRange(AXIS_HEADROOM * traces[0].bound);
   return { title: "Lane offset, m (up is right)", curves: curvesOf("lateral"), range };
 }
@@ -110,7 +111,9 @@ class TraceCard {
     this.cursor = el("div.cursor");
     this.readouts = el("span.readouts");
     this.area = el("div.trace", {}, this.plot, this.cursor);
-    this.area.onpointerdown = (event) => this.seekTo(event);
+    this.area.onpointerdown = (event) => {
+      if (isPrimaryButton(event)) this.seekTo(event);
+    };
     this.area.onpointermove = (event) => {
       const isDragging = event.buttons === 1;
       if (isDragging) this.seekTo(event);
