@@ -12,7 +12,6 @@ const VIEWS = {
 };
 const POLL_MILLISECONDS = 2000;
 const MAX_RUN_NOTICES = 8;
-const SERVER_UNREACHABLE = "The review server does not answer. Start `carla-rl review` again.";
 
 let viewAbortController = new AbortController();
 let updateView = null;
@@ -104,8 +103,7 @@ async function poll(isFirstLoad) {
       await refreshRuns(isFirstLoad);
       isFirstLoad = false;
     } catch (error) {
-      const isNetworkError = error instanceof TypeError;
-      showNotices(isNetworkError ? new Error(SERVER_UNREACHABLE) : error);
+      showNotices(error);
     }
   }
   if (!embeddedData) setTimeout(poll, POLL_MILLISECONDS, isFirstLoad);

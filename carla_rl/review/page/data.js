@@ -6,6 +6,7 @@
 /** In report.html, the API's responses by path. It is null when there is a server. */
 const embeddedData = JSON.parse(document.getElementById("data")?.textContent ?? "null");
 const NEEDS_SERVER = "This report leaves that out. For every episode, run: carla-rl review FOLDER";
+const SERVER_UNREACHABLE = "The review server does not answer. Start `carla-rl review` again.";
 
 const COLOURS = {
   teal: "#2dd4bf",
@@ -86,7 +87,9 @@ async function fetchJson(path, options) {
     if (!isAvailable(path)) throw new Error(NEEDS_SERVER);
     return embeddedData[path.join("/")];
   }
-  const response = await fetch(`api/${encodePath(path)}`, options);
+  const response = await fetch(`api/${encodePath(path)}`, options).catch(() => {
+    throw new Error(SERVER_UNREACHABLE);
+  });
   if (!response.ok) throw new Error(await response.text());
   return response.json();
 }
