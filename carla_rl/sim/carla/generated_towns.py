@@ -14,7 +14,7 @@ from pathlib import Path
 
 import psutil
 
-from carla_rl.files import home, lock, write_bytes
+from carla_rl.files import expand_path, home, lock, write_bytes
 from carla_rl.sim.carla.address import ServerAddress
 
 # Unreal's file is in this folder of its project, CarlaUE4.
@@ -69,7 +69,7 @@ def _town_folder(server: ServerAddress) -> Path | None:
     if program is not None:
         projects.append(program.parent.parent.parent)  # CarlaUE4/Binaries/Linux/CarlaUE4-Linux-Shipping
     if os.environ.get("CARLA_ROOT"):
-        projects.append(Path(os.environ["CARLA_ROOT"], "CarlaUE4").expanduser())
+        projects.append(expand_path(os.environ["CARLA_ROOT"]) / "CarlaUE4")
     for project in projects:
         if os.access(project / TOWN_FOLDER, os.X_OK):
             return project / TOWN_FOLDER
