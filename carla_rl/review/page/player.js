@@ -87,14 +87,14 @@ async function loadComparisonClip(route, run, row, car) {
   }
 }
 
-/** Plays one clip, or two side by side. `extraActions` are further keys. */
-function playClips(root, titleBar, clips, extraActions, signal) {
+/** Plays one clip, or two side by side. */
+function playClips(root, titleBar, clips, signal) {
   const traces = clips.map((clip) => clip.trace);
   const isComparison = clips.length > 1;
   const playhead = new Playhead(Math.max(...traces.map(lastFrameOf)), traces[0].step_seconds, signal);
   const failure = traces.find((trace) => !trace.success);
   const actions = playbackActions(playhead, lastFrameOf(failure ?? traces[0]));
-  bindKeys({ ...actions, ...extraActions }, signal);
+  bindKeys(actions, signal);
 
   const videoCards = clips.map((clip, i) => new VideoCard(clip, isComparison ? COMPARISON_COLOURS[i] : null, playhead));
   const traceCards = traceCharts(traces).map((chart) => new TraceCard(chart, playhead));
@@ -160,8 +160,8 @@ async function renderPlayer(root, route, signal) {
   }
   const actions = { p: () => openNeighbour(-1), n: () => openNeighbour(1) };
   const titleBar = playerTitleBar(selection, rows, row, actions);
+  bindKeys(actions, signal);
   if (!hasTrace(run, row)) {
-    bindKeys(actions, signal);
     setChildren(root, titleBar, plainVideo(run, row));
     return null;
   }
@@ -175,6 +175,6 @@ async function renderPlayer(root, route, signal) {
   signal.throwIfAborted();
   if (comparison?.notice) addRouteNotice(comparison.notice);
   titleBar.append(comparisonDropdown(route, run, row, Boolean(comparison)));
-  playClips(root, titleBar, [clip, comparison].filter(Boolean), actions, signal);
+  playClips(root, titleBar, [clip, comparison].filter(Boolean), signal);
   return null;
 }
