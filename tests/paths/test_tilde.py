@@ -1,8 +1,10 @@
 """`~` works in every path: in flags, files, Python arguments and environment variables."""
 
 import importlib
+import re
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import gymnasium as gym
 import pytest
@@ -19,6 +21,18 @@ from carla_rl.settings import tomllib
 
 NOBODY = "~nobody_here/x.toml"
 NO_SUCH_USER = "there is no user 'nobody_here'"
+PATH_METAVAR = re.compile(r"\b(FILE|DIR|PATH|RUN|POLICY)\b")
+
+# A valid line for each command that takes a path. A flag's last value is the one that counts.
+VALID_ARGUMENTS = {
+    "train": ["--task", "Straight"],
+    "evaluate": ["expert"],
+    "review": [],
+    "export": ["Straight", "--onnx", "policy.onnx"],
+    "maps show": ["Lot"],
+    "server": [],
+    "calibrate": ["--server", "127.0.0.1:1", "--out", "car.toml"],
+}
 
 
 @pytest.fixture(autouse=True)
@@ -46,6 +60,45 @@ def refusal(capsys, command, arguments):
         cli.run(module.main, arguments)
     assert ended.value.code == 2
     return capsys.readouterr().err
+
+
+def parser_of(command):
+    """The parser that the command's `main` builds."""
+
+    class FoundError(Exception):
+        pass
+
+    def stop(parser, arguments):
+        raise FoundError(parser)
+
+    with mock.patch.object(cli.Parser, "parse_args", stop), pytest.raises(FoundError) as found:
+        importlib.import_module(f"carla_rl.{COMMANDS[command][0]}").main([])
+    return found.value.args[0]
+
+
+def path_arguments(command, parser):
+    """The command or subcommand, and the flag or else the metavar, of each argument that takes a path."""
+    for action in parser._actions:
+        if isinstance(action.choices, dict):
+            for name, subparser in action.choices.items():
+                yield from path_arguments(f"{command} {name}", subparser)
+        elif action.type in (Path, cli.path) or PATH_METAVAR.search(action.metavar or ""):
+            yield command, action.option_strings[0] if action.option_strings else action.metavar
+
+
+PATH_ARGUMENTS = [found for command in COMMANDS for found in path_arguments(command, parser_of(command))]
+
+
+def test_the_walk_finds_flags_positionals_and_subcommands():
+    assert {("train", "--resume"), ("review", "RUN"), ("maps show", "--png")} <= set(PATH_ARGUMENTS)
+
+
+@pytest.mark.parametrize(("command", "argument"), PATH_ARGUMENTS)
+def test_every_path_argument_of_every_command_names_an_unknown_user(command, argument, capsys):
+    valid = VALID_ARGUMENTS[command]
+    arguments = [*valid, f"{argument}={NOBODY}"] if argument.startswith("--") else [NOBODY, *valid[1:]]
+    name, *subcommand = command.split()
+    assert NO_SUCH_USER in refusal(capsys, name, [*subcommand, *arguments])
 
 
 @pytest.mark.parametrize("key", ["task.towns", "task.vehicle", "task.plugins", "init_from"])
