@@ -150,8 +150,8 @@ class EnvCore:
 
         previous_s = state.frenet["s"].copy()
         self._locate()
-        motion = _Motion(state.velocity, state.acceleration, state.distance_gained, state.target_distance, state.steps)
-        _update_motion(tuple(motion), state.frenet, state.scene.bodies, previous_s, state.safe_speed, STEP)
+        motion = state.velocity, state.acceleration, state.distance_gained, state.target_distance, state.steps
+        _update_motion(motion, state.frenet, state.scene.bodies, previous_s, state.safe_speed, STEP)
         if has_others or self.traffic:
             self._update_infractions()
         self.kind.update_endings(state)

@@ -147,8 +147,9 @@ class DrivingEnv(gymnasium.Env[Any, np.ndarray]):
         return batch[0]
 
     def _info(self) -> dict[str, Any]:
-        info: dict[str, Any] = dict(zip(INFO_KEYS, self.core.measurements().ravel().tolist(), strict=True))
-        info["reward_terms"] = {name: value.item() for name, value in self.core.terms.items()}
+        core = self.core
+        info: dict[str, Any] = dict(zip(INFO_KEYS, core.measurements().ravel().tolist(), strict=True))
+        info["reward_terms"] = {name: value.item() for name, value in core.terms.items()}
         return info
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -32,6 +33,9 @@ class _Weights(NamedTuple):
     failure: float
 
 
+_weights_of = operator.attrgetter(*_Weights._fields)
+
+
 class _Step(NamedTuple):
     frenet: np.ndarray
     action: np.ndarray
@@ -44,9 +48,8 @@ class _Step(NamedTuple):
 
 def tracking(state: EnvState) -> Terms:
     """`speed` is 1 at the target, 0 at rest or at twice the target, and never below -1. The other terms are costs."""
-    config = state.task.reward
-    weights = _Weights(config.speed, config.lane, config.heading, config.smoothness, config.infraction, config.failure)
-    step = _Step(
+    weights = _weights_of(state.task.reward)
+    step = (
         state.frenet,
         state.action,
         state.previous_action,
@@ -56,8 +59,8 @@ def tracking(state: EnvState) -> Terms:
         termination.failed(state),
     )
     terms = np.empty((len(weights), len(state.frenet)))
-    _tracking_terms(tuple(step), tuple(weights), terms)
-    return dict(zip(weights._fields, terms, strict=True))
+    _tracking_terms(step, weights, terms)
+    return dict(zip(_Weights._fields, terms, strict=True))
 
 
 @inner

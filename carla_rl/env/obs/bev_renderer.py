@@ -73,8 +73,8 @@ class _Camera(NamedTuple):
 
 class BevRenderer:
     def __init__(self, town: Town, config: BevConfig) -> None:
-        self._config = config
-        self._view = _View(
+        self._only_route_lights = config.signals == "route"
+        view = _View(
             palette=_palette(config),
             pixel=config.range / config.size,
             behind=config.behind,
@@ -82,24 +82,30 @@ class BevRenderer:
             points_ahead=round(1.5 * config.range / SPACING),
             level_gap=LEVEL_GAP,
         )
-        corners, heights, channels = _town_quads(town, config, self._view.pixel)
-        radii = np.linalg.norm(corners - corners[:, :1], axis=2).max(1, initial=0) / self._view.pixel
+        corners, heights, channels = _town_quads(town, config, view.pixel)
+        radii = np.linalg.norm(corners - corners[:, :1], axis=2).max(1, initial=0) / view.pixel
         self._grid = Grid(corners, reach=config.range / math.sqrt(2), cell=config.range / 4)
-        self._shapes = _Shapes(corners, heights, radii, channels, self._grid.items)
+        self._points_ahead = view.points_ahead
+        self._view = tuple(view)
+        self._shapes = tuple(_Shapes(corners, heights, radii, channels, self._grid.items))
+        self._image_shape = len(config.channels), config.size, config.size
+        self._centre_ahead = config.range / 2 - config.behind
 
     def draw(self, state: EnvState) -> np.ndarray:
         """uint8 (worlds, channels, size, size)."""
-        config = self._config
         bodies = state.scene.bodies
         route = state.route_set.points
         lights = state.scene.lights
-        if config.signals == "route":
+        if self._only_route_lights:
             lights = np.full_like(lights, Light.OFF)
-            _copy_route_lights(state.scene.lights, lights, route, state.frenet, self._view.points_ahead)
-        nearby = self._grid.near(*_view_centres(bodies, config.range / 2 - config.behind))
-        images = np.empty((len(bodies), len(config.channels), config.size, config.size), np.uint8)
-        worlds = _Worlds(bodies, state.past_bodies, lights, state.frenet, route, nearby)
-        _draw(images, tuple(worlds), tuple(self._shapes), tuple(self._view))
+            _copy_route_lights(state.scene.lights, lights, route, state.frenet, self._points_ahead)
+        x = np.empty(len(bodies))
+        y = np.empty(len(bodies))
+        _fill_view_centres(x, y, bodies, self._centre_ahead)
+        nearby = self._grid.near(x, y)
+        images = np.empty((len(bodies), *self._image_shape), np.uint8)
+        worlds = bodies, state.past_bodies, lights, state.frenet, route, nearby
+        _draw(images, worlds, self._shapes, self._view)
         return images
 
 
@@ -152,15 +158,12 @@ def _copy_route_lights(
                 target[world, route[i].light] = source[world, route[i].light]
 
 
-@kernel
-def _view_centres(bodies: np.ndarray, ahead: float) -> tuple[np.ndarray, np.ndarray]:
-    x = np.empty(len(bodies))
-    y = np.empty(len(bodies))
+@inner
+def _fill_view_centres(x: np.ndarray, y: np.ndarray, bodies: np.ndarray, ahead: float) -> None:
     for world in range(len(bodies)):
         ego = bodies[world, 0]
         x[world] = ego.x + ahead * math.cos(ego.yaw)
         y[world] = ego.y + ahead * math.sin(ego.yaw)
-    return x, y
 
 
 @kernel

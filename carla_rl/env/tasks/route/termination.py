@@ -39,7 +39,7 @@ def update_endings(state: EnvState) -> None:
     """Sets `state.ending` and `state.blocked_steps` after a step."""
     task = state.task
     config = task.endings
-    rules = _Rules(
+    rules = (
         task.max_steps,
         config.seconds_per_metre,
         config.spare_seconds if config.must_arrive else np.inf,
@@ -49,10 +49,8 @@ def update_endings(state: EnvState) -> None:
         config.collision,
         STEP,
     )
-    egos = _Egos(
-        state.frenet, state.velocity, state.clearance, state.signal_violation, state.scene.collided, state.steps
-    )
-    _update(tuple(egos), tuple(rules), state.blocked_steps, state.ending)
+    egos = (state.frenet, state.velocity, state.clearance, state.signal_violation, state.scene.collided, state.steps)
+    _update(egos, rules, state.blocked_steps, state.ending)
 
 
 @inner
