@@ -17,9 +17,9 @@ from carla_rl.env.actions import action_space
 from carla_rl.env.config.files import load_task
 from carla_rl.env.config.task import TaskConfig
 from carla_rl.env.core import INFO_KEYS
-from carla_rl.env.lazy_core import LazyCore
 from carla_rl.env.render import RENDER_MODES, Renderer
-from carla_rl.env.simulated_core import SimulatedEnvCore, TownChoice
+from carla_rl.env.simulation.lazy_core import LazyCore
+from carla_rl.env.simulation.simulated_core import SimulatedEnvCore, TownChoice
 from carla_rl.errors import CarlaRLError, unknown
 from carla_rl.sim.carla.address import ServerAddress
 from carla_rl.sim.scene import STEP

@@ -15,7 +15,7 @@ from carla_rl.env.actions import action_space
 from carla_rl.env.config.files import load_task
 from carla_rl.env.config.task import TaskConfig
 from carla_rl.env.gym_env import INACTIVE_KEY, METADATA, DrivingVectorEnv
-from carla_rl.env.simulated_core import SimulatedEnvCore
+from carla_rl.env.simulation.simulated_core import SimulatedEnvCore
 from carla_rl.errors import CarlaRLError
 
 try:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from carla_rl.env.simulated_core import SimulatedEnvCore
+from carla_rl.env.simulation.simulated_core import SimulatedEnvCore
 from carla_rl.env.state import SENSING_RANGE, EnvState
 from carla_rl.rendering import jpeg
 from carla_rl.runs.episode import BODY_FIELDS, OTHER, Episode

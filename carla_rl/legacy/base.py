@@ -6,8 +6,8 @@ import abc
 from typing import Any
 
 from carla_rl.env.gym_env import DrivingEnv
-from carla_rl.env.lazy_core import LazyCore
 from carla_rl.env.render import draw_scene
+from carla_rl.env.simulation.lazy_core import LazyCore
 from carla_rl.env.tasks.base import TaskKind
 from carla_rl.legacy.params import Params
 

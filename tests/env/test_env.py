@@ -9,7 +9,7 @@ from gymnasium.utils.env_checker import check_env, data_equivalence
 
 from carla_rl import CarlaRLError, Expert
 from carla_rl.env.config.files import load_task
-from carla_rl.env.simulated_core import SimulatedEnvCore
+from carla_rl.env.simulation.simulated_core import SimulatedEnvCore
 from carla_rl.roads import catalog
 from carla_rl.runs.seeds import SeedSet
 from carla_rl.sim.builtin import BuiltinSimulator

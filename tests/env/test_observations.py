@@ -7,7 +7,7 @@ from cars import Car
 from carla_rl.env.config.files import load_task
 from carla_rl.env.config.task import CHANNELS
 from carla_rl.env.registration import shipped_tasks
-from carla_rl.env.simulated_core import SimulatedEnvCore
+from carla_rl.env.simulation.simulated_core import SimulatedEnvCore
 from carla_rl.roads import catalog
 from carla_rl.sim.builtin import BuiltinSimulator
 from carla_rl.sim.scene import BodyKind, Light

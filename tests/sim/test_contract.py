@@ -13,7 +13,7 @@ import support
 
 from carla_rl import Expert
 from carla_rl.env.config.files import load_task
-from carla_rl.env.simulated_core import make_simulator
+from carla_rl.env.simulation.simulated_core import make_simulator
 from carla_rl.roads.town import Signal, Surface
 from carla_rl.sim.carla.address import ServerAddress
 from carla_rl.sim.scene import START, BodyKind, Light

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator
 
-from carla_rl.env.simulated_core import SimulatedEnvCore, TownChoice, make_core
+from carla_rl.env.simulation.simulated_core import SimulatedEnvCore, TownChoice, make_core
 from carla_rl.env.tasks.base import TaskKind
 from carla_rl.errors import CarlaRLError, SimulatorError
 from carla_rl.files import home, lock

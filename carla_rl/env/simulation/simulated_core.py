@@ -9,7 +9,7 @@ import numpy as np
 
 from carla_rl.env.config.task import TaskConfig
 from carla_rl.env.core import EnvCore
-from carla_rl.env.randomization import EpisodeRandomizer
+from carla_rl.env.simulation.randomization import EpisodeRandomizer
 from carla_rl.env.tasks.base import TaskKind
 from carla_rl.errors import CarlaRLError
 from carla_rl.roads import catalog
