@@ -51,6 +51,7 @@ parse_flags() {
     [[ $servers_per_node =~ ^[0-9]+$ ]] || fail "--servers-per-node takes a number; got '$servers_per_node'."
     run=${run/#\~\//$HOME/}
     if [ "${SLURM_RESTART_COUNT:-0}" -gt 0 ] && [ -f "$run/config.toml" ]; then
+        $resume || train_flags+=(--trust-code) # the job made this run itself, with any plugins that it names
         resume=true
         first_flags=()
     fi
@@ -129,6 +130,8 @@ on_termination() {
 }
 
 parse_flags "$@"
+# Each node gets a home of its own below, which lacks the towns of `maps pull`.
+export CARLA_RL_MAPS=${CARLA_RL_MAPS:+$CARLA_RL_MAPS:}${CARLA_RL_HOME:-$HOME/.cache/carla_rl}/pulled
 find_installed
 python=$("$python" -c 'import sys; print(sys.executable)')
 trainer=

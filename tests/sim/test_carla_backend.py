@@ -291,3 +291,10 @@ def test_different_towns_are_sent_to_one_machine_one_at_a_time():
         order.append("same")
     waiting.join()
     assert order == ["same", "other"]
+
+
+def test_a_home_that_cannot_hold_the_lock_is_named_when_the_environment_is_made(tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("CARLA_RL_HOME", str(tmp_path / "file"))
+    with pytest.raises(CarlaRLError, match=r"cannot reserve the server.*Set CARLA_RL_HOME"):
+        gym.make("CarlaRL/Straight-v0", server=f"127.0.0.1:{support.free_port()}")

@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
 
 from carla_rl.env.simulation.simulated_core import SimulatedEnvCore, TownChoice, make_core
 from carla_rl.env.tasks.base import TaskKind
-from carla_rl.errors import CarlaRLError, SimulatorError
-from carla_rl.files import home, lock
-from carla_rl.sim.carla.address import ServerAddress
+from carla_rl.errors import SimulatorError
+from carla_rl.sim.carla.address import ServerAddress, ServerInUseError
 
 
 class LazyCore:
@@ -37,7 +35,7 @@ class LazyCore:
             assert self._server is not None
             if self._closed:
                 raise SimulatorError(f"the environment on {self._server} is closed. Make a new one.")
-            with _one_at_a_time(self._server):
+            with self._server.connecting():
                 self._core = self._make(self._server)
         return self._core
 
@@ -51,16 +49,6 @@ class LazyCore:
 
     def _try_out(self, server: ServerAddress) -> None:
         """Connects and lets go again, so that a wrong address, town or blueprint is an error now."""
-        with _one_at_a_time(server), contextlib.ExitStack() as stack:
-            try:
-                claimed = stack.enter_context(server.claim())
-            except CarlaRLError:
-                return  # it is in use, and may be free by the first reset
-            self._make(claimed).simulator.close()
-
-
-@contextlib.contextmanager
-def _one_at_a_time(server: ServerAddress) -> Iterator[None]:
-    """Waits for another process's try-out to end, which would otherwise look like a server in use."""
-    with lock(home() / "locks" / f"{server.machine}-{server.port}.connecting", wait=True) or contextlib.nullcontext():
-        yield
+        # One that is in use now may be free by the first reset.
+        with server.connecting(), contextlib.suppress(ServerInUseError):
+            self._make(server).simulator.close()

@@ -8,6 +8,7 @@ import itertools
 import socket
 import time
 from collections.abc import Iterator, Sequence
+from typing import IO
 
 from carla_rl.errors import CarlaRLError, SimulatorError
 from carla_rl.files import home, lock
@@ -18,6 +19,10 @@ PORTS_PER_SERVER = 3  # a server takes its own port and the next two
 GENERATED_MAP_NAME = "OpenDriveMap"  # the map name that a server reports for any town sent to it as OpenDRIVE
 LITE_SUFFIX = "-lite"  # the suffix of a lite server's version
 RETRY_SECONDS = 0.2  # between probes of a server that is starting
+
+
+class ServerInUseError(CarlaRLError):
+    """Another of our programs on this machine holds the server."""
 
 
 class Timeouts(Settings):
@@ -80,21 +85,32 @@ class ServerAddress:
         if self.claimed:
             yield self
             return
-        path = home() / "locks" / f"{self.machine}-{self.port}"
-        try:
-            lock_file = lock(path)
-        except OSError as error:
-            raise CarlaRLError(
-                f"cannot reserve the server {self} in {path}: {error.strerror}. Set CARLA_RL_HOME to a folder that you "
-                "can write to."
-            ) from None
+        lock_file = self._lock("", wait=False)
         if lock_file is None:
-            raise CarlaRLError(
+            raise ServerInUseError(
                 f"the server {self} is in use by another carla_rl run or environment. Wait for that to end, or use "
                 "another server or the built-in simulator (--sim builtin)."
             )
         with lock_file:
             yield dataclasses.replace(self, claimed=True)
+
+    @contextlib.contextmanager
+    def connecting(self) -> Iterator[None]:
+        """Lets one program at a time connect, so that a brief check by one does not look like use to another."""
+        lock_file = self._lock(".connecting", wait=True)
+        assert lock_file is not None
+        with lock_file:
+            yield
+
+    def _lock(self, suffix: str, wait: bool) -> IO[str] | None:
+        path = home() / "locks" / f"{self.machine}-{self.port}{suffix}"
+        try:
+            return lock(path, wait=wait)
+        except OSError as error:
+            raise CarlaRLError(
+                f"cannot reserve the server {self} in {path}: {error.strerror}. Set CARLA_RL_HOME to a folder that you "
+                "can write to."
+            ) from None
 
 
 def simulator_name(version: str) -> str:
