@@ -39,6 +39,7 @@ def play(env, driver, seed):
 def test_it_passes_pettingzoos_tests(obs):
     with warnings.catch_warnings():
         warnings.simplefilter("error")
+        warnings.filterwarnings("ignore", "the reset options")  # PettingZoo's test passes a made-up one
         parallel_api_test(carla_rl.parallel_env(obs=obs, intersection={"min_cars": 4}), 300)
         warnings.filterwarnings("ignore", "No agents present but not all")  # an episode has two to four of them
         parallel_api_test(env := carla_rl.parallel_env(obs=obs), 300)

@@ -1,6 +1,7 @@
 """Traffic and lights through the real client, against lite servers."""
 
 import collections
+import itertools
 import subprocess
 
 import gymnasium as gym
@@ -108,11 +109,14 @@ def test_a_reset_replaces_walkers_that_died_unseen_and_cars_that_are_gone(lite):
 
 @pytest.mark.parametrize("task", ["Follow", "Junction", "Roundabout"])
 def test_the_expert_gets_through_and_the_heedless_driver_collides(task, lite):
+    def collides(env, seed):
+        return support.drive(env, TrafficBlindExpert(env), seed)[2][-1]["ending"] == "collision"
+
+    built_in = make(None, task)
+    risky_seeds = list(itertools.islice((seed for seed in range(200) if collides(built_in, seed)), 3))
     with make(lite(), task) as env:
         assert all(support.drive(env, Expert(env), seed)[2][-1]["is_success"] for seed in range(3))
-        assert any(
-            support.drive(env, TrafficBlindExpert(env), seed)[2][-1]["ending"] == "collision" for seed in range(20)
-        )
+        assert any(collides(env, seed) for seed in risky_seeds)
 
 
 @pytest.mark.slow
