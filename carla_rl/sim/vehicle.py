@@ -22,6 +22,7 @@ WHEELBASE = 2.8605
 REAR_AXLE = 1.389  # its distance behind the centre
 STEERING_LAG = 0.15  # time constant; VehicleConfig has the same default
 STEERING_PREVIEW = STEERING_LAG + STEP / 2  # how many seconds before a bend a driver must steer for it
+SPEED_RESPONSE = 0.2  # seconds in which a driver closes a speed error
 GRIP = 9.0  # the greatest lateral acceleration
 GRAVITY = 9.81
 MAX_STEERING_ANGLE = 1.3  # no car steers further

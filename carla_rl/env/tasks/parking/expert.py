@@ -10,7 +10,6 @@ from carla_rl.env.tasks.parking.config import LotConfig
 from carla_rl.env.tasks.parking.lot import frame, target_bay
 from carla_rl.sim import vehicle
 
-SPEED_RESPONSE = 0.2  # seconds in which to close a speed error
 PARKING_SPEED = 2.5  # m/s
 TURNING_SPEED = 1.2
 ALIGNED = 1.0  # a heading error below this lets it drive in, rad
@@ -46,5 +45,5 @@ def park(lot: LotConfig, state: EnvState) -> np.ndarray:
     gear = np.where(target_speed < 0, -1.0, 1.0)
     direction = np.where(np.abs(speed) > 0.1, np.sign(speed), gear)
     steer = vehicle.steer_for(STEERING_GAIN * heading_error * direction, np.abs(speed))
-    pedal = gear * vehicle.pedal_for((np.abs(target_speed) - gear * speed) / SPEED_RESPONSE, speed.copy())
+    pedal = gear * vehicle.pedal_for((np.abs(target_speed) - gear * speed) / vehicle.SPEED_RESPONSE, speed.copy())
     return to_actions(pedal, steer, speed, state.task.raw_steer)

@@ -8,8 +8,6 @@ from carla_rl.env.actions import to_actions
 from carla_rl.env.state import EnvState
 from carla_rl.sim import vehicle
 
-SPEED_RESPONSE = 0.2  # seconds in which to close a speed error
-
 
 def follow_route(state: EnvState, yields: bool = True) -> np.ndarray:
     route_set = state.route_set
@@ -19,7 +17,7 @@ def follow_route(state: EnvState, yields: bool = True) -> np.ndarray:
     distances = [
         speed * vehicle.STEERING_PREVIEW - vehicle.REAR_AXLE,
         np.full_like(speed, -vehicle.REAR_AXLE),
-        speed * SPEED_RESPONSE,
+        speed * vehicle.SPEED_RESPONSE,
     ]
     steering_point, axle_point, speed_point = route_set.ahead(frenet, np.stack(distances, 1)).T
     curvature = route_set.points["curvature"]
@@ -30,6 +28,6 @@ def follow_route(state: EnvState, yields: bool = True) -> np.ndarray:
     target_speed = route_set.targets[speed_point]
     if yields:
         target_speed = np.minimum(target_speed, state.safe_speed)
-    acceleration = (target_speed - frenet["speed"]) / SPEED_RESPONSE
+    acceleration = (target_speed - frenet["speed"]) / vehicle.SPEED_RESPONSE
     pedal = vehicle.pedal_to_follow(acceleration, speed, target_speed, state.scene.ego["slope"])
     return to_actions(pedal, steer, speed, state.task.raw_steer)
