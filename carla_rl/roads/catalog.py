@@ -1,28 +1,19 @@
-"""Finds towns by name or path, and compiles each OpenDRIVE text once."""
+"""Finds towns by name or path."""
 
 from __future__ import annotations
 
-import dataclasses
+import filecmp
 import functools
-import importlib.util
 import os
-import subprocess
 import sys
-import tempfile
 from pathlib import Path
 
-from carla_rl.errors import NO_CLIENT, CarlaRLError, unknown
-from carla_rl.files import expand_path, home, preferred_home, read_text, shipped, write_bytes
-from carla_rl.roads import compiler, opendrive
-from carla_rl.roads.town import FORMAT, Town
-
-COMPILE_TIMEOUT_SECONDS = 1800
-GENERATED_MAP_NAME = "OpenDriveMap"  # what a CARLA server calls any map that it was given as text
-
-
-def shipped_folder() -> Path:
-    """Where the towns that ship with the package are."""
-    return shipped("envs") / "towns"
+from carla_rl import carla_towns
+from carla_rl.errors import CarlaRLError, unknown
+from carla_rl.files import expand_path, home, preferred_home, read_text
+from carla_rl.roads import opendrive
+from carla_rl.roads.town import Town
+from carla_rl.roads.town_cache import from_file, shipped_folder
 
 
 def pulled_folder() -> Path:
@@ -30,8 +21,21 @@ def pulled_folder() -> Path:
     return home() / "pulled"
 
 
+def fetched_folder() -> Path:
+    """Where `maps get` keeps CARLA's towns."""
+    return home() / "carla_towns"
+
+
+def _in_each_home(folder: Path) -> list[Path]:
+    """A folder of the home, and the same in the read-only home that a temporary one may stand in for."""
+    preferred = preferred_home()
+    if preferred != home() and os.access(preferred, os.R_OK | os.X_OK):
+        return [folder, preferred / folder.name]
+    return [folder]
+
+
 def _search_path() -> list[Path]:
-    """The folders that hold towns: the shipped ones first, then CARLA_RL_MAPS, CARLA_ROOT and pulled ones."""
+    """The folders that hold towns: the shipped ones, CARLA_RL_MAPS, CARLA_ROOT, then pulled and fetched ones."""
     folders = [shipped_folder()]
     maps_folders = os.environ.get("CARLA_RL_MAPS", "").split(os.pathsep)
     folders += [expand_path(folder, "CARLA_RL_MAPS") for folder in maps_folders if folder]
@@ -40,11 +44,7 @@ def _search_path() -> list[Path]:
         for content in ("Carla*/Content", "Unreal/Carla*/Content"):
             for maps in ("*/Maps/OpenDrive", "*/Maps/*/OpenDrive"):
                 folders += sorted(expand_path(root, "CARLA_ROOT").glob(f"{content}/{maps}"))
-    folders.append(pulled_folder())
-    preferred = preferred_home()
-    if preferred != home() and os.access(preferred, os.R_OK | os.X_OK):  # a read-only home
-        folders.append(preferred / pulled_folder().name)
-    return folders
+    return folders + _in_each_home(pulled_folder()) + _in_each_home(fetched_folder())
 
 
 def known_towns() -> dict[str, Path]:
@@ -60,17 +60,56 @@ def is_path(town: str) -> bool:
     return os.sep in town or "." in town
 
 
+def fetched_file(name: str) -> Path | None:
+    """The file that `maps get` wrote for a name, if there is one."""
+    town = carla_towns.official_name(name)
+    paths = [folder / f"{town}.xodr" for folder in _in_each_home(fetched_folder())] if town else []
+    return next((path for path in paths if os.path.isfile(path)), None)  # noqa: PTH113 (Path raises if it may not look)
+
+
+def is_damaged(path: Path) -> bool:
+    """Whether `maps get` wrote this file, and its size has changed since. `maps get` itself compares hashes."""
+    town = carla_towns.official_name(path.stem)
+    return town is not None and path == fetched_file(town) and path.stat().st_size != carla_towns.TOWNS[town].size
+
+
+def hidden_note(path: Path) -> str | None:
+    """A sentence for the user, if this file of `known_towns` hides a fetched town that differs from it."""
+    fetched = fetched_file(path.stem)
+    if fetched is None or fetched == path or not path.is_file() or filecmp.cmp(path, fetched, shallow=False):
+        return None
+    return (
+        f"{fetched.stem} means {path}, which differs from CARLA's town and hides it. To use CARLA's, give {fetched} as "
+        "the town, or take the other file off the search path."
+    )
+
+
+@functools.cache  # says it once
+def _say(note: str) -> None:
+    print(f"note: {note}", file=sys.stderr)
+
+
 def find(town: str) -> Path:
     """The OpenDRIVE file that a name or path stands for."""
     towns = known_towns()
     for name, path in towns.items():
         if name.lower() == town.lower():
+            if is_damaged(path):
+                raise CarlaRLError(f"the map {path} is damaged. Get it again with `{carla_towns.command(name)}`.")
+            if note := hidden_note(path):
+                _say(note)
             return path
     if is_path(town) or Path(town).is_file():
         return expand_path(town)
+    if official := carla_towns.official_name(town):
+        raise CarlaRLError(
+            f"unknown town '{town}'. It is one of CARLA's, and is not on this machine yet. Get it with "
+            f"`{carla_towns.command(official)}`."
+        )
     raise CarlaRLError(
-        f"{unknown('town', town, towns)} For another, give the path of its .xodr file, set CARLA_RL_MAPS to its "
-        "folder, or fetch it from a server with `carla-rl maps pull`."
+        f"{unknown('town', town, [*carla_towns.TOWNS, *towns])} CARLA's towns need `carla-rl maps get` first. For "
+        "another, give the path of its .xodr file, set CARLA_RL_MAPS to its folder, or fetch it from a server with "
+        "`carla-rl maps pull`."
     )
 
 
@@ -84,64 +123,4 @@ def read(path: Path) -> str:
 def load(town: str | os.PathLike[str]) -> Town:
     """The town that a name or path stands for."""
     path = find(os.fspath(town))
-    return from_text(read(path), path.stem, str(path))
-
-
-def cache_path(text: str) -> Path:
-    """Where the compiled town of an OpenDRIVE text is cached."""
-    return home() / "towns" / f"{opendrive.digest(text)}.v{FORMAT}.npz"
-
-
-@functools.lru_cache(maxsize=8)
-def from_text(text: str, name: str, source: str) -> Town:
-    """The town of an OpenDRIVE text: shipped, cached, or compiled now. `source` names the text in errors."""
-    digest = opendrive.digest(text)
-    for path in sorted(shipped_folder().glob("*.npz")):
-        town = Town.load(path, path.stem)
-        if town is not None and town.digest == digest:
-            return town if name == GENERATED_MAP_NAME else dataclasses.replace(town, name=name)
-    cached = cache_path(text)
-    town = Town.load(cached, name)
-    if town is None:
-        town = _compile(text, name, source)
-        try:
-            write_bytes(cached, town.as_bytes())
-        except OSError as error:
-            _note_no_cache(cached.parent, error.strerror)
-    return town
-
-
-def _compile(text: str, name: str, source: str) -> Town:
-    with tempfile.TemporaryDirectory(prefix="carla_rl-") as folder:
-        path = Path(folder, "town.npz")
-        compile_to(path, text, source)
-        town = Town.load(path, name)
-    assert town is not None
-    return town
-
-
-@functools.cache  # says it once
-def _note_no_cache(folder: Path, reason: str | None) -> None:
-    print(
-        f"note: cannot write to {folder}: {reason}. Maps are compiled anew each time. To cache them, set "
-        "CARLA_RL_HOME to a folder that you can write to.",
-        file=sys.stderr,
-    )
-
-
-def compile_to(path: Path, text: str, source: str) -> None:
-    """Compiles in a child process, which a faulty map may crash."""
-    if importlib.util.find_spec("carla") is None:
-        raise CarlaRLError(f"cannot read the map {source}: {NO_CLIENT}. Our own towns work without it.")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    command = [sys.executable, "-c", f"from {compiler.__name__} import main; main()", str(path)]
-    try:
-        child = subprocess.run(command, input=text.encode(), capture_output=True, timeout=COMPILE_TIMEOUT_SECONDS)
-    except subprocess.TimeoutExpired:
-        reason = f"CARLA's reader did not finish it in {COMPILE_TIMEOUT_SECONDS} s"
-    else:
-        if child.returncode == 0:
-            return
-        last_line = child.stderr.decode(errors="replace").strip().rpartition("\n")[2]
-        reason = last_line if child.returncode > 0 else f"CARLA's reader crashed on it (signal {-child.returncode})"
-    raise CarlaRLError(f"cannot use the map {source}: {reason}. Fix the file or export it again.")
+    return from_file(path, read)

@@ -15,6 +15,7 @@ from carla_rl.roads.town import Surface, Town
 
 SPACING = 0.5  # metres between the points of a path
 MIN_LANE_WIDTH = 2.4  # the least lane width that a car uses, m
+MIN_TURN_RADIUS = 2.5  # of the tightest bend that a route takes, m; the car's centre cannot follow one of 2
 MIN_LANE_LENGTH = 0.01  # a shorter lane counts as this long, so that a search always advances
 MAX_ROUNDABOUT_LENGTH = 250.0
 MAX_RADIUS_SPREAD = 0.25  # of a roundabout, as a fraction of its mean radius; a square's is 0.36
@@ -45,22 +46,28 @@ class LanePosition(NamedTuple):
 
 
 class LaneGraph:
-    """The driving lanes that a car fits on. Lanes are indices of `town.lanes`."""
+    """The driving lanes that a car fits on, without the ways through junctions that it cannot steer along.
+
+    Lanes are indices of `town.lanes`.
+    """
 
     def __init__(self, town: Town) -> None:
         self.town = town
         self.length: list[float] = town.lanes["length"].tolist()
-        self.lanes = [
-            int(lane) for lane in town.driving_lanes if town.centre_line(lane)["width"].max() >= MIN_LANE_WIDTH
-        ]
+        is_wide = np.maximum.reduceat(town.points["width"], town.lanes["first"]) >= MIN_LANE_WIDTH
+        is_usable = is_wide & ~((town.lanes["junction"] >= 0) & has_tight_bend(town))
+        self.lanes: list[int] = town.driving_lanes[is_usable[town.driving_lanes]].tolist()
         usable = set(self.lanes)
         self.successors = [[lane for lane in lanes if lane in usable] for lanes in town.successors]
-        self.predecessors: list[list[int]] = [[] for _ in town.lanes]
+        self.predecessors: list[list[int]] = [[] for _ in self.length]
         for lane in self.lanes:
             for successor in self.successors[lane]:
                 self.predecessors[successor].append(lane)
         yaw = town.points["yaw"]
         self.yaw_change = yaw[town.lanes["end"] - 1] - yaw[town.lanes["first"]]  # positive to the right
+        self._stop_lines_of: dict[int, list[int]] = {}
+        for index, lane in enumerate(town.stop_lines["lane"].tolist()):
+            self._stop_lines_of.setdefault(lane, []).append(index)
 
     def total_length(self, lanes: Sequence[int]) -> float:
         return sum(self.length[lane] for lane in lanes)
@@ -149,22 +156,21 @@ class LaneGraph:
         return float(turn)
 
     def path_along(self, lanes: list[int]) -> np.ndarray:
-        """ROUTE_POINTs SPACING apart along consecutive lanes: the first stretch that is wide enough for a car."""
+        """ROUTE_POINTs SPACING apart along consecutive lanes: the first stretch that a car can drive."""
         length = max(self.total_length(lanes), 2.5 * SPACING)  # at least three points
         path = self.sample(lanes, np.arange(0.0, length, SPACING))
-        first_wide = np.argmax(path["width"] >= MIN_LANE_WIDTH)
-        path = path[first_wide:]
-        narrow = np.flatnonzero(path["width"] < MIN_LANE_WIDTH)
-        if len(narrow):
-            return path[: max(int(narrow[0]), 1)]
-        return path
+        is_drivable = (path["width"] >= MIN_LANE_WIDTH) & (np.abs(path["curvature"]) <= 1 / MIN_TURN_RADIUS)
+        first = int(np.argmax(is_drivable))
+        blocked = np.flatnonzero(~is_drivable[first:])
+        return path[first : first + max(int(blocked[0]), 1)] if len(blocked) else path[first:]
 
     def sample(self, lanes: list[int], s: np.ndarray) -> np.ndarray:
         """A ROUTE_POINT at each of these increasing distances along consecutive lanes."""
         lane_starts = np.cumsum([0.0] + [self.length[lane] for lane in lanes])
-        lines = [self.town.centre_line(lane) for lane in lanes]
-        line = np.concatenate(lines)
-        line["s"] += np.repeat(lane_starts[:-1], [len(part) for part in lines])
+        bounds = self.town.lanes.take(lanes)
+        counts = bounds["end"] - bounds["first"]
+        line = self.town.points.take(np.arange(counts.sum()) + np.repeat(bounds["end"] - counts.cumsum(), counts))
+        line["s"] += np.repeat(lane_starts[:-1], counts)
         line["yaw"] = np.unwrap(line["yaw"])
 
         path = np.zeros(len(s), ROUTE_POINT)
@@ -175,9 +181,9 @@ class LaneGraph:
         path["curvature"] = _derivative(s, path["yaw"])
         path["slope"] = _derivative(s, path["z"])
 
-        stop_lines = self.town.stop_lines
-        lane_index, stop_line = np.nonzero(np.array(lanes)[:, None] == stop_lines["lane"])
-        stop_s = lane_starts[lane_index] + stop_lines["s"][stop_line]
+        pairs = [(index, stop) for index, lane in enumerate(lanes) for stop in self._stop_lines_of.get(lane, ())]
+        lane_index, stop_line = np.array(pairs, int).reshape(-1, 2).T
+        stop_s = lane_starts[lane_index] + self.town.stop_lines["s"][stop_line]
         order = np.argsort(stop_s)
         next_stop = np.searchsorted(stop_s[order], s)
         path["light"] = np.append(stop_line[order], -1)[next_stop]
@@ -207,6 +213,20 @@ class LaneGraph:
                 "`carla-rl maps show` draws them."
             )
         return positions
+
+
+def has_tight_bend(town: Town) -> np.ndarray:
+    """For each lane, whether it turns more within DERIVATIVE_WINDOW than a circle of MIN_TURN_RADIUS does."""
+    lane_ends = (town.lanes["length"] + 1).cumsum() - 1  # as if the lanes lay one after another, a metre apart
+    lane = town.lane_of_point
+    ends = lane_ends[lane]
+    starts = ends - town.lanes["length"][lane]
+    s = starts + town.points["s"]
+    yaw = town.points["yaw"]
+    ahead = np.interp(np.minimum(s + DERIVATIVE_WINDOW, ends), s, yaw)
+    behind = np.interp(np.maximum(s - DERIVATIVE_WINDOW, starts), s, yaw)
+    turn = np.maximum(np.abs(ahead - yaw), np.abs(yaw - behind))
+    return np.maximum.reduceat(turn, town.lanes["first"]) > DERIVATIVE_WINDOW / MIN_TURN_RADIUS
 
 
 def _derivative(s: np.ndarray, values: np.ndarray) -> np.ndarray:

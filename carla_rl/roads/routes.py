@@ -37,12 +37,30 @@ SAME_GOAL_CELL = 20.0  # goals on one lane and in one cell of this size are the 
 OFFSET_COST = 1000
 
 
+CORRIDOR = np.dtype(
+    [
+        ("lane_s", "f4"),  # how far along its `lane` the route's point is
+        ("centre", "f4"),  # of that lane; 0 unless the route is changing lanes
+        ("left", "f4"),  # the edges of the legal lanes: those of the same direction, and parking lanes
+        ("right", "f4"),
+        ("road_left", "f4"),  # the same with the oncoming lanes
+        ("road_right", "f4"),
+        ("left_lane", "f4"),  # the centre of the next driving or parking lane, in either direction, or NaN
+        ("right_lane", "f4"),
+        ("limit", "f4"),  # the speed limit, m/s
+        ("junction", "i4"),  # its id, or -1
+    ]
+)
+"""The road around a point of a route. Offsets are metres to the right of that point."""
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Route:
     """A path to drive, from its first point to a goal."""
 
     points: np.ndarray  # ROUTE_POINT, SPACING apart, going on past the goal
     length: float  # from the first point to the goal, m
+    corridor: np.ndarray | None = None  # a CORRIDOR for each point, if the route may change lanes
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -1,4 +1,4 @@
-"""A town: the lanes, markings and stop lines of a road network, as flat arrays.
+"""A town: the lanes, markings and signals of a road network, as flat arrays.
 
 Everything is in CARLA's world frame (left-handed, so yaw grows towards the right), in metres and radians.
 """
@@ -8,16 +8,12 @@ from __future__ import annotations
 import dataclasses
 import enum
 import functools
-import io
-from pathlib import Path
+import math
+from collections.abc import Callable
 
 import numpy as np
 
 from carla_rl.roads.grid import Grid
-
-FORMAT = 2
-"""The version of compiled towns. Raise it whenever compiling gives another result: caches are keyed by it. Stored
-episodes keep towns of earlier versions, so a new array needs a default in `EpisodeArchive.town`."""
 
 LEVEL_GAP = 3.0
 """Things further apart than this in height, beyond what a slope explains, are on different levels."""
@@ -31,11 +27,25 @@ class Surface(enum.IntEnum):
     SIDEWALK = 2
 
 
+class LaneType(enum.IntEnum):
+    """OpenDRIVE's lane types, grouped by who may use them."""
+
+    DRIVING = 0
+    BIDIRECTIONAL = 1  # a central lane that both directions turn from
+    PARKING = 2
+    BIKING = 3
+    SHOULDER = 4
+    RESTRICTED = 5  # bus lanes and the like
+    SIDEWALK = 6
+
+
 class Signal(enum.IntEnum):
-    """What stops the traffic at a stop line."""
+    """What a light, a sign or a word painted on the road tells the traffic. The first two have stop lines."""
 
     LIGHT = 0
     STOP_SIGN = 1
+    YIELD_SIGN = 2
+    SPEED_SIGN = 3
 
 
 POINT = np.dtype([(name, "f8") for name in ("x", "y", "z", "yaw", "width", "s")])
@@ -55,6 +65,37 @@ STOP_LINE = np.dtype(
 """Where a signal, named by its OpenDRIVE id, stops the traffic of one lane. The lights of a `group` take turns, by
 increasing `phase` from 0; both are -1 for a sign."""
 
+SIGNAL = np.dtype(
+    [("id", "S32"), ("kind", "i4"), ("type", "S8"), ("is_painted", "?"), ("group", "i4"), ("phase", "i4")]
+    + [(name, "f8") for name in ("x", "y", "z", "yaw", "limit")]
+)
+"""A light or sign where it stands, with its OpenDRIVE id and type. `yaw` is the heading of the traffic that it governs.
+A speed sign has a `limit`, in m/s. Where several SIGNALs stop a lane in one place, such as a stop sign and a painted
+stop, the lane's one stop line carries the id of one of them."""
+
+SIGN_LINE = np.dtype([("lane", "i4"), ("kind", "i4"), ("signal", "S32"), *POINT.descr, ("limit", "f8")])
+"""Where a yield sign or a speed sign takes effect on one lane."""
+
+LANE_LAYOUT = np.dtype(
+    [("type", "i4"), ("left", "i4"), ("right", "i4"), ("left_is_oncoming", "?"), ("right_is_oncoming", "?")]
+)
+"""A lane's LaneType, and the lanes that touch it on its driver's left and right, or -1."""
+
+LANE_CHANGE = np.dtype([("lane", "i4"), ("start", "f8"), ("end", "f8"), ("left", "?"), ("right", "?")])
+"""A range of a lane's `s`, and whether the marking there may be crossed to the neighbour on each side. A town's
+are sorted by lane and `start`, and leave out the ranges where neither may."""
+
+SPEED_LIMIT = np.dtype([("lane", "i4"), ("s", "f8"), ("signed", "f8"), ("recorded", "f8")])
+"""The limits from `s` to the lane's next SPEED_LIMIT, in m/s or NaN: that of the last speed sign on the way here, and
+that of the road's own record. A town's are sorted by lane and `s`, and each driving lane has one at 0."""
+
+CROSSWALK = np.dtype([("corners", "f8", (4, 2)), ("z", "f8")])
+"""A marked pedestrian crossing. Its corners are x and y, in order around it."""
+
+
+def _empty(dtype: np.dtype | type) -> Callable[[], np.ndarray]:
+    return lambda: np.zeros(0, dtype)
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Town:
@@ -68,6 +109,16 @@ class Town:
     markings: np.ndarray  # MARKING
     stop_lines: np.ndarray  # STOP_LINE
 
+    # These are empty in the town of an episode that release 0.1.0 stored.
+    signals: np.ndarray = dataclasses.field(default_factory=_empty(SIGNAL))
+    sign_lines: np.ndarray = dataclasses.field(default_factory=_empty(SIGN_LINE))
+    layout: np.ndarray = dataclasses.field(default_factory=_empty(LANE_LAYOUT))  # one for each lane
+    section_lengths: np.ndarray = dataclasses.field(default_factory=_empty(float))  # of each lane's reference line
+    lane_changes: np.ndarray = dataclasses.field(default_factory=_empty(LANE_CHANGE))
+    speed_limits: np.ndarray = dataclasses.field(default_factory=_empty(SPEED_LIMIT))
+    crosswalks: np.ndarray = dataclasses.field(default_factory=_empty(CROSSWALK))
+    warnings: np.ndarray = dataclasses.field(default_factory=_empty(np.str_))  # what was skipped or repaired
+
     def centre_line(self, lane: int) -> np.ndarray:
         """A lane's POINTs, as a view."""
         return self.points[self.lanes["first"][lane] : self.lanes["end"][lane]]
@@ -79,14 +130,36 @@ class Town:
     @functools.cached_property
     def successors(self) -> list[list[int]]:
         """The lane graph: for each lane, those that it leads into."""
-        successors: list[list[int]] = [[] for _ in self.lanes]
+        successors: list[list[int]] = [[] for _ in range(len(self.lanes))]
         for lane, successor in self.links.tolist():
             successors[lane].append(successor)
         return successors
 
     @functools.cached_property
+    def predecessors(self) -> list[list[int]]:
+        predecessors: list[list[int]] = [[] for _ in range(len(self.lanes))]
+        for lane, successor in self.links.tolist():
+            predecessors[successor].append(lane)
+        return predecessors
+
+    @functools.cached_property
     def lane_of_point(self) -> np.ndarray:
         return np.repeat(np.arange(len(self.lanes)), self.lanes["end"] - self.lanes["first"])
+
+    def speed_limit(self, lane: int, s: float) -> float:
+        """In m/s: that of the last sign on the way to this place, or else the road's own. NaN if there is neither."""
+        first, end = np.searchsorted(self.speed_limits["lane"], [lane, lane + 1])
+        if first == end:
+            return math.nan
+        limit = self.speed_limits[first + np.searchsorted(self.speed_limits["s"][first + 1 : end], s, "right")]
+        return float(limit["recorded"] if math.isnan(limit["signed"]) else limit["signed"])
+
+    def may_change(self, lane: int, s: float) -> tuple[bool, bool]:
+        """Whether the markings at this place may be crossed to the lane's left neighbour, and to its right one."""
+        first, end = np.searchsorted(self.lane_changes["lane"], [lane, lane + 1])
+        spans = self.lane_changes[first:end]
+        here = spans[(spans["start"] <= s) & (s <= spans["end"])]
+        return bool(here["left"].any()), bool(here["right"].any())
 
     def pieces(self, *surfaces: Surface) -> np.ndarray:
         """The indices `i` for which points `i` and `i + 1` bound a piece of lane with one of these surfaces."""
@@ -127,22 +200,3 @@ class Town:
         """Finds the pieces of lane under and just beside a position."""
         pieces = self.pieces(*Surface)
         return Grid(self.outlines(pieces), reach=1.0, cell=4.0, ids=pieces)
-
-    def as_bytes(self) -> bytes:
-        """The npz file that `load` reads."""
-        buffer = io.BytesIO()
-        arrays = {field.name: getattr(self, field.name) for field in dataclasses.fields(self) if field.name != "name"}
-        np.savez_compressed(buffer, format=FORMAT, **arrays)
-        return buffer.getvalue()
-
-    @staticmethod
-    def load(path: Path, name: str) -> Town | None:
-        """Reads a compiled town, or returns None if it is missing, damaged or of another format."""
-        try:
-            with path.open("rb") as file, np.load(file, allow_pickle=False) as stored:
-                arrays = dict(stored)
-            if arrays.pop("format") != FORMAT:
-                return None
-            return Town(name=name, digest=str(arrays.pop("digest")), **arrays)
-        except Exception:  # numpy, zipfile and zlib each have errors of their own for a damaged file
-            return None

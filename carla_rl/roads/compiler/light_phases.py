@@ -3,22 +3,25 @@
 from __future__ import annotations
 
 import collections
+import itertools
 import math
 import xml.etree.ElementTree as ET
 
 import numpy as np
 
+from carla_rl.roads.map_warnings import MapWarnings
 from carla_rl.roads.town import Signal, Town
 
 JUNCTION_DISTANCE = 40.0  # a light belongs to a junction that begins within this many metres
 MAX_PARALLEL_ANGLE = math.radians(30)
+MAX_CONTROLLER_ANGLE = math.radians(45)  # approaches that differ by more cross, even if one controller has both
 
 
-def assign(town: Town, root: ET.Element) -> None:
-    """Fills in each stop line's `group` and `phase`.
+def assign(town: Town, root: ET.Element, stand_ins: dict[bytes, bytes], warnings: MapWarnings) -> None:
+    """Fills in the `group` and `phase` of each light and each of its stop lines.
 
     A junction's controllers take turns in the file's order. Lights without a controller follow them, and those that
-    face along one road share a phase.
+    face along one road share a phase. A light without a line changes with the one that `stand_ins` gives for it.
     """
     controller_of = _controller_of_signals(root)
     junction_of: dict[str | None, str | None] = {}
@@ -27,20 +30,32 @@ def assign(town: Town, root: ET.Element) -> None:
         junction_of[controller] = junction
         file_order[controller] = rank
 
-    stop_lines = town.stop_lines
-    is_light = stop_lines["kind"] == Signal.LIGHT
-    for group, lights in enumerate(_group_lights(town, controller_of, junction_of)):
-        controllers = {controller_of[light["signal"]] for light in lights if light["signal"] in controller_of}
-        sequence = sorted(controllers, key=lambda name: (file_order.get(name, len(file_order)), name))
-        axes: list[float] = []
+    timing: dict[bytes, tuple[int, int]] = {}
+    groups = _group_lights(town, controller_of, junction_of)
+    for group, lights in enumerate(groups):
+        by_controller: dict[str | None, list[np.void]] = collections.defaultdict(list)
         for light in lights:
-            if light["signal"] in controller_of:
-                phase = sequence.index(controller_of[light["signal"]])
-            else:
-                phase = len(sequence) + _find_or_add_axis(axes, light["yaw"])
-            its_lines = is_light & (stop_lines["signal"] == light["signal"])
-            stop_lines["group"][its_lines] = group
-            stop_lines["phase"][its_lines] = phase
+            by_controller[controller_of.get(light["signal"])].append(light)
+        first_phase = 0
+        sequence = sorted(by_controller, key=lambda name: (name is None, file_order.get(name, len(file_order)), name))
+        for controller in sequence:
+            axes: list[float] = []
+            max_angle = MAX_PARALLEL_ANGLE if controller is None else MAX_CONTROLLER_ANGLE
+            for light in by_controller[controller]:
+                timing[light["signal"]] = (group, first_phase + _find_or_add_axis(axes, light["yaw"], max_angle))
+            first_phase += len(axes)
+            if controller is not None and len(axes) > 1:
+                warnings.add(
+                    "Gave separate phases to crossing streets that share a controller", f"controller {controller}"
+                )
+
+    spare_groups = itertools.count(len(groups))
+    for light in town.signals[town.signals["kind"] == Signal.LIGHT]["id"].tolist():
+        if light not in timing:
+            timing[light] = timing.get(stand_ins.get(light, light)) or (next(spare_groups), 0)
+    for records, key in ((town.signals, "id"), (town.stop_lines, "signal")):
+        for record in records:
+            record["group"], record["phase"] = timing.get(record[key], (-1, -1))
 
 
 def _group_lights(
@@ -62,10 +77,10 @@ def _group_lights(
     return list(groups.values())
 
 
-def _find_or_add_axis(axes: list[float], yaw: float) -> int:
+def _find_or_add_axis(axes: list[float], yaw: float, max_angle: float) -> int:
     """The index of the first axis that is parallel to `yaw`, either way. If none is, `yaw` becomes a new one."""
     for index, axis in enumerate(axes):
-        if abs(math.remainder(yaw - axis, math.pi)) < MAX_PARALLEL_ANGLE:
+        if abs(math.remainder(yaw - axis, math.pi)) < max_angle:
             return index
     axes.append(yaw)
     return len(axes) - 1
