@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 
 from carla_rl.errors import CarlaRLError, SimulatorError
 from carla_rl.fleet import control, record
-from carla_rl.sim.carla.address import ServerAddress, Timeouts, check_ports_disjoint
+from carla_rl.sim.carla.address import ServerAddress, ServerInUseError, Timeouts, check_ports_disjoint
 from carla_rl.sim.carla.versions import check_version, release, require_client
 
 
@@ -66,3 +66,19 @@ def claim_first_free(servers: Sequence[ServerAddress], stack: contextlib.ExitSta
         with contextlib.suppress(CarlaRLError):
             return stack.enter_context(server.claim())
     return stack.enter_context(servers[-1].claim())
+
+
+def claim_all_free(
+    servers: Sequence[ServerAddress], stack: contextlib.ExitStack, most: int | None = None
+) -> list[ServerAddress]:
+    """Those that no run is using, until `stack` closes. It is an error if all are in use."""
+    claimed: list[ServerAddress] = []
+    for server in servers:
+        if len(claimed) == most:
+            break
+        try:
+            claimed.append(stack.enter_context(server.claim()))
+        except ServerInUseError:
+            if not claimed and server is servers[-1]:
+                raise
+    return claimed

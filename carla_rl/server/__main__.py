@@ -1,6 +1,6 @@
 """Run a lite server: the built-in simulator behind CARLA's protocol, for the real `carla` client.
 
-It lists the towns in CARLA_RL_MAPS and CARLA_ROOT, and takes any other as OpenDRIVE.
+It lists the towns of `maps list`, apart from our own, and takes any other as OpenDRIVE.
 """
 
 from __future__ import annotations

@@ -10,13 +10,18 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple
 
+import numpy as np
+
+from carla_rl import carla_towns
 from carla_rl.errors import CarlaRLError
-from carla_rl.roads import catalog
-from carla_rl.server import wire
+from carla_rl.roads import catalog, town_cache
+from carla_rl.server import blueprints, wire
+from carla_rl.server.actor import CarlaActor
 from carla_rl.server.world import SensorData, World
 from carla_rl.sim.carla.address import GENERATED_MAP_NAME
-from carla_rl.sim.config import CameraConfig, VehicleConfig
-from carla_rl.sim.perspective import Atmosphere, renderer_for
+from carla_rl.sim.config import VehicleConfig
+from carla_rl.sim.perspective import Atmosphere
+from carla_rl.sim.sensors import scenery
 
 ASYNCHRONOUS_TICK_SECONDS = 0.05  # the wall-clock period of ticks in asynchronous mode
 IDLE_SECONDS = 1.0  # how long to wait for a request in synchronous mode, when nothing is due
@@ -103,22 +108,26 @@ class Engine:
         # Unreal lists CARLA's towns and not ours, so a client has to send ours.
         first_map = catalog.find(town)
         self.maps = {
-            name: path for name, path in catalog.known_towns().items() if path.parent != catalog.shipped_folder()
+            name: path for name, path in catalog.known_towns().items() if path.parent != town_cache.shipped_folder()
         }
         self.maps[first_map.stem] = first_map
         self.load_episode(first_map.stem)
-        self._compile_camera()
+        self._compile_sensors()
 
-    def _compile_camera(self) -> None:
-        """Draws one image now. In a tick, compiling the kernels could outlast a client's time-out."""
-        world = self.world
-        renderer_for(world.town).draw_from_ego(CameraConfig(), world.bodies.boxes, world.lights.states_by_stop_line())
+    def _compile_sensors(self) -> None:
+        """Measures once now. In a tick, compiling the kernels could outlast a client's time-out."""
+        inputs = self.world.sensor_input(np.eye(4), ASYNCHRONOUS_TICK_SECONDS, 0.0, Atmosphere())
+        tiny_image = [[name, wire.INT, "1"] for name in ("image_size_x", "image_size_y")]
+        for type_id in (blueprints.RGB_CAMERA, blueprints.LIDAR):
+            self.world.make_sensor(CarlaActor(0, [0, type_id, tiny_image])).measure(inputs)
+        poses = inputs.matrix[None]
+        scenery.terrain_near(poses, scenery.solids_of(self.world.town).near(poses))  # a later town may have terrain
 
     def load_episode(self, map_name: str) -> None:
         """Replaces the world with an empty one on this map."""
         opendrive, source = self._find_opendrive(map_name)
-        town = catalog.from_text(opendrive, map_name, source)
-        self.world = World(map_name, opendrive, town, self.actor_ids, self._vehicle_config)
+        town = town_cache.from_text(opendrive, map_name, source)
+        self.world = World(map_name, opendrive, town, self.actor_ids, self._vehicle_config, self.protocol)
         self.last_snapshot = b""  # for new subscribers
         self.episode_id += 1
         self._snapshot_flags = wire.MAP_CHANGED
@@ -132,6 +141,9 @@ class Engine:
         for name in (map_name, map_name.removesuffix("_Opt")):  # a layered town has the same roads
             if name in self.maps:
                 return catalog.read(self.maps[name]), str(self.maps[name])
+        official = carla_towns.official_name(map_name.removesuffix("_Opt"))
+        if official is not None and official not in self.maps:
+            raise CarlaRLError(f"map not found. Run `{carla_towns.command(official)}`, and start the server again")
         raise CarlaRLError("map not found")
 
     def has_stream(self, stream_id: int) -> bool:
@@ -143,15 +155,18 @@ class Engine:
     def poll(self) -> float:
         """Publishes the sensor data that is due and runs at most one tick. Returns the seconds until more is due."""
         now = time.monotonic()
-        while self._sensor_queue and self._sensor_queue[0].due <= now:
-            queued = heapq.heappop(self._sensor_queue)
-            self.publish(queued.stream_id, queued.message)
+        self._publish_due(now)
         if self.pending_ticks:
             self.pending_ticks -= 1
             self._tick()
         elif not self.settings.synchronous_mode and now >= self._last_tick_time + ASYNCHRONOUS_TICK_SECONDS:
             self._tick()
         return self._seconds_until_due(now)
+
+    def _publish_due(self, now: float) -> None:
+        while self._sensor_queue and self._sensor_queue[0].due <= now:
+            queued = heapq.heappop(self._sensor_queue)
+            self.publish(queued.stream_id, queued.message)
 
     def _seconds_until_due(self, now: float) -> float:
         if self.pending_ticks:
@@ -178,13 +193,15 @@ class Engine:
         self.frame += 1
         self._last_tick_time = now
         actor_snapshots, collision_events = self.world.tick(dt)
+        for data in collision_events:  # Unreal sends these during its physics step, so before the snapshot
+            self._queue_sensor_data(data, now)
+        self._publish_due(now)
         self._publish_snapshot(actor_snapshots, now, dt)
 
         air = None
         if not self.settings.no_rendering_mode:
             air = Atmosphere(self.weather.cloudiness, self.weather.sun_altitude_angle, self.weather.fog_density)
-        measurements = list(self.world.measure(dt, air, self.has_subscriber))
-        for data in collision_events + measurements:
+        for data in self.world.measure(dt, air, self.has_subscriber):
             self._queue_sensor_data(data, now)
 
     def _publish_snapshot(self, actor_snapshots: list[bytes], now: float, dt: float) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from carla_rl.server.bodies import (
+from carla_rl.server.physics.bodies import (
     FINAL_RATIO,
     GEAR_RATIOS,
     MAX_RPM,

@@ -93,8 +93,7 @@ class SocketServer:
             if not data:
                 self._close(connection)
             elif connection.decoder is not None:
-                for request in connection.decoder.feed(data):
-                    self._send(connection, connection.dispatcher.dispatch(request))
+                self._send(connection, b"".join(map(connection.dispatcher.dispatch, connection.decoder.feed(data))))
             else:
                 self._subscribe(connection, data)
         except BlockingIOError:

@@ -3,22 +3,18 @@
 from __future__ import annotations
 
 import enum
-import math
 from collections.abc import Iterator
 
 import numpy as np
 
-from carla_rl.jit import inner
 from carla_rl.roads.town import Signal, Town
-from carla_rl.server import wire
-from carla_rl.server.actor import CarlaActor
-from carla_rl.sim.scene import BodyKind, Light
+from carla_rl.server import triggers, wire
+from carla_rl.sim.scene import Light
 from carla_rl.sim.traffic.lights import ALL_RED_SECONDS, YELLOW_SECONDS
 
 GREEN_SECONDS = 10.0
 TRIGGER_NEAR = 2.0  # m; a car is at a light when its centre is between these two distances before the stop line
 TRIGGER_FAR = 9.0
-MIN_HEADING_COSINE = 0.7  # and it heads within about 45 degrees of the lane
 UNKNOWN_STATE = Light.OFF + 1  # the last value of `carla.TrafficLightState`
 
 
@@ -43,34 +39,40 @@ class TrafficLights:
 
     def __init__(self, town: Town, actor_ids: Iterator[int]) -> None:
         self._has_light = town.stop_lines["kind"] == Signal.LIGHT
-        self._lines = town.stop_lines[self._has_light]
         self._frozen = False
+        lines = town.stop_lines[self._has_light]
+        boxes = triggers.boxes_before(town, lines, TRIGGER_NEAR, TRIGGER_FAR - TRIGGER_NEAR, lines["width"])
+        self._triggers = triggers.Triggers(boxes, by_centre=True)
 
-        # For each light. One may govern several stop lines, and it stands at the first.
-        signal_ids, first, self._light_of_line = np.unique(
-            self._lines["signal"], return_index=True, return_inverse=True
-        )
-        first_lines = self._lines[first]
-        self._group = first_lines["group"]
-        self._phase = first_lines["phase"]
-        actors = [_light_actor(next(actor_ids), line) for line in first_lines]
+        # For each light. One may govern several stop lines, or have none of its own.
+        lights = np.sort(town.signals[town.signals["kind"] == Signal.LIGHT], order="id")
+        self._light_of_line = np.searchsorted(lights["id"], lines["signal"])
+        group_numbers, self._group = np.unique(lights["group"], return_inverse=True)
+        self._phase = lights["phase"]
+        actors = []
+        for light in lights:
+            in_phase = (lines["group"] == light["group"]) & (lines["phase"] == light["phase"])
+            governed = triggers.governed_boxes(light, boxes[in_phase], lines["signal"][in_phase])
+            actors.append(triggers.signal_actor(next(actor_ids), "traffic.traffic_light", light, governed))
         self.actors = {actor.id: actor for actor in actors}
         self._indices = {actor.id: index for index, actor in enumerate(actors)}
 
         # For each group.
-        num_groups = self._group.max(initial=-1) + 1
+        num_groups = len(group_numbers)
+        self._members = [np.flatnonzero(self._group == group) for group in range(num_groups)]
+        self._phases = [self._lights_by_phase(members) for members in self._members]
         self._interval_count = np.zeros(num_groups, int)  # since its cycle was reset
         self._elapsed = np.zeros(num_groups)  # seconds of its current interval
         self._duration = np.zeros(num_groups)
 
-        self.snapshots = np.zeros(len(actors), wire.ACTOR_SNAPSHOT)
-        self.snapshots["id"] = list(self.actors)
-        self.snapshots["active"] = 1
-        self.snapshots["signal_id"] = signal_ids
+        self.snapshots = triggers.signal_snapshots(actors, lights)
         self.snapshots["times"][:, :_ELAPSED_COLUMN] = _DEFAULT_DURATIONS
         self.snapshots["pole_index"] = self._phase
-        self.snapshots["kinematics"][:, :6] = np.reshape([actor.transform for actor in actors], (-1, 6))
         self.reset()
+
+    def _lights_by_phase(self, members: np.ndarray) -> list[np.ndarray]:
+        num_phases = max(self._phase[members].max() + 1, 2)  # a lone phase alternates with an empty one
+        return [members[self._phase[members] == phase] for phase in range(num_phases)]
 
     def index_of(self, actor_id: int) -> int:
         """Raises RpcError unless the actor is a traffic light."""
@@ -81,11 +83,11 @@ class TrafficLights:
     def group_members(self, actor_id: int) -> list[int]:
         """The actor ids of the lights in this light's group."""
         group = self._group[self.index_of(actor_id)]
-        return self.snapshots["id"][self._group == group].tolist()
+        return self.snapshots["id"][self._members[group]].tolist()
 
     def reset(self) -> None:
         """Restarts the cycle of every group."""
-        for group in np.unique(self._group):
+        for group in range(len(self._members)):
             self._start_interval(group, 0)
 
     def reset_group(self, actor_id: int) -> None:
@@ -105,21 +107,19 @@ class TrafficLights:
         """Applies to all the lights of this light's phase."""
         index = self.index_of(actor_id)
         group = self._group[index]
-        in_phase = (self._group == group) & (self._phase == self._phase[index])
-        self.snapshots["times"][in_phase, interval] = seconds
+        self.snapshots["times"][self._phases[group][self._phase[index]], interval] = seconds
         self._update_duration(group)
 
     def _current(self, group: int) -> tuple[np.ndarray, int]:
-        """A mask of the lights in the group's current phase, and their SignalInterval."""
-        members = self._group == group
+        """The indices of the lights in the group's current phase, and their SignalInterval."""
+        phases = self._phases[group]
         phase_count, interval = divmod(int(self._interval_count[group]), len(SignalInterval))
-        num_phases = max(self._phase[members].max() + 1, 2)  # a lone phase alternates with an empty one
-        return members & (self._phase == phase_count % num_phases), interval
+        return phases[phase_count % len(phases)], interval
 
     def _update_duration(self, group: int) -> None:
         active, interval = self._current(group)
-        if active.any():
-            self._duration[group] = self.snapshots["times"][active, interval][0]
+        if len(active):
+            self._duration[group] = self.snapshots["times"][active[0], interval]
         else:
             self._duration[group] = _DEFAULT_DURATIONS[interval]
 
@@ -128,7 +128,7 @@ class TrafficLights:
         self._elapsed[group] = 0.0
         self._update_duration(group)
         active, interval = self._current(group)
-        self.snapshots["state"][self._group == group] = Light.RED
+        self.snapshots["state"][self._members[group]] = Light.RED
         self.snapshots["state"][active] = _STATES[interval]
 
     def tick(self, dt: float) -> None:
@@ -137,8 +137,7 @@ class TrafficLights:
         self._elapsed += dt
         (finished_groups,) = (self._elapsed >= self._duration - 1e-6).nonzero()
         for group in finished_groups.tolist():
-            if group in self._group:  # a group number may have no lights
-                self._start_interval(group, self._interval_count[group] + 1)
+            self._start_interval(group, self._interval_count[group] + 1)
         self.snapshots["times"][:, _ELAPSED_COLUMN] = self._elapsed[self._group]
 
     def states_by_stop_line(self) -> np.ndarray:
@@ -149,44 +148,10 @@ class TrafficLights:
 
     def annotate_vehicles(self, snapshots: np.ndarray, boxes: np.ndarray) -> None:
         """Writes into each vehicle's snapshot the light that it is at. Both arrays are by slot."""
-        lines = np.empty(len(boxes), int)
-        if _find_triggered_lines(boxes, self._lines, int(BodyKind.VEHICLE), lines):
-            at_light = lines >= 0
+        lines = self._triggers.lines_of(boxes)
+        if lines is not None:
+            at_light = lines != triggers.NO_LINE
             lights = self.snapshots[self._light_of_line[lines[at_light]]]
             snapshots["at_traffic_light"][at_light] = True
             snapshots["traffic_light_id"][at_light] = lights["id"]
             snapshots["traffic_light_state"][at_light] = lights["state"]
-
-
-def _light_actor(actor_id: int, line: np.void) -> CarlaActor:
-    """A light that stands on this stop line, with its trigger volume on the lane before it."""
-    location = [float(line[axis]) for axis in "xyz"]
-    rotation = [0.0, math.remainder(math.degrees(line["yaw"]), 360), 0.0]
-    centre = [-(TRIGGER_NEAR + TRIGGER_FAR) / 2, 0.0, 1.0]
-    extents = [(TRIGGER_FAR - TRIGGER_NEAR) / 2, float(line["width"]) / 2, 1.0]
-    description = [0, "traffic.traffic_light", []]
-    return CarlaActor(actor_id, description, transform=[location, rotation], trigger_volume=[centre, extents])
-
-
-@inner
-def _find_triggered_lines(boxes: np.ndarray, lines: np.ndarray, vehicle_kind: int, out: np.ndarray) -> bool:
-    """Fills `out` with the line whose trigger volume each vehicle is in, or -1. Returns whether there is any."""
-    any_found = False
-    for slot, body in enumerate(boxes):
-        out[slot] = -1
-        if body.kind != vehicle_kind:
-            continue
-        for index in range(len(lines)):
-            line = lines[index]
-            dx = line.x - body.x
-            dy = line.y - body.y
-            is_near = abs(dx) + abs(dy) < 2 * TRIGGER_FAR
-            if is_near and math.cos(body.yaw - line.yaw) > MIN_HEADING_COSINE:
-                cos = math.cos(line.yaw)
-                sin = math.sin(line.yaw)
-                longitudinal = dx * cos + dy * sin
-                lateral = dy * cos - dx * sin
-                if TRIGGER_NEAR < longitudinal < TRIGGER_FAR and abs(lateral) < line.width / 2:
-                    out[slot] = index
-                    any_found = True
-    return any_found

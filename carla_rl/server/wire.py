@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import msgpack
 import numpy as np
 
-MAX_REQUEST_BYTES = 32 << 20
+MAX_REQUEST_BYTES = 128 << 20  # enough for the OpenDRIVE of Town13, the largest of CARLA's
 EPISODE_STREAM = 1  # the id of the stream that carries a world snapshot at each tick
 COLLISION_SENSOR = 0  # the sensor type of a collision event
 MAP_CHANGED = 1  # a flag of a snapshot
@@ -51,7 +51,7 @@ _ACTOR_SNAPSHOT_FIELDS = {  # name: (type, byte offset)
     "traffic_light_id": ("<u4", 90),
     # For a walker:
     "walker_control": (("<f4", 4), 65),  # direction and speed
-    # For a traffic light:
+    # For a traffic light; a sign has only the first:
     "signal_id": ("S32", 65),
     "times": (("<f4", 4), 97),  # green, yellow, red and elapsed seconds
     "pole_index": ("<u4", 113),
@@ -77,11 +77,12 @@ class ProtocolVersion:
     version: str
     snapshot_sensor_type: int  # in the header of the episode stream's messages
     attribute_type_offset: int  # added to BOOL, INT and the rest
+    has_plain_mercator: bool  # whether GNSS ignores the projection that a map names
 
 
 PROTOCOLS = {
-    "0.9.15": ProtocolVersion("0.9.15", snapshot_sensor_type=16, attribute_type_offset=0),
-    "0.9.16": ProtocolVersion("0.9.16", snapshot_sensor_type=17, attribute_type_offset=1),
+    "0.9.15": ProtocolVersion("0.9.15", snapshot_sensor_type=16, attribute_type_offset=0, has_plain_mercator=True),
+    "0.9.16": ProtocolVersion("0.9.16", snapshot_sensor_type=17, attribute_type_offset=1, has_plain_mercator=False),
 }
 LATEST_PROTOCOL = PROTOCOLS["0.9.16"]
 

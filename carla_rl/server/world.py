@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgpack
 import numpy as np
@@ -12,15 +12,23 @@ import numpy as np
 from carla_rl.roads.town import Town
 from carla_rl.server import blueprints, wire
 from carla_rl.server.actor import SERIALIZED_SCENERY, CarlaActor
-from carla_rl.server.bodies import VEHICLE_MASS, Bodies, Collision
-from carla_rl.server.deferred_controls import AckermannControl, DeferredControls
-from carla_rl.server.sensors import SENSOR_CLASSES, Sensor, SensorInput
+from carla_rl.server.physics import collisions
+from carla_rl.server.physics.bodies import PROP_KINDS, VEHICLE_MASS, Bodies, Collision
+from carla_rl.server.physics.deferred_controls import AckermannControl, DeferredControls
+from carla_rl.server.projection import Projection
+from carla_rl.server.sensors import SENSOR_CLASSES
+from carla_rl.server.sensors.base import Sensor, SensorInput, VisibleActors
 from carla_rl.server.traffic_lights import TrafficLights
+from carla_rl.server.traffic_signs import TrafficSigns
 from carla_rl.server.wire import RpcError
 from carla_rl.sim.carla.address import GENERATED_MAP_NAME
 from carla_rl.sim.config import VehicleConfig
-from carla_rl.sim.perspective import Atmosphere, frame
-from carla_rl.sim.scene import BodyKind
+from carla_rl.sim.models import MODEL_NUMBERS, MODELS, Model
+from carla_rl.sim.perspective import Atmosphere
+from carla_rl.sim.scene import BODY, BodyKind
+from carla_rl.sim.sensors.poses import frame
+from carla_rl.sim.sensors.tags import Tag
+from carla_rl.sim.sensors.view import SeenBodies
 
 SPAWN_HEIGHT = 0.5  # of a spawn point above the road, in metres
 GENERATED_SPAWN_HEIGHT = 3.0  # the same, in a world generated from a client's OpenDRIVE
@@ -39,25 +47,33 @@ class World:
     """The actor registry of an episode, and the parts that simulate its actors."""
 
     def __init__(
-        self, map_name: str, opendrive: str, town: Town, actor_ids: Iterator[int], vehicle_config: VehicleConfig
+        self,
+        map_name: str,
+        opendrive: str,
+        town: Town,
+        actor_ids: Iterator[int],
+        vehicle_config: VehicleConfig,
+        protocol: wire.ProtocolVersion,
     ) -> None:
         self.map_name = map_name
         self.opendrive = opendrive
         self.town = town
+        self._projection = Projection(opendrive, protocol)
         self.spectator = CarlaActor(next(actor_ids), [0, "spectator", []])
         self.bodies = Bodies(town, has_terrain=map_name != GENERATED_MAP_NAME, vehicle_config=vehicle_config)
         self.lights = TrafficLights(town, actor_ids)
+        self.signs = TrafficSigns(town, actor_ids)
         self.controls = DeferredControls(self.bodies)
         self._periodic_sensors: dict[int, Sensor] = {}
-        self._bodiless_actors = {self.spectator.id: self.spectator}  # and every sensor, but not the lights
-        self.actors = self.lights.actors | self._bodiless_actors
+        self._bodiless_actors = {self.spectator.id: self.spectator}  # and every sensor, but no light or sign
+        self.actors = self.lights.actors | self.signs.actors | self._bodiless_actors
         self.elapsed_seconds = 0.0
         self._warm_up()
 
     def _warm_up(self) -> None:
         """Compiles the kernels and indexes the ground now. In a first tick, that could outlast a client's time-out."""
         high_above_town = [[0.0, 0.0, 1e6], wire.ZERO_VECTOR]
-        slot = self.bodies.add(0, BodyKind.VEHICLE, high_above_town) or 0
+        slot = self.bodies.add(0, MODELS[0], high_above_town) or 0
         self.bodies.set_target_velocity(slot, (2.0, 0.0, 0.0))
         self.controls.ackermann[slot] = AckermannControl(steer=0.0, speed=0.0, acceleration=0.0)
         self.tick(1e-9)
@@ -79,6 +95,24 @@ class World:
                 points.append([[x, y, z + height], [0.0, yaw_degrees, 0.0]])
         return points
 
+    def project_down(self, location: list[float], distance: float) -> list[Any] | None:
+        """The point and semantic tag of the ground within `distance` below a location. Actors are not in the way."""
+        x, y, z = location
+        probe = np.zeros(1, BODY)
+        probe["x"] = x
+        probe["y"] = y
+        probe["z"] = z
+        ground = self.bodies.ground
+        height = float(ground.under(probe, grounded=np.zeros(1, np.int64))[0, 0])
+        if not z - distance <= height <= z:
+            return None
+        probe["z"] = height
+        if np.isnan(ground.of_lanes(probe)[0, 0]):
+            tag = Tag.TERRAIN
+        else:
+            tag = Tag.SIDEWALKS if self.bodies.kerbs.corners_on_sidewalk(probe)[0] else Tag.ROADS
+        return [[x, y, height], int(tag)]
+
     def get_actor(self, actor_id: int, *kinds: BodyKind) -> CarlaActor:
         """Raises RpcError unless the actor exists and, if `kinds` are given, is of one of them."""
         if actor_id not in self.actors:
@@ -88,6 +122,10 @@ class World:
             raise RpcError(f"Actor is not a {kinds[0].name.title()}. Actor Id: {actor_id}")
         return actor
 
+    def vehicles(self) -> list[CarlaActor]:
+        actor_ids = self.bodies.states["actor_id"][self.bodies.boxes["kind"] == BodyKind.VEHICLE.value]
+        return [self.actors[actor_id] for actor_id in actor_ids.tolist()]
+
     def spawn(self, actor: CarlaActor, stream_port: int) -> None:
         if actor.parent_id:
             self.get_actor(actor.parent_id)  # it must exist
@@ -95,33 +133,41 @@ class World:
             raise RpcError(
                 f"Spawn failed because of invalid actor description: the lite server has no '{actor.type_id}'"
             )
-        if actor.type_id in blueprints.BODY_KINDS:
-            self._spawn_body(actor)
+        model = blueprints.model_of(actor.type_id, actor.attributes)
+        if model is not None:
+            self._spawn_body(actor, model)
+        elif actor.type_id == blueprints.FRICTION_TRIGGER:
+            self._bodiless_actors[actor.id] = actor
         else:
             self._spawn_sensor(actor, stream_port)
         self.actors[actor.id] = actor
 
-    def _spawn_body(self, actor: CarlaActor) -> None:
-        kind = blueprints.BODY_KINDS[actor.type_id]
-        slot = self.bodies.add(actor.id, kind, actor.transform)
+    def _spawn_body(self, actor: CarlaActor, model: Model) -> None:
+        if actor.parent_id and model.kind in PROP_KINDS:
+            raise RpcError("the lite server cannot attach a prop to another actor. Move it with set_transform instead")
+        slot = self.bodies.add(actor.id, model, actor.transform)
         if slot is None:
             raise RpcError("Spawn failed because of collision at spawn position")
-        actor.kind = kind
+        actor.kind = BodyKind(self.bodies.boxes["kind"][slot])
+        actor.model = model
         actor.slot = slot
         self.bodies.states["invincible"][slot] = actor.is_invincible
 
     def _spawn_sensor(self, actor: CarlaActor, stream_port: int) -> None:
         if actor.type_id in SENSOR_CLASSES:
-            self._periodic_sensors[actor.id] = SENSOR_CLASSES[actor.type_id](actor, self.town, self.opendrive)
+            self._periodic_sensors[actor.id] = self.make_sensor(actor)
         if actor.type_id != blueprints.LANE_INVASION:  # the client computes that one's events
             actor.stream_token = wire.stream_token(actor.id, stream_port)
         self._bodiless_actors[actor.id] = actor
 
+    def make_sensor(self, actor: CarlaActor) -> Sensor:
+        return SENSOR_CLASSES[actor.type_id](actor, self.town, self._projection)
+
     def destroy(self, actor_id: int) -> None:
         """What was attached to the actor stays where it is."""
         actor = self.get_actor(actor_id)
-        if actor is self.spectator or actor_id in self.lights.actors:
-            raise RpcError("the spectator and the traffic lights cannot be destroyed")
+        if actor is self.spectator or actor_id in self.lights.actors or actor_id in self.signs.actors:
+            raise RpcError("the spectator, traffic lights and signs cannot be destroyed")
         for child in self._bodiless_actors.values():
             if child.parent_id == actor_id:
                 child.transform = self.transform_of(child)
@@ -139,14 +185,16 @@ class World:
             self.destroy(actor_id)
         self.lights.tick(dt)
         self.controls.apply(dt)
-        collisions = self.bodies.tick(dt)
-        collisions += self.bodies.kerb_collisions(self._sensed_car_slots())
+        hits = self.bodies.tick(dt) + collisions.resolve(self.bodies, dt)
+        hits += self.bodies.kerb_collisions(self._sensed_car_slots())
+        self.signs.update_speed_limits(self.bodies)
         body_snapshots = self.bodies.take_snapshots(dt)
+        self.signs.annotate_vehicles(body_snapshots, self.bodies, dt)
         self.lights.annotate_vehicles(body_snapshots, self.bodies.boxes)
-        snapshots = [wire.pack_active(body_snapshots), self.lights.snapshots.tobytes()]
+        snapshots = [wire.pack_active(body_snapshots), self.lights.snapshots.tobytes(), self.signs.packed_snapshots]
         for actor in self._bodiless_actors.values():
             snapshots.append(wire.static_actor_snapshot(actor.id, self.transform_of(actor)))
-        events = [event for collision in collisions for event in self._collision_events(collision)]
+        events = [event for collision in hits for event in self._collision_events(collision)]
         return snapshots, events
 
     def _sensed_car_slots(self) -> list[int]:
@@ -178,8 +226,28 @@ class World:
             if is_due and has_subscriber(actor_id):
                 parent = self.actors.get(actor.parent_id, actor)
                 yaw_rate = float(boxes["yaw_rate"][parent.slot]) if parent.has_body else 0.0
-                inputs = SensorInput(matrix, yaw_rate, boxes, self.lights.states_by_stop_line(), air)
-                yield SensorData(actor, sensor.TYPE, sensor.measure(inputs))
+                yield SensorData(actor, sensor.TYPE, sensor.measure(self.sensor_input(matrix, dt, yaw_rate, air)))
+
+    def sensor_input(self, matrix: np.ndarray, dt: float, yaw_rate: float, air: Atmosphere | None) -> SensorInput:
+        lights = self.lights.states_by_stop_line
+        return SensorInput(matrix, dt, yaw_rate, self.bodies.visible_boxes, self._visible_actors, lights, air)
+
+    def _visible_actors(self) -> VisibleActors:
+        """With their own heights and tags. An open door has its car's tag and id."""
+        boxes = self.bodies.visible_boxes()
+        slots = [*range(len(self.bodies.boxes)), *(slot for slot, _ in sorted(self.bodies.open_doors))]
+        ids = self.bodies.states["actor_id"][slots]
+        heights = np.zeros(len(boxes))
+        tags = np.zeros(len(boxes), np.uint8)
+        for index in np.flatnonzero(ids).tolist():
+            actor = self.actors[ids[index]]
+            assert actor.model is not None
+            heights[index] = 2 * actor.model.half_height
+            tags[index] = actor.tag
+            if actor.type_id == blueprints.MESH:
+                boxes["kind"][index] = BodyKind.VEHICLE
+        heights[len(self.bodies.boxes) :] = 2 * MODELS[MODEL_NUMBERS["door"]].half_height
+        return VisibleActors(SeenBodies(boxes[None], heights[None], tags[None]), ids)
 
     def transform_of(self, actor: CarlaActor) -> wire.Transform:
         """In the world frame."""

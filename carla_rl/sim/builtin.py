@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import fnmatch
 import math
+from collections.abc import Mapping
 
 import numpy as np
 
@@ -12,15 +13,25 @@ from carla_rl.jit import inner
 from carla_rl.roads.town import Town
 from carla_rl.sim import contact, vehicle
 from carla_rl.sim.config import LINCOLN
-from carla_rl.sim.scene import STEP, TICKS, ActorCounts, BodyKind, EpisodeWeather, Scene, bodies_at
+from carla_rl.sim.scene import (
+    HIT_AS,
+    STEP,
+    TICKS,
+    ActorCounts,
+    BodyKind,
+    EpisodeWeather,
+    Scene,
+    ScriptedBodies,
+    bodies_at,
+)
 
 
 class BuiltinSimulator:
     """A `Simulator` that needs no server.
 
-    A collision stops the ego and the body that it hits. Other bodies are trusted to keep apart, and would pass through
-    one another. `extra_slots` adds slots after those of `actor_counts`: a body that a caller writes there stands
-    still, and can be hit.
+    A collision stops the ego and the body that it hits, unless that is scripted. Other bodies are trusted to keep
+    apart, and would pass through one another. `extra_slots` adds slots after those of `actor_counts`: a body that a
+    caller writes there stands still, and can be hit.
     """
 
     name = "builtin"
@@ -43,13 +54,20 @@ class BuiltinSimulator:
         if self._actor_counts.managed:
             raise CarlaRLError("CARLA's Traffic Manager needs a server. Use one, or set traffic.driver to 'ours'.")
         self._ticks = ticks
-        self._has_elevation = np.ptp(town.points["z"]) > 0
         self.town = town
-        self.scene = Scene.empty(town, worlds, self._actor_counts.size + extra_slots)
-        self.motions = np.zeros(self.scene.bodies.shape, vehicle.MOTION)
+        size = self._actor_counts.size
+        num_scripted = self._actor_counts.scripted
+        self.scene = Scene.empty(town, worlds, size + num_scripted + extra_slots)
+        self._scripted = ScriptedBodies.empty(worlds, num_scripted)
+        self._all_worlds = np.arange(worlds)
+        self.motions = np.zeros((worlds, size if num_scripted else size + extra_slots), vehicle.MOTION)
+        has_elevation = np.ptp(town.points["z"]) > 0
+        self._ground = contact.GroundFollower(town, self.motions.size) if has_elevation else None
 
     def place(self, worlds: np.ndarray, starts: np.ndarray, lights: np.ndarray | None = None) -> np.ndarray:
         self._spawn(worlds, slice(self._actor_counts.size), starts)
+        if self._actor_counts.scripted:
+            _copy_scripted(self.scene.bodies, self._scripted.bodies, self._all_worlds[worlds], self._actor_counts.size)
         self.scene.collided[worlds] = BodyKind.NONE
         if lights is not None:
             self.scene.lights[worlds] = lights[worlds]
@@ -68,26 +86,25 @@ class BuiltinSimulator:
     def step(self, controls: np.ndarray, lights: np.ndarray | None = None) -> None:
         scene = self.scene
         num_cars = self._actor_counts.cars
-        flat_bodies = scene.bodies.reshape(-1)
+        num_moved = self.motions.shape[1]
+        moved = np.ascontiguousarray(scene.bodies[:, :num_moved])  # with scripted bodies, it may be a copy
+        flat_bodies = moved.reshape(-1)
         in_contact = scene.collided.nonzero()[0].tolist()
-        previous_bodies = {world: scene.bodies[world].copy() for world in in_contact}
+        previous_bodies = {world: moved[world].copy() for world in in_contact}
 
         _apply_car_controls(self.motions, controls, num_cars)
         vehicle.drive(flat_bodies, self.motions.reshape(-1), STEP / self._ticks, self._ticks)
         if self._actor_counts.walkers:
-            _move_walkers(scene.bodies, controls, num_cars, STEP)
-        if self._has_elevation:
-            self._follow_ground(flat_bodies)
+            _move_walkers(moved, controls, num_cars, STEP)
+        if self._ground:
+            self._ground.follow(flat_bodies)
+        if self._actor_counts.scripted:
+            scene.bodies[:, :num_moved] = moved
+            _copy_scripted(scene.bodies, self._scripted.bodies, self._all_worlds, num_moved)
         if lights is not None:
             scene.lights[:] = lights
         if scene.bodies.shape[1] > 1:
             self._resolve_collisions(previous_bodies)
-
-    def _follow_ground(self, bodies: np.ndarray) -> None:
-        """Sets each body on the road's surface. One that is off the road keeps its height and slope."""
-        height, slope = contact.ground_under(self.town, bodies).T
-        np.copyto(bodies["z"], height, where=np.isfinite(height))
-        np.copyto(bodies["slope"], slope, where=np.isfinite(slope))
 
     def _resolve_collisions(self, previous_bodies: dict[int, np.ndarray]) -> None:
         """Reports each ego's collision, and stops whichever of the two bodies moves towards the other.
@@ -99,8 +116,10 @@ class BuiltinSimulator:
         self.scene.collided[:] = BodyKind.NONE
         for world in np.flatnonzero(hit_slots >= 0).tolist():
             hit_slot = hit_slots[world]
-            self.scene.collided[world] = bodies["kind"][world, hit_slot]
+            self.scene.collided[world] = HIT_AS[bodies["kind"][world, hit_slot]]
             for slot, other_slot in ((0, hit_slot), (hit_slot, 0)):
+                if slot >= self.motions.shape[1]:  # it has no dynamics
+                    continue
                 body = bodies[world, slot]
                 dx = bodies["x"][world, other_slot] - body["x"]
                 dy = bodies["y"][world, other_slot] - body["y"]
@@ -114,10 +133,17 @@ class BuiltinSimulator:
                 body["yaw_rate"] = 0
                 self.motions["speed"][world, slot] = 0
 
+    def set_scripted(self, scripted: ScriptedBodies) -> None:
+        scripted.check_shape(len(self.scene.bodies), self._actor_counts.scripted)
+        self._scripted = scripted
+
     def set_vehicle_parameters(self, worlds: np.ndarray, parameters: np.ndarray) -> None:
         vehicle.set_parameters(self.motions, (worlds, 0), parameters)
 
     def set_weather(self, weather: EpisodeWeather) -> None:
+        """Does nothing: the built-in simulator has no weather."""
+
+    def set_weather_parameters(self, values: Mapping[str, float]) -> None:
         """Does nothing: the built-in simulator has no weather."""
 
     def state(self) -> list[np.ndarray] | None:
@@ -125,6 +151,15 @@ class BuiltinSimulator:
 
     def close(self) -> None:
         """Does nothing: there is nothing to release."""
+
+
+@inner
+def _copy_scripted(bodies: np.ndarray, scripted: np.ndarray, worlds: np.ndarray, first_slot: int) -> None:
+    """Most slots are empty, and those that stay so are not written."""
+    for world in worlds:
+        for slot in range(scripted.shape[1]):
+            if scripted[world, slot].kind != 0 or bodies[world, first_slot + slot].kind != 0:
+                bodies[world, first_slot + slot] = scripted[world, slot]
 
 
 @inner

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 import numpy as np
 
 from carla_rl.sim import contact
-from carla_rl.sim.scene import BodyKind, EpisodeWeather, Scene, Simulator
+from carla_rl.sim.scene import HIT_AS, BodyKind, EpisodeWeather, Scene, ScriptedBodies, Simulator
 
 
 class MultiEgoSimulator:
@@ -51,7 +53,7 @@ class MultiEgoSimulator:
         kinds = scene.bodies["kind"]
         has_collided = (hit_slots >= 0) & (kinds[:, 0] != BodyKind.NONE)
         hit_kinds = kinds[np.arange(len(hit_slots)), hit_slots]
-        scene.collided[:] = np.where(has_collided, hit_kinds, 0)
+        scene.collided[:] = np.where(has_collided, HIT_AS[hit_kinds], 0)
 
         # A server's physics keeps them apart, and its collision sensors report the contact.
         sensed = wrapped_scene.ego_collisions
@@ -62,11 +64,18 @@ class MultiEgoSimulator:
         wrapped_world, agent = divmod(world, self._num_agents)
         self._wrapped.replace(wrapped_world, self._wrapped_slots[agent, slot], start)
 
+    def set_scripted(self, scripted: ScriptedBodies) -> None:
+        """The agents of a wrapped world share the bodies in the first of their rows."""
+        self._wrapped.set_scripted(ScriptedBodies(*(array[:: self._num_agents] for array in scripted)))
+
     def set_vehicle_parameters(self, worlds: np.ndarray, parameters: np.ndarray) -> None:
         """Does nothing: every agent drives the default Lincoln."""
 
     def set_weather(self, weather: EpisodeWeather) -> None:
         self._wrapped.set_weather(weather)
+
+    def set_weather_parameters(self, values: Mapping[str, float]) -> None:
+        """Does nothing: only a route file gives these, and its routes have one ego."""
 
     def state(self) -> list[np.ndarray] | None:
         wrapped_state = self._wrapped.state()

@@ -7,10 +7,12 @@ from __future__ import annotations
 
 import dataclasses
 import enum
+from collections.abc import Mapping
 from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from carla_rl.errors import CarlaRLError
 from carla_rl.roads.town import Town
 
 STEP = 0.1  # seconds between decisions
@@ -24,7 +26,18 @@ class BodyKind(enum.IntEnum):
     NONE = 0  # an empty slot
     VEHICLE = 1
     WALKER = 2
-    STATIC = 3  # scenery, which has no slot but can be hit
+    STATIC = 3  # a prop, or scenery, which has no slot but can be hit
+    BICYCLE = 4
+    EMERGENCY = 5  # a police car, ambulance or fire engine
+    DOOR = 6  # the open door of a car
+    DEBRIS = 7  # lies flat, and cannot be hit
+
+
+HIT_AS = np.array([0, 1, 2, 3, 1, 1, 1, 0], np.int8)
+"""For each BodyKind, what a collision with it is reported as: NONE, VEHICLE, WALKER or STATIC."""
+
+VEHICLE_KINDS = (BodyKind.VEHICLE, BodyKind.BICYCLE, BodyKind.EMERGENCY, BodyKind.DOOR)
+"""Those that observations show as vehicles."""
 
 
 class Light(enum.IntEnum):
@@ -82,21 +95,43 @@ class ActorCounts:
     walkers: int = 0
     managed: int = 0  # how many of the last cars CARLA's Traffic Manager drives
     learners: int = 1  # how many of the first cars are egos, which need a collision sensor on a server
+    scripted: int = 0  # the slots of `ScriptedBodies`, which follow those of the walkers
 
     @property
     def size(self) -> int:
-        """The number of road users that we control."""
+        """The number of road users that take controls."""
         return self.cars + self.walkers
 
     @property
     def slots(self) -> int:
         """The most slots that a scene can have, with those for other clients' road users."""
-        return self.size + EXTERNAL_SLOTS
+        return self.size + self.scripted + EXTERNAL_SLOTS
 
     @property
     def managed_slots(self) -> slice:
         """The slots of the cars that CARLA's Traffic Manager drives."""
         return slice(self.cars - self.managed, self.cars)
+
+
+class ScriptedBodies(NamedTuple):
+    """Bodies that have no dynamics: their owner works out where they are. Each array is (worlds, scripted slots)."""
+
+    bodies: np.ndarray  # BODY
+    models: np.ndarray  # int16: an index into `models.MODELS`
+    serials: np.ndarray  # int32: changes whenever a slot gets another actor
+
+    @staticmethod
+    def empty(worlds: int, slots: int) -> ScriptedBodies:
+        shape = worlds, slots
+        return ScriptedBodies(np.zeros(shape, BODY), np.zeros(shape, np.int16), np.zeros(shape, np.int32))
+
+    def check_shape(self, worlds: int, slots: int) -> None:
+        for name, array in self._asdict().items():
+            if array.shape != (worlds, slots):
+                raise CarlaRLError(
+                    f"the scripted {name} have the shape {array.shape}, but the simulator has {worlds} worlds with "
+                    f"{slots} scripted slots each. Set ActorCounts.scripted to the number of slots."
+                )
 
 
 class EpisodeWeather(NamedTuple):
@@ -116,6 +151,12 @@ class Scene:
     ego_collisions: np.ndarray | None = None  # int8 (egos,): `collided` for each ego, from a server's sensors
     images: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
     """uint8 (worlds, height, width, 3) in RGB, from each camera on a server. Elsewhere they are drawn when needed."""
+    readings: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
+    """From a server's other sensors: tags or metres (1, height, width), or the lidar's points (1, points, 3)."""
+    stored_views: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
+    """In a recorded episode, in place of `readings`: the images that the policy was given."""
+    sensed_slot: int = -1
+    """The scripted body that the ego hit, by a server's sensor, or -1. There, the two boxes need not overlap."""
 
     @staticmethod
     def empty(town: Town, worlds: int, slots: int) -> Scene:
@@ -157,11 +198,20 @@ class Simulator(Protocol):
     def replace(self, world: int, slot: int, start: np.void) -> None:
         """Removes a car during an episode, and spawns a new one at rest unless the START is empty."""
 
+    def set_scripted(self, scripted: ScriptedBodies) -> None:
+        """Keeps these arrays, which the caller updates in place. Each `place` and `step` ends with the bodies there."""
+
     def set_vehicle_parameters(self, worlds: np.ndarray, parameters: np.ndarray) -> None:
         """After `place`, gives these worlds' egos a `vehicle.parameter_vector` each. A server ignores it."""
 
     def set_weather(self, weather: EpisodeWeather) -> None:
         """Sets the weather for the next `place`. Only a server has weather."""
+
+    def set_weather_parameters(self, values: Mapping[str, float]) -> None:
+        """Sets a server's weather at once, in place of `set_weather`'s, from fields of `carla.WeatherParameters`.
+
+        Those left out have CARLA's defaults. Images show it from the next `place` or `step`.
+        """
 
     def state(self) -> list[np.ndarray] | None:
         """The live arrays that, with the scene, determine all later steps. None for a server, which keeps its own."""

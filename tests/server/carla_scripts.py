@@ -6,6 +6,7 @@ Each is given a client whose server has just loaded the town Ring.
 import math
 import queue
 import sys
+import threading
 import time
 import weakref
 
@@ -87,10 +88,14 @@ def several_clients(client):
 def sensors(client):
     world = synchronous_world(client)
     car = spawn(world, "vehicle.lincoln.mkz_2020", transform_at(50))
+    one_pixel = {"image_size_x": 1, "image_size_y": 1}
     actors = {
         "camera": spawn(
             world, "sensor.camera.rgb", transform_at(-6, 0, 3, pitch=-20), car, image_size_x=64, image_size_y=48
         ),
+        "depth": spawn(world, "sensor.camera.depth", transform_at(9, 0, 2, pitch=-90), car, **one_pixel),
+        "tags": spawn(world, "sensor.camera.semantic_segmentation", transform_at(0, 0, 9, pitch=-90), car, **one_pixel),
+        "hits": spawn(world, "sensor.lidar.ray_cast_semantic", transform_at(0, 0, 1.6), car, channels=2),
         "gnss": spawn(world, "sensor.other.gnss", transform_at(1, 0, 2), car),
         "imu": spawn(world, "sensor.other.imu", transform_at(0, 0, 0), car),
         "slow": spawn(world, "sensor.other.gnss", transform_at(0, 0, 0), car, sensor_tick=0.5, noise_alt_bias=100),
@@ -106,6 +111,10 @@ def sensors(client):
     assert (image.width, image.height, image.fov, len(image.raw_data)) == (64, 48, 90, 64 * 48 * 4)
     assert image.transform.location.distance(carla.Location(44, 1.75, 3)) < 0.01
     assert image[0].b > image[0].r
+    depth = data_of_frame(queues["depth"], frame)[0]
+    assert abs((depth.r + 256 * depth.g + 65536 * depth.b) / (2**24 - 1) * 1000 - 2) < 1e-3
+    assert data_of_frame(queues["tags"], frame)[0].r == carla.CityObjectLabel.Car
+    assert data_of_frame(queues["hits"], frame)[0].object_idx == car.id
     assert (imu.accelerometer - Vector(0, 0, 9.81)).length() < 0.01
     assert abs(imu.compass - math.pi / 2) < 1e-3
     assert queues["lanes"].empty()
@@ -116,9 +125,8 @@ def sensors(client):
     gnss = data_of_frame(queues["gnss"], frame)
     assert abs(math.degrees(imu.gyroscope.z) - car.get_angular_velocity().z) < 0.01
     assert min(imu.accelerometer.x, imu.accelerometer.y) > 1
-    tolerance = 1e-9 if "0.9.16" in client.get_client_version() else 2e-4  # the server projects as its own client does
     expected = world.get_map().transform_to_geolocation(actors["gnss"].get_location())
-    assert abs(gnss.latitude - expected.latitude) + abs(gnss.longitude - expected.longitude) < tolerance
+    assert abs(gnss.latitude - expected.latitude) + abs(gnss.longitude - expected.longitude) < 1e-9
     first = queues["slow"].get(timeout=60)
     second = queues["slow"].get(timeout=60)
     assert (second.frame - first.frame, round(second.altitude)) == (10, 100)
@@ -205,6 +213,114 @@ def towns_and_lights(client):
     assert (light.state, light.is_frozen()) == (states.Off, True)
     assert client.load_world("Ring").get_map().name.endswith("Ring")
     assert len(client.get_world().get_actors().filter("vehicle.*")) == 0
+
+
+def leaderboard_route(client):
+    """The calls with which the Leaderboard's evaluator and ScenarioRunner set up a route."""
+    world = synchronous_world(client)
+    settings = world.get_settings()
+    settings.tile_stream_distance = settings.actor_active_distance = 650
+    world.apply_settings(settings)
+    world = client.load_world("Ring", reset_settings=False)
+    assert world.get_settings().synchronous_mode
+    street_lights = world.get_lightmanager()
+    street_lights.set_day_night_cycle(False)
+    street_lights.turn_on(street_lights.get_all_lights())
+    ego = spawn(world, "vehicle.lincoln.mkz_2020", transform_at(20, z=0.7, pitch=360), role_name="hero")
+    spawn(world, "static.trigger.friction", transform_at(-1e4), friction=1, extent_x=1e6)
+    world.tick()  # it would raise for an unknown call that was not awaited
+    assert world.get_actors().filter("static.trigger.friction")[0].destroy()
+
+    ground = world.ground_projection(carla.Location(40, 1.75, 1), 2)
+    assert (ground.location, ground.label) == (carla.Location(40, 1.75, 0), carla.CityObjectLabel.Roads)
+    assert world.ground_projection(carla.Location(40, 30, 1), 2).label == carla.CityObjectLabel.Terrain
+    assert world.ground_projection(carla.Location(40, 1.75, 3), 2) is None
+
+    vehicles = world.get_blueprint_library().filter("vehicle.*")
+
+    def value_of(blueprint, name):
+        attribute = blueprint.get_attribute(name)
+        types = carla.ActorAttributeType
+        return {types.Bool: attribute.as_bool, types.Int: attribute.as_int}.get(attribute.type, attribute.as_str)()
+
+    def count(**wanted):
+        return sum(all(value_of(each, key) == value for key, value in wanted.items()) for each in vehicles)
+
+    assert count(base_type="car", has_lights=True, special_type="") == 5
+    assert count(base_type="car", has_dynamic_doors=True) == count(base_type="car", generation=2) == 7
+    assert (count(special_type="emergency"), count(base_type="bicycle"), count()) == (4, 3, 41)
+    for name in ("volkswagen.t2", "carlamotors.carlacola", "kawasaki.ninja"):  # stand-ins for a missing model
+        assert vehicles.find("vehicle." + name)
+
+    # A second thread builds scenarios while the first ticks. Their actors wait underground.
+    built = []
+
+    def build():
+        assert client.apply_batch_sync([]) == []
+        mesh = world.get_blueprint_library().filter("static.prop.mesh")[0]
+        mesh.set_attribute("mesh_path", "/Game/Carla/Static/Car/4Wheeled/ParkedVehicles/Lincoln/SM_LincolnParked")
+        mesh.set_attribute("scale", "0.9")
+        (response,) = client.apply_batch_sync([command.SpawnActor(mesh, transform_at(60, 5, 0))])
+        walker = spawn(world, "walker.pedestrian.0001", transform_at(30, z=-50), is_invincible="false")
+        world.wait_for_tick()
+        walker.set_simulate_physics(False)
+        walker.set_location(carla.Location(30, 1.75, -100))
+        built.extend([world.get_actor(response.actor_id), walker])
+
+    thread = threading.Thread(target=build)
+    thread.start()
+    while thread.is_alive():
+        world.tick()
+    parked, walker = built
+    run_for(world, 1)
+    assert abs(parked.bounding_box.extent.x - 0.9 * ego.bounding_box.extent.x) < 1e-3
+    assert (walker.get_location().z, ego.get_location().z, ego.get_speed_limit()) == (-100, 0, 30)
+
+    walker.set_transform(transform_at(30, z=1.2))
+    walker.set_simulate_physics(True)
+    run_for(world, 0.5)
+    assert abs(walker.get_location().z - walker.bounding_box.extent.z) < 1e-3
+
+
+def gym_carla_episodes(client):
+    """The calls of cjy1992/gym-carla for its ego and its sensors, in its order. It asks for a range of 5 km."""
+    world = client.get_world()
+    world.set_weather(carla.WeatherParameters.ClearNoon)
+    settings = world.get_settings()
+    settings.fixed_delta_seconds = 0.1
+    for _ in range(2):
+        for pattern in ("sensor.other.collision", "sensor.lidar.ray_cast", "sensor.camera.rgb", "vehicle.*"):
+            for actor in world.get_actors().filter(pattern):
+                assert not actor.is_alive or actor.destroy()
+        settings.synchronous_mode = False
+        world.apply_settings(settings)
+        spawn(world, "vehicle.lincoln.mkz_2020", transform_at(60, 5.25))
+        ego = spawn(world, "vehicle.lincoln.mkz_2020", transform_at(50), color="49,8,8")
+        sensors = [
+            spawn(world, "sensor.other.collision", carla.Transform(), ego),
+            spawn(world, "sensor.lidar.ray_cast", transform_at(0, 0, 2.1), ego, channels=32, range=5000),
+            spawn(world, "sensor.camera.rgb", transform_at(0.8, 0, 1.7), ego, image_size_x=16, sensor_tick=0.02),
+        ]
+        queues = [queue.Queue() for _ in sensors]
+        for sensor, received in zip(sensors, queues, strict=True):
+            sensor.listen(received.put)
+        settings.synchronous_mode = True
+        world.apply_settings(settings)
+        time.sleep(0.3)
+
+        for _ in range(5):
+            ego.apply_control(carla.VehicleControl(throttle=0.67))
+            frame = world.tick()
+        points = [detection.point for detection in data_of_frame(queues[1], frame)]
+        assert data_of_frame(queues[2], frame).width == 16
+        on_ground = [point for point in points if abs(point.z + 2.1) < 0.01]
+        assert {(point.x > 0, point.y > 0) for point in on_ground} == {(a, b) for a in (0, 1) for b in (0, 1)}
+        on_other_car = [point for point in points if point.z > -1.85 and point.x > 3]
+        assert len(on_other_car) > 10
+        assert all(7.5 < point.x < 12.5 and 2.5 < point.y < 4.5 for point in on_other_car)
+        for sensor in sensors:
+            sensor.stop()
+    time.sleep(0.1)
 
 
 if __name__ == "__main__":

@@ -11,7 +11,8 @@ from carla_rl.roads import catalog
 
 OLD_PYTHON = os.environ.get("CARLA_RL_OLD_PYTHON")
 SCRIPT_FILE = support.ROOT / "tests" / "server" / "carla_scripts.py"
-SCRIPTS = ["asynchronous_mode", "several_clients", "sensors", "batch_commands", "towns_and_lights"]
+SCRIPTS = ["asynchronous_mode", "several_clients", "sensors", "batch_commands", "towns_and_lights", "leaderboard_route"]
+SCRIPTS += ["gym_carla_episodes"]
 
 
 @pytest.fixture(scope="module", params=["installed", "0.9.15"])

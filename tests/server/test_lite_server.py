@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import signal
 import socket
 import subprocess
 import sys
@@ -18,7 +19,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from carla_rl.server import wire
+from carla_rl.server.catalogue import PARKED_MESHES
 from carla_rl.server.engine import Engine, EpisodeSettings
+from carla_rl.server.projection import Projection
 from carla_rl.server.rpc.dispatcher import RpcDispatcher
 from carla_rl.server.rpc.registry import HANDLERS
 
@@ -145,7 +148,7 @@ def test_collisions_are_reported_by_frame(world):
     sensor.stop()
     assert {event.other_actor.id for event in events} == {other.id}
     assert len({event.frame for event in events}) == len(events)
-    assert car.get_location().x < 56 - 4.89
+    assert other.get_location().x - car.get_location().x > 4.89
 
 
 def offline_engine(town="Ring"):
@@ -192,6 +195,161 @@ def test_a_mortal_walker_dies_when_hit_and_is_destroyed_ten_seconds_later():
     assert api.get_actors_by_id([walker]) == []
 
 
+def spawn_ahead(api, blueprint, x=58, y=1.75, z=0.3):
+    return api.spawn_actor([2, blueprint, []], [[x, y, z], [0, 0, 0]])[0]
+
+
+@pytest.mark.parametrize(
+    ("blueprint", "has_physics", "is_hit", "is_stopped"),
+    [
+        ("static.prop.constructioncone", False, True, True),
+        ("static.prop.constructioncone", True, True, False),
+        ("static.prop.container", True, True, True),
+        ("vehicle.bh.crossbike", False, True, True),
+        ("vehicle.bh.crossbike", True, True, False),
+        ("static.prop.dirtdebris01", False, False, False),
+    ],
+)
+def test_a_car_knocks_over_what_is_light_and_has_physics_and_ignores_debris(blueprint, has_physics, is_hit, is_stopped):
+    engine, api, car = offline_engine()
+    api.set_actor_simulate_physics(spawn_ahead(api, blueprint), has_physics)
+    api.enable_actor_constant_velocity(car, [5, 0, 0])
+    assert set(hit_types(engine, 2)) == ({blueprint} if is_hit else set())
+    assert (engine.world.transform_of(engine.world.actors[car])[0][0] < 58) == is_stopped
+
+
+@pytest.mark.parametrize("blueprint", ["vehicle.ford.crown", "static.prop.trafficwarning"])
+def test_a_car_is_still_moving_when_its_crash_is_reported(blueprint):
+    """The Leaderboard excuses the collision of a car that is slower than 0.1 m/s."""
+    engine, api, car = offline_engine()
+    other = spawn_ahead(api, blueprint)
+    api.enable_actor_constant_velocity(car, [8, 0, 0])
+    while not hit_types(engine, 0.05):
+        pass
+    own, others = (engine.world.bodies.boxes["vx"][engine.world.actors[each].slot] for each in (car, other))
+    if blueprint.startswith("vehicle"):
+        assert 1 < own < others
+        assert own + others == pytest.approx(8, abs=0.3)
+    else:
+        assert own < -1
+        assert others == 0
+
+
+def test_a_cyclist_whom_another_car_knocked_over_can_still_be_moved_and_hit():
+    engine, api, _ = offline_engine()
+    bicycle = spawn_ahead(api, "vehicle.bh.crossbike", x=66)
+    api.enable_actor_constant_velocity(spawn_ahead(api, "vehicle.audi.tt", x=58), [10, 0, 0])
+    assert hit_types(engine, 2) == []
+    api.enable_actor_constant_velocity(bicycle, [-8, 0, 0])
+    assert hit_types(engine, 2) == ["vehicle.bh.crossbike"]
+
+
+def test_a_car_scrapes_past_one_that_it_grazes():
+    engine, api, car = offline_engine()
+    api.set_actor_simulate_physics(spawn_ahead(api, "vehicle.ford.crown", x=52, y=3.8, z=0.1), False)
+    api.set_actor_transform(car, [[50, 1.75, 0], [0, 5, 0]])
+    api.enable_actor_constant_velocity(car, [5, 0, 0])
+    assert set(hit_types(engine, 2)) == {"vehicle.ford.crown"}
+    assert engine.world.transform_of(engine.world.actors[car])[0][0] > 58
+
+
+def test_a_walker_may_spawn_low_and_is_blocked_but_not_killed_by_a_car_that_stands():
+    engine, api, _ = offline_engine()
+    mortal = [2, "walker.pedestrian.0001", [["is_invincible", wire.BOOL, "false"]]]
+    walker = api.spawn_actor(mortal, [[50, 4, 0.2], [0, 0, 0]])[0]
+    api.apply_control_to_walker(walker, [[0, -1, 0], 2.0, False])
+    assert set(hit_types(engine, 2)) == {"walker.pedestrian.0001"}
+    assert engine.world.transform_of(engine.world.actors[walker])[0] == pytest.approx([50, 2.86, 0.93], abs=0.01)
+    api.set_walker_state(walker, [[56, 5, 1.0], [0, 0, 0]], 1.0)  # it would fail for a dead one
+
+
+def test_on_a_high_hill_the_terrain_follows_the_road_and_has_a_void_under_it(tmp_path):
+    engine = Engine(str(xodr.write(tmp_path, xodr.road(z=370, slope=-0.1))), 2000, wire.PROTOCOLS["0.9.16"])
+    api = rpcs_of(engine)
+    car = spawn_ahead(api, "vehicle.audi.tt", x=20, z=368.5)
+    beside = spawn_ahead(api, "vehicle.audi.tt", x=20, y=15, z=369)
+    under = spawn_ahead(api, "vehicle.audi.tt", x=20, z=318)
+    hit_types(engine, 1)
+    api.enable_actor_constant_velocity(car, [20, 0, 0])
+    hit_types(engine, 1)
+    places = {each: engine.world.transform_of(engine.world.actors[each])[0] for each in (car, beside, under)}
+    assert places[car][2] == pytest.approx(370 - 0.1 * places[car][0], abs=0.01)  # it has not taken off
+    assert places[beside][2] == pytest.approx(368, abs=0.3)
+    assert places[under][2] < 300
+
+
+@pytest.mark.parametrize(
+    ("attributes", "message"),
+    [
+        ({"mesh_path": "/Game/Tree"}, "no mesh '/Game/Tree'"),
+        ({"mesh_path": PARKED_MESHES + "Lincoln/A", "scale": "0"}, "scale"),
+    ],
+)
+def test_a_mesh_that_the_server_cannot_make_is_refused(attributes, message):
+    _, api, _ = offline_engine()
+    description = [2, "static.prop.mesh", [[name, wire.STRING, value] for name, value in attributes.items()]]
+    with pytest.raises(wire.RpcError, match=message):
+        api.spawn_actor(description, [[60, 5, 0], [0, 0, 0]])
+
+
+def test_an_open_door_leaves_the_box_as_it_was():
+    _, api, car = offline_engine()
+    box = api.get_actor_bounding_box(car)
+    api.open_vehicle_door(car, int(carla.VehicleDoor.All))
+    assert api.get_actor_bounding_box(car) == box
+
+
+def test_gnss_for_the_old_client_has_north_towards_negative_y():
+    """The figures are that client's own."""
+    header = "<header><geoReference>+proj=tmerc +lat_0=0 +lon_0=0</geoReference></header>"
+    geolocation = Projection(header, wire.PROTOCOLS["0.9.15"]).geolocation(1000, 2000, 3)
+    assert geolocation == pytest.approx((-0.01796630538795796, 0.008983152841195214, 3), abs=1e-11)
+
+
+def test_a_prop_falls_only_with_physics_and_cannot_be_attached():
+    engine, api, car = offline_engine()
+    prop = engine.world.actors[spawn_ahead(api, "static.prop.container", z=2)]
+    for has_physics, height in ((False, 2), (True, 0)):
+        if has_physics:
+            api.set_actor_simulate_physics(prop.id, True)
+        hit_types(engine, 1)
+        assert engine.world.transform_of(prop)[0] == [58, 1.75, height]
+    with pytest.raises(wire.RpcError, match="cannot attach a prop"):
+        api.spawn_actor_with_parent([2, "static.prop.container", []], [[0, 0, 2], [0, 0, 0]], car)
+
+
+def test_a_car_without_physics_has_no_velocity_and_raises_no_collision_by_a_teleport():
+    engine, api, _ = offline_engine()
+    other = spawn_ahead(api, "vehicle.audi.tt")
+    api.set_actor_target_velocity(other, [5, 0, 0])
+    api.set_actor_simulate_physics(other, False)
+    api.set_actor_target_velocity(other, [5, 0, 0])
+    api.set_actor_location(other, [53, 1.75, 0])
+    assert hit_types(engine, 0.5) == []
+    assert engine.world.bodies.boxes[["x", "vx"]][engine.world.actors[other].slot].item() == (53, 0)
+
+
+@pytest.mark.parametrize(
+    ("blueprint", "door", "then", "is_hit"),
+    [
+        ("vehicle.ford.crown", "FL", None, True),
+        ("vehicle.ford.crown", "All", None, True),
+        ("vehicle.ford.crown", "FR", None, False),
+        ("vehicle.ford.crown", "FL", "close_vehicle_door", False),
+        ("vehicle.ford.crown", "FL", "set_actor_simulate_physics", False),
+        ("vehicle.audi.tt", "FL", None, False),
+    ],
+)
+def test_an_open_door_is_hit_as_its_car(blueprint, door, then, is_hit):
+    engine, api, car = offline_engine()
+    parked = spawn_ahead(api, blueprint, y=4.0)
+    api.open_vehicle_door(parked, int(getattr(carla.VehicleDoor, door)))
+    if then:
+        getattr(api, then)(parked, 0)  # the front left door, or no physics
+    api.enable_actor_constant_velocity(car, [5, 0, 0])
+    assert set(hit_types(engine, 2.5)) == ({blueprint} if is_hit else set())
+
+
 @pytest.mark.parametrize(
     ("y", "speed", "reported"), [(2.5, 5, False), (2.7, 5, True), (2.7, 0, False), (5.0, 5, False), (6.0, 5, True)]
 )
@@ -224,6 +382,20 @@ def test_a_traffic_manager_survives_cars_that_are_destroyed(request, lite):
     result = subprocess.run(command, capture_output=True, text=True, timeout=support.PATIENCE)
     assert result.returncode == 0, result.stderr + server.log
     assert "survived 9" in result.stdout
+    return None
+
+
+@pytest.mark.slow
+def test_hybrid_physics_moves_a_far_car_and_hands_it_back_to_stop_at_a_light(request, lite):
+    if not isolation.is_inside():
+        return isolation.run_inside(request, timeout=support.PATIENCE)
+    for _ in range(4):
+        server = lite()
+        command = [sys.executable, support.ROOT / "tests" / "server" / "hybrid_traffic.py", str(server.port)]
+        result = subprocess.run(command, capture_output=True, text=True, timeout=support.PATIENCE)
+        if result.returncode != -signal.SIGALRM:  # CARLA's Traffic Manager sometimes loses a wake-up, and hangs
+            break
+    assert result.returncode == 0, result.stderr + server.log
     return None
 
 
@@ -261,9 +433,9 @@ def test_it_listens_on_three_loopback_ports_and_says_when_one_is_taken(server):
 def test_an_unsupported_rpc_is_named(world, server):
     with pytest.raises(RuntimeError, match="start_recorder"):
         server.client().start_recorder("file")
-    spawn(world).open_door(carla.VehicleDoor.FL)  # the client does not wait for this one
+    spawn(world).use_carsim_road(True)  # the client does not wait for this one
     world.get_settings()
-    with pytest.raises(RuntimeError, match="does not support open_vehicle_door"):
+    with pytest.raises(RuntimeError, match="does not support use_carsim_road"):
         world.tick()
 
 

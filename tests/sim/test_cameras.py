@@ -10,17 +10,20 @@ import pytest
 import support
 from hypothesis import given
 from hypothesis import strategies as st
+from scripted_scenes import ego_starts
 
 from carla_rl import CarlaRLError, Expert, load_policy
 from carla_rl.env.config.files import load_task
 from carla_rl.evaluation import rollouts
 from carla_rl.evaluation.envs import EvalEnvs
 from carla_rl.roads import catalog
+from carla_rl.roads.leaderboard.route_file import DEFAULT_WEATHER
 from carla_rl.runs.episode_archive import EpisodeArchive
 from carla_rl.sim.carla.address import ServerAddress
 from carla_rl.sim.config import PRESETS
-from carla_rl.sim.perspective import frame, renderer_for
+from carla_rl.sim.perspective import renderer_for
 from carla_rl.sim.scene import START, BodyKind, bodies_at
+from carla_rl.sim.sensors.poses import frame
 
 carla = pytest.importorskip("carla")
 
@@ -89,6 +92,24 @@ def test_weather_is_drawn_by_the_seed_shows_in_the_image_and_is_restored(lite):
     assert {(each.precipitation > 0, brightness < 60) for brightness, each in seen} == {(True, True), (False, False)}
     assert world.get_weather() == carla.WeatherParameters.WetSunset
     assert str(carla.WeatherParameters.ClearNoon) == noon
+
+
+def test_weather_parameters_are_set_at_once_last_through_a_reset_and_are_restored(lite):
+    server = lite("--town", "Ring")
+    world = server.client().get_world()
+    world.set_weather(carla.WeatherParameters.WetSunset)
+    night = DEFAULT_WEATHER | {"sun_altitude_angle": -60.0, "fog_density": 5.0}
+    with gym.make("CarlaRL/Straight-v0", server=server.address, town="Ring", obs="camera") as env:
+        simulator = env.unwrapped.core.simulator
+        by_day = env.reset(seed=0)[0]["camera"]
+        simulator.set_weather_parameters(night)
+        assert {name: getattr(world.get_weather(), name) for name in night} == pytest.approx(night)
+        assert env.step(np.zeros(2))[0]["camera"].mean() < by_day.mean() / 2
+        assert simulator.place(np.arange(1), ego_starts()).all()
+        assert world.get_weather().sun_altitude_angle == -60
+        with pytest.raises(CarlaRLError, match="Did you mean 'fog_density'"):
+            simulator.set_weather_parameters({"fog_densty": 1.0})
+    assert world.get_weather() == carla.WeatherParameters.WetSunset
 
 
 def test_weather_names_are_carlas_and_need_a_server():

@@ -112,7 +112,7 @@ def test_closing_restores_the_settings_and_destroys_only_our_actors(lite):
 
 def test_another_clients_car_is_seen_and_hit_and_the_hit_does_not_leak_into_the_next_episode(lite):
     server = lite("--town", "Ring")
-    park(server.client().get_world(), 180)
+    park(server.client().get_world(), 180).set_simulate_physics(False)  # or each crash would push it along
     with make(server, town="Ring", listed_routes=ROUTE) as env:
         for seed in range(12):
             observations, rewards, infos = support.drive(env, Expert(env), seed)

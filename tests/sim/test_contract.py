@@ -10,13 +10,18 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import support
+from scripted_scenes import CAR, put
 
 from carla_rl import Expert
 from carla_rl.env.config.files import load_task
 from carla_rl.env.simulation.simulated_core import make_simulator
+from carla_rl.roads import catalog
 from carla_rl.roads.town import Signal, Surface
+from carla_rl.sim.builtin import BuiltinSimulator
 from carla_rl.sim.carla.address import ServerAddress
-from carla_rl.sim.scene import START, BodyKind, Light
+from carla_rl.sim.carla.simulator import CarlaSimulator
+from carla_rl.sim.models import open_door_of
+from carla_rl.sim.scene import START, STEP, ActorCounts, BodyKind, Light, ScriptedBodies
 
 FIRST_WORLD = np.zeros(1, int)
 CRUISE = (0.45, 0, 0)
@@ -52,6 +57,20 @@ def new_simulator(server):
             return stack.enter_context(contextlib.closing(opened))
 
         yield make
+
+
+@pytest.fixture
+def scripted_simulator(server):
+    """A simulator in the ring, and its two scripted slots."""
+    counts = ActorCounts(scripted=2)
+    if server is None:
+        simulator = BuiltinSimulator(catalog.load("Ring"), 1, actor_counts=counts)
+    else:
+        simulator = CarlaSimulator(ServerAddress.parse(server), "Ring", "", CAR, counts)
+    with contextlib.closing(simulator):
+        scripted = ScriptedBodies.empty(1, counts.scripted)
+        simulator.set_scripted(scripted)
+        yield simulator, scripted
 
 
 def start(x, speed, kind=BodyKind.VEHICLE):
@@ -165,6 +184,62 @@ def test_an_episode_can_go_on_after_a_walker_is_hit(new_simulator):
         assert hits_during(simulator, 2, CRUISE, (0, 0, 0)) == {BodyKind.WALKER}
         hold(simulator, 11, BRAKE, (1.5, 0, 0))
         assert hits_during(simulator, 0.5, BRAKE, (1, 0, 0)) == set()
+
+
+def test_each_kind_of_scripted_body_is_hit_as_its_kind_and_debris_is_driven_over(scripted_simulator):
+    simulator, scripted = scripted_simulator
+    expected = {
+        "vehicle.audi.tt": {BodyKind.VEHICLE},
+        "vehicle.ford.ambulance": {BodyKind.VEHICLE},
+        "vehicle.bh.crossbike": {BodyKind.VEHICLE},
+        "walker.pedestrian.0001": {BodyKind.WALKER},
+        "static.prop.constructioncone": {BodyKind.STATIC},
+        "static.prop.container": {BodyKind.STATIC},
+        "static.prop.dirtdebris01": set(),
+    }
+    hits = {}
+    for blueprint in expected:
+        put(scripted, 1, blueprint, x=72.0, y=1.75)
+        assert simulator.place(FIRST_WORLD, starts((60, 8)))[0]
+        hits[blueprint] = hits_during(simulator, 2.2, CRUISE)
+    assert hits == expected
+    assert simulator.scene.ego["x"][0] > 75
+
+
+def test_a_car_that_is_passed_closely_is_hit_only_while_its_door_is_open(scripted_simulator):
+    simulator, scripted = scripted_simulator
+    car = put(scripted, 0, CAR, x=72.0, y=4.0)
+    for is_open in (False, True, False):
+        put(scripted, 1, "door", x=0.0)
+        scripted.bodies[0, 1] = open_door_of(car, -1) if is_open else 0
+        assert simulator.place(FIRST_WORLD, starts((60, 8)))[0]
+        assert hits_during(simulator, 2.2, CRUISE) == ({BodyKind.VEHICLE} if is_open else set())
+
+
+@pytest.mark.parametrize(
+    ("blueprint", "kind"), [("vehicle.audi.tt", BodyKind.VEHICLE), ("walker.pedestrian.0001", BodyKind.WALKER)]
+)
+def test_a_scripted_body_that_runs_into_a_standing_ego_is_a_collision(blueprint, kind, scripted_simulator):
+    simulator, scripted = scripted_simulator
+    body = put(scripted, 0, blueprint, x=53.0, y=1.75, vx=5.0)
+    assert simulator.place(FIRST_WORLD, starts((60, 0)))[0]
+    while not hits_during(simulator, STEP, BRAKE) and body["x"] < 60:
+        body["x"] += body["vx"] * STEP
+    assert simulator.scene.collided[0] == kind
+    assert body["x"] + body["half_length"] == pytest.approx(60 - 2.446 + 0.25, abs=0.4)
+
+
+def test_following_a_scripted_car_closely_is_no_collision(scripted_simulator):
+    """The gap is less than the ego covers in a tick."""
+    simulator, scripted = scripted_simulator
+    distance = 2 * 2.446 + 0.3
+    leader = put(scripted, 0, CAR, x=60 + distance, y=1.75)
+    assert simulator.place(FIRST_WORLD, starts((60, 10)))[0]
+    for _ in range(10):
+        ego = simulator.scene.ego[0]
+        leader["vx"] = ego["vx"]
+        leader["x"] = ego["x"] + ego["vx"] * STEP + distance
+        assert hits_during(simulator, STEP, CRUISE) == set()
 
 
 def test_driving_onto_a_sidewalk_is_no_collision(new_simulator):

@@ -7,7 +7,7 @@ import pytest
 
 from carla_rl.roads import catalog
 from carla_rl.roads.town import Signal
-from carla_rl.sim.carla.scene_reader import SceneReader
+from carla_rl.sim.carla.reading.scene_reader import SceneReader
 from carla_rl.sim.scene import BodyKind, Light, Scene
 
 carla = pytest.importorskip("carla")

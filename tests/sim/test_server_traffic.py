@@ -66,7 +66,7 @@ def test_traffic_is_driven_by_batched_controls_and_behaves_as_on_the_built_in_si
             assert sum(batches, collections.Counter()).keys() == {"ApplyVehicleControl", "ApplyWalkerControl"}
             assert sum(map(bool, batches)) == 80
     world = support.assert_left_clean(server.port)
-    assert not any(light.is_frozen() for light in world.get_actors().filter("traffic.*"))
+    assert not any(light.is_frozen() for light in world.get_actors().filter("traffic.traffic_light"))
 
 
 def test_a_reset_seeds_the_lights_and_their_states_are_the_servers(lite, monkeypatch):
@@ -108,6 +108,7 @@ def test_a_reset_replaces_walkers_that_died_unseen_and_cars_that_are_gone(lite):
 
 
 @pytest.mark.parametrize("task", ["Follow", "Junction", "Roundabout"])
+@pytest.mark.slow
 def test_the_expert_gets_through_and_the_heedless_driver_collides(task, lite):
     def collides(env, seed):
         return support.drive(env, TrafficBlindExpert(env), seed)[2][-1]["ending"] == "collision"

@@ -41,7 +41,7 @@ def test_the_benchmark_counts_collisions_and_jams(monkeypatch):
         patch.setattr(rules, "obey", lambda *_: None)
         unguarded = measure_traffic("Grid", settings, 90)
     assert min(unguarded["car_collisions"], unguarded["walker_collisions"]) > 0
-    monkeypatch.setattr(LightCycle, "states", lambda self, clock: np.zeros((1, len(self._line_groups)), np.int8))
+    monkeypatch.setattr(LightCycle, "states", lambda self, clock: np.zeros_like(self._states))
     assert measure_traffic("Grid", TrafficConfig(vehicles=10, signals=True), 300)["jammed_at_end"] == 10
 
 
@@ -151,6 +151,7 @@ def test_the_leader_brakes_to_a_stop_and_is_seen():
     ("task", "max_success_rate"),
     [("Follow", 0.2), ("Junction", 0.7), ("Roundabout", 0.95), ("Navigate", 0.4), ("Town", 0.4)],
 )
+@pytest.mark.slow
 def test_the_expert_gets_through_where_a_driver_that_ignores_hazards_does_not(task, max_success_rate):
     town = {"Follow": "Ring", "Roundabout": "Roundabout"}.get(task, "Grid")
     assert support.expert_scores(task, town, 20)["success_rate"] == 1

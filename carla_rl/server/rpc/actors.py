@@ -8,6 +8,7 @@ from typing import Any
 from carla_rl.server import blueprints
 from carla_rl.server.actor import EMPTY_BOX, CarlaActor
 from carla_rl.server.engine import Engine
+from carla_rl.server.physics.bodies import PROP_KINDS
 from carla_rl.server.rpc.registry import parse_floats, parse_transform, rpc
 from carla_rl.server.wire import RpcError
 from carla_rl.sim.scene import BodyKind
@@ -16,7 +17,7 @@ MAX_TORQUE = 1e13  # large, since Unreal takes torques and angular impulses in c
 
 
 def _body_slot(engine: Engine, actor_id: int) -> int:
-    return engine.world.get_actor(actor_id, BodyKind.VEHICLE, BodyKind.WALKER).slot
+    return engine.world.get_actor(actor_id, BodyKind.VEHICLE, BodyKind.WALKER, *PROP_KINDS).slot
 
 
 @rpc
@@ -130,7 +131,7 @@ def add_actor_torque(engine: Engine, actor_id: int, torque: Any) -> None:
 def set_actor_simulate_physics(engine: Engine, actor_id: int, enabled: bool) -> None:
     actor = engine.world.get_actor(actor_id)
     if actor.has_body:
-        engine.world.bodies.states["simulate_physics"][actor.slot] = bool(enabled)
+        engine.world.bodies.set_physics(actor.slot, bool(enabled))
 
 
 @rpc

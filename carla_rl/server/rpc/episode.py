@@ -6,7 +6,7 @@ from typing import Any
 
 from carla_rl.server import wire
 from carla_rl.server.engine import Engine, EpisodeSettings, Weather, log
-from carla_rl.server.rpc.registry import parse_floats, rpc
+from carla_rl.server.rpc.registry import parse_float, parse_floats, rpc
 from carla_rl.sim.carla.address import LITE_SUFFIX
 
 
@@ -121,6 +121,26 @@ def draw_debug_shape(engine: Engine, shape: Any) -> None:
 def query_lights_state(engine: Engine, client: str) -> list[Any]:
     """The street lights, of which there are none."""
     return []
+
+
+@rpc
+def update_lights_state(engine: Engine, client: str, lights: list[Any], discard_client: bool) -> None:
+    """Accepted; there are no street lights."""
+
+
+@rpc
+def update_day_night_cycle(engine: Engine, client: str, active: bool) -> None:
+    """Accepted; there are no street lights for the sun to switch."""
+
+
+@rpc
+def project_point(engine: Engine, location: Any, direction: Any, distance: float) -> list[Any]:
+    """Whether the ray hits anything, and the point and its label. `ground_projection` casts one straight down."""
+    x, y, z = parse_floats(direction, 3)
+    if x or y or z >= 0:
+        raise wire.RpcError("the lite server projects points only straight down. Use ground_projection")
+    hit = engine.world.project_down(parse_floats(location, 3), parse_float(distance))
+    return [hit is not None, hit or [wire.ZERO_VECTOR, 0]]
 
 
 # Clients' Traffic Managers find one another through the server.

@@ -36,8 +36,8 @@ def rpc(handler: Handler) -> Handler:
 
 def parse_floats(values: Any, count: int, limit: float = 1e8) -> list[float]:
     """Checked here, so that no request can put a value into the world that would break a later tick."""
-    floats = [float(value) for value in values]
-    if len(floats) != count or not all(math.isfinite(value) and abs(value) < limit for value in floats):
+    floats = list(map(float, values))
+    if len(floats) != count or not math.hypot(*floats) < limit:  # also true of a NaN
         raise ValueError(f"expected {count} finite numbers")
     return floats
 

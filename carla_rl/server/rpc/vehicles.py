@@ -6,10 +6,14 @@ from typing import Any
 
 from carla_rl.server import physics_control
 from carla_rl.server.actor import CarlaActor
-from carla_rl.server.deferred_controls import AckermannControl
+from carla_rl.server.catalogue import VEHICLES
 from carla_rl.server.engine import Engine
+from carla_rl.server.physics.deferred_controls import AckermannControl
 from carla_rl.server.rpc.registry import parse_floats, rpc
 from carla_rl.sim.scene import BodyKind
+
+DOOR_SIDES = {0: [-1], 1: [1], 6: [-1, 1]}
+"""The front doors that each `carla.VehicleDoor` stands for. The others have no box."""
 
 
 def _require_vehicle(engine: Engine, actor_id: int) -> CarlaActor:
@@ -70,7 +74,29 @@ def get_vehicle_light_state(engine: Engine, actor_id: int) -> list[int]:
 
 @rpc
 def get_vehicle_light_states(engine: Engine) -> list[Any]:
-    return [[actor.id, actor.light_state] for actor in engine.world.actors.values() if actor.kind == BodyKind.VEHICLE]
+    return [[actor.id, actor.light_state] for actor in engine.world.vehicles()]
+
+
+def _set_door(engine: Engine, actor_id: int, door: int, is_open: bool) -> None:
+    """As in Unreal, it is no error that the vehicle has no such door."""
+    vehicle = _require_vehicle(engine, actor_id)
+    if not VEHICLES[vehicle.type_id].has_doors:
+        return
+    for side in DOOR_SIDES.get(int(door), []):
+        if is_open:
+            engine.world.bodies.open_doors.add((vehicle.slot, side))
+        else:
+            engine.world.bodies.open_doors.discard((vehicle.slot, side))
+
+
+@rpc
+def open_vehicle_door(engine: Engine, actor_id: int, door: int) -> None:
+    _set_door(engine, actor_id, door, is_open=True)
+
+
+@rpc
+def close_vehicle_door(engine: Engine, actor_id: int, door: int) -> None:
+    _set_door(engine, actor_id, door, is_open=False)
 
 
 @rpc

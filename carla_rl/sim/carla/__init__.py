@@ -1,5 +1,5 @@
 """The client side of a CARLA or lite server, through the real `carla` package.
 
-`scene_reader` only reads a world into a `Scene`. `simulator` owns a world: its settings and ticks (`connection`), its
+`reading` only reads a world into a `Scene`. `simulator` owns a world: its settings and ticks (`connection`), its
 town, actors, sensors, lights and weather. `address`, `probe` and `versions` check a server without loading the client.
 """

@@ -11,10 +11,10 @@ import numpy as np
 
 from carla_rl.errors import CarlaRLError
 from carla_rl.sim import vehicle
-from carla_rl.sim.carla.cameras import Cameras
 from carla_rl.sim.carla.collisions import CollisionSensors
 from carla_rl.sim.carla.connection import ROLE_NAME, Connection
-from carla_rl.sim.carla.scene_reader import find_ego
+from carla_rl.sim.carla.reading.scene_reader import find_ego
+from carla_rl.sim.carla.sensors import Sensors
 from carla_rl.sim.scene import WALKER_EXTENTS, ActorCounts, BodyKind
 
 EGO = 0  # its slot
@@ -53,12 +53,12 @@ class Actors:
         blueprint_filter: str,
         actor_counts: ActorCounts,
         tick_seconds: float,
-        cameras: Cameras,
+        sensors: Sensors,
     ) -> None:
         self._connection = connection
         self._actor_counts = actor_counts
         self._tick_seconds = tick_seconds
-        self._cameras = cameras
+        self._sensors = sensors
         self._blueprint_library = connection.world.get_blueprint_library()
         self._blueprint_ids = self._choose_blueprints(blueprint_filter)
         self.ids = [0] * actor_counts.size  # by slot; 0 for an empty one
@@ -233,7 +233,7 @@ class Actors:
         self.collision_sensors.attach(ego)
         self._send({EGO: [self._stop_command(EGO, ego.id)]})
         connection.world.tick()
-        self._cameras.attach(ego)
+        self._sensors.attach(ego)
         self._gear_top_speeds = _gear_top_speeds(ego.get_physics_control())
         return True
 

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any, NamedTuple
 
 import carla
 import numpy as np
 
 from carla_rl.sim.carla.connection import ROLE_NAME, Connection
-from carla_rl.sim.carla.scene_reader import kind_of
+from carla_rl.sim.carla.reading.scene_reader import kind_of
 from carla_rl.sim.scene import BodyKind
 
 MAX_PENDING_EVENTS = 1000
@@ -22,6 +22,13 @@ class _Collision(NamedTuple):
     car_id: int
     other_id: int
     other_kind: BodyKind
+
+
+class Hits(NamedTuple):
+    """Each array is (cars,)."""
+
+    kinds: np.ndarray  # int8: a BodyKind
+    actor_ids: np.ndarray  # 0 for scenery, or if nothing was hit
 
 
 class CollisionSensors:
@@ -56,18 +63,20 @@ class CollisionSensors:
         if car_id in self._sensor_ids:
             self._connection.destroy_sensor(self._sensor_ids.pop(car_id))
 
-    def pop_collisions(self, car_ids: Sequence[int]) -> np.ndarray:
-        """int8 (cars,): the BodyKind that each car has hit since the last call, with road users before scenery.
+    def pop_collisions(self, car_ids: Sequence[int], ignored_ids: Container[int] = ()) -> Hits:
+        """What each car has hit since the last call, with road users before scenery.
 
-        Where two of these cars collide, the first event counts for both.
+        Where two of these cars collide, the first event counts for both. Hitting one of `ignored_ids` does not count.
         """
         kinds = np.zeros(len(car_ids), np.int8)
+        actor_ids = np.zeros(len(car_ids), np.int64)
         for _ in range(len(self._events)):  # the client's thread may be appending more
             event = self._events.popleft()
-            if event.frame <= self.episode_start_frame:
+            if event.frame <= self.episode_start_frame or event.other_id in ignored_ids:
                 continue
             for slot, car_id in enumerate(car_ids):
                 involved = car_id != 0 and car_id in (event.car_id, event.other_id)
                 if involved and (kinds[slot] == BodyKind.NONE or event.other_kind < kinds[slot]):
                     kinds[slot] = event.other_kind
-        return kinds
+                    actor_ids[slot] = event.other_id if car_id == event.car_id else event.car_id
+        return Hits(kinds, actor_ids)

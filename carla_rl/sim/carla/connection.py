@@ -15,7 +15,7 @@ from carla_rl.errors import SimulatorError
 from carla_rl.files import can_create_in, expand_path, home
 from carla_rl.roads.town import Town
 from carla_rl.sim.carla.address import ServerAddress, simulator_name
-from carla_rl.sim.carla.scene_reader import SceneReader
+from carla_rl.sim.carla.reading.scene_reader import SceneReader
 from carla_rl.sim.carla.versions import check_version, require_client
 
 ROLE_NAME = "carla_rl"  # the role_name of our actors, by which those of a crashed run are recognised

@@ -6,18 +6,19 @@ import carla
 import numpy as np
 
 from carla_rl.sim.carla.connection import Connection
-from carla_rl.sim.carla.scene_reader import NO_LIGHT
+from carla_rl.sim.carla.reading.scene_reader import NO_LINE
 
 
 class LightController:
-    """Freezes the lights, and sets each to the state of its first stop line. A line that has no light is skipped."""
+    """Freezes the lights, and sets each to the state of its stop line, or of a line of its phase if it has none."""
 
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
         lights = connection.reader.lights
         connection.frozen_lights = lights.actors
         connection.world.freeze_all_traffic_lights(True)
-        self._light_indices, self._first_lines = np.unique(lights.light_of_line, return_index=True)
+        self._light_indices = np.flatnonzero(lights.line_of_light != NO_LINE)
+        self._lines = lights.line_of_light[self._light_indices]
 
     def set_states(self, stop_line_states: np.ndarray, force: bool = False) -> None:
         """Takes a Light for each stop line, and sends those that differ from the last tick's.
@@ -27,7 +28,7 @@ class LightController:
         """
         lights = self._connection.reader.lights
         current_states = lights.states()
-        target_states = stop_line_states[self._first_lines].tolist()
+        target_states = stop_line_states[self._lines].tolist()
         for index, state in zip(self._light_indices.tolist(), target_states, strict=True):
-            if index != NO_LIGHT and (force or current_states[index] != state):
+            if force or current_states[index] != state:
                 lights.actors[index].set_state(carla.TrafficLightState.values[state])

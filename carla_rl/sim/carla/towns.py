@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from carla_rl.errors import CarlaRLError
-from carla_rl.roads import catalog, opendrive
+from carla_rl.roads import catalog, opendrive, town_cache
 from carla_rl.roads.town import Town
 from carla_rl.sim.carla import generated_towns
 from carla_rl.sim.carla.address import GENERATED_MAP_NAME
@@ -41,18 +41,21 @@ def load(connection: Connection, town: str, preferred_town: str) -> Town:
     A town that ships with carla_rl is always sent. The result is compiled from the server's own text.
     """
     listed = listed_towns(connection)
-    shipped = {path.stem.lower() for path in catalog.shipped_folder().glob("*.xodr")}
+    shipped = {path.stem.lower() for path in town_cache.shipped_folder().glob("*.xodr")}
     name = listed.get(preferred_town.lower())
     if name is None and town.lower() not in shipped:
         name = listed.get(town.lower())
     if name in LARGE_MAPS:
-        raise CarlaRLError(f"{name} is a large map, whose far cars CARLA puts to sleep. Choose another town.")
+        raise CarlaRLError(
+            f"{name} is a large map, whose far cars CARLA puts to sleep. Choose another town, or give the path of its "
+            ".xodr file (see `carla-rl maps list`) to have the server build only its roads."
+        )
     if name is None:
         name, text = _send_opendrive(connection, town, listed)
     else:
         load_listed(connection, name)
         _, text = current_map(connection)
-    return catalog.from_text(text, name, f"{name} of the server {connection.server}")
+    return town_cache.from_text(text, name, f"{name} of the server {connection.server}")
 
 
 def _send_opendrive(connection: Connection, town: str, listed: dict[str, str]) -> tuple[str, str]:
@@ -70,7 +73,7 @@ def _send_opendrive(connection: Connection, town: str, listed: dict[str, str]) -
         return name, text
     with generated_towns.send_lock(server, digest):
         server_name, server_text = current_map(connection)
-        if server_name == GENERATED_MAP_NAME or opendrive.digest(server_text) != digest:
+        if server_name in (GENERATED_MAP_NAME, *LARGE_MAPS) or opendrive.digest(server_text) != digest:
             _generate_world(connection, name, text)
             _, server_text = current_map(connection)
     if opendrive.digest(server_text) != digest:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import carla
 
+from carla_rl.errors import CarlaRLError, unknown
 from carla_rl.sim.scene import EpisodeWeather
 
 
@@ -27,12 +29,20 @@ _JITTERS = {  # in the order of EpisodeWeather.jitter
 }
 
 
-def weather_parameters(weather: EpisodeWeather) -> Any:
+def parameters_from(values: Mapping[str, float]) -> Any:
+    """The fields that `values` leaves out have CARLA's defaults."""
+    parameters = carla.WeatherParameters()
+    for name, value in values.items():
+        if name not in _FIELDS:
+            raise CarlaRLError(unknown("weather parameter", name, _FIELDS))
+        setattr(parameters, name, float(value))
+    return parameters
+
+
+def preset_parameters(weather: EpisodeWeather) -> Any:
     """The preset's parameters, with the jitter added."""
     preset = getattr(carla.WeatherParameters, weather.preset)  # shared by the whole process, so it is copied
-    parameters = carla.WeatherParameters()
-    for name in _FIELDS:
-        setattr(parameters, name, getattr(preset, name))
+    parameters = parameters_from({name: getattr(preset, name) for name in _FIELDS})
     for (name, jitter), amount in zip(_JITTERS.items(), weather.jitter, strict=True):
         if amount == 0:
             continue

@@ -27,6 +27,7 @@ EXTRAPOLATION_SECONDS = 3.0  # for how long a body whose plan is unknown is assu
 SKIP_DISTANCE = 2.5  # successive lookahead points are no further apart than this, m
 
 _HASH_PRIME = 7919
+_DEBRIS = 7  # as in BodyKind; a kernel uses no constant from another file
 
 
 class _WorldRows(NamedTuple):
@@ -87,7 +88,7 @@ def _fill_hash(spatial_hash: _SpatialHash, bodies: np.ndarray) -> None:
     first_in_bucket[:] = -1
     for slot in range(len(bodies)):
         body = bodies[slot]
-        if body.kind == 0:
+        if body.kind == 0 or body.kind == _DEBRIS:
             continue
         cells[slot, 0] = math.floor(body.x / CELL_SIZE)
         cells[slot, 1] = math.floor(body.y / CELL_SIZE)

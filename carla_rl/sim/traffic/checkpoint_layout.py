@@ -9,7 +9,7 @@ from __future__ import annotations
 import numpy as np
 
 from carla_rl.sim.traffic.cars import CAR
-from carla_rl.sim.traffic.walkers import WALKER
+from carla_rl.sim.traffic.walking.walkers import WALKER
 
 _STORED_NAMES = {
     "desired_speed": "desired",

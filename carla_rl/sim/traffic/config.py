@@ -16,8 +16,10 @@ class TrafficConfig(Settings):
     density: Literal["empty", "regular", "dense"] = setting("empty", "0 cars and 0 walkers, 20 and 50, or 100 and 250")
     vehicles: int | None = setting(None, "Cars, instead of the density's; fewer start if space is short", ge=0, le=2000)
     walkers: int | None = setting(None, "Walkers, instead of the density's; they need sidewalks", ge=0, le=5000)
-    placement: Literal["town", "crossing"] = setting("town", "Cars start anywhere, or on their way to cross the route")
-    reach: float = setting(100.0, "How far from the route's crossings such cars start, m", ge=20, le=1000)
+    placement: Literal["town", "route", "crossing"] = setting(
+        "town", "Traffic starts anywhere; keeps around the route; or has its cars on their way to cross the route"
+    )
+    reach: float = setting(100.0, "How far from the route, or from its crossings, such cars are, m", ge=20, le=1000)
     leader: bool = setting(False, "A car drives the route ahead of the ego, and brakes now and then")
     speed: float = setting(8.0, "The other cars' desired speeds are spread around this, m/s", ge=1, le=40)
     crossing_every: float = setting(150.0, "Mean distance that a walker goes before crossing the road, m", ge=2)

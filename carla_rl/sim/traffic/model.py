@@ -10,12 +10,14 @@ import numpy as np
 from carla_rl.roads.town import LEVEL_GAP, Town
 from carla_rl.sim import vehicle
 from carla_rl.sim.scene import BODY, POSE, START, STEP, BodyKind, Light, Scene, bodies_at
-from carla_rl.sim.traffic import car_following, leader, paths, rules, sidewalks, spawning, walkers
+from carla_rl.sim.traffic import car_following, gaps, leader, paths, rules, spawning
 from carla_rl.sim.traffic.cars import CAR, LOOKAHEAD_POINT, MAX_PATH_LINKS
 from carla_rl.sim.traffic.checkpoint_layout import STORED_CAR, STORED_WALKER
 from carla_rl.sim.traffic.config import TrafficConfig
-from carla_rl.sim.traffic.lights import LightCycle
-from carla_rl.sim.traffic.network import ENTRY_S, LEAD_OUT, network_of
+from carla_rl.sim.traffic.lights import LightCycle, StopSigns
+from carla_rl.sim.traffic.network import ENTRY_S, network_of
+from carla_rl.sim.traffic.surroundings import Surroundings
+from carla_rl.sim.traffic.walking import sidewalks, walkers
 
 # The ranges that drivers' profiles are drawn from. `desired_speed` is a multiple of the setting `speed`.
 DRIVER_RANGES = {
@@ -34,7 +36,6 @@ RESPONSE_SECONDS = 0.2  # in which a car closes a speed error
 LOOKAHEAD_SECONDS = 2.0  # cars look ahead by their braking distance, the distance driven in this time,
 LOOKAHEAD_MARGIN = 30.0  # and this many metres
 MIN_RESPAWN_DISTANCE = 50.0  # from the ego, m
-SOURCE_LENGTH = 4 * LEAD_OUT  # cars respawn within this many metres of where a road enters the map
 
 _MAX_RNG_STATE = 2**31 - 1  # exclusive
 _NO_LINKS = np.zeros(0, int)
@@ -46,11 +47,18 @@ class TrafficModel:
     Slot 0 is the ego, which is tracked like any car but not driven: its `limit` is the speed that hazards allow it.
     Then come the leader if there is one, the other cars and the walkers.
 
-    `itineraries` lists the links of every route, each route followed by -1.
+    `itineraries` lists the links of every route, each route followed by -1. `routes` has the points of each, which only
+    `placement = "route"` needs.
     """
 
     def __init__(
-        self, config: TrafficConfig, town: Town, num_worlds: int, ego_speed: float, itineraries: np.ndarray
+        self,
+        config: TrafficConfig,
+        town: Town,
+        num_worlds: int,
+        ego_speed: float,
+        itineraries: np.ndarray,
+        routes: Sequence[np.ndarray] = (),
     ) -> None:
         self.config = config
         self.actor_counts = config.actor_counts
@@ -64,10 +72,8 @@ class TrafficModel:
         self._path_network = paths.PathTables(network.links, network.waypoints, network.successors, itineraries)
         self._rule_network = rules.RuleTables(network.links, network.conflicts, network.stop_lines, ENTRY_S)
         self._spawn_network = spawning.SpawnTables(network.links, network.waypoints, network.predecessors)
-        self._spawn_points = np.flatnonzero(network.waypoints["is_spawn_point"])
-        self._respawn_area = spawning.SpawnArea(self._respawn_points(), _NO_LINKS, config.reach, MIN_RESPAWN_DISTANCE)
-        self._is_stop_sign = network.signs >= 0
-        self._shows_stop_signs = config.signals and self._is_stop_sign.any()
+        self._respawn_area = spawning.SpawnArea(network.respawn_points, _NO_LINKS, config.reach, MIN_RESPAWN_DISTANCE)
+        self._stop_signs = StopSigns(network.signs) if config.signals and (network.signs >= 0).any() else None
         self._nodes = sidewalks.sidewalk_nodes(town) if self.actor_counts.walkers else np.zeros(0, sidewalks.NODE)
         self._walk_parameters = walkers.WalkParameters(
             first_slot=self.actor_counts.cars,
@@ -85,6 +91,11 @@ class TrafficModel:
         self._leader_profiles = np.zeros((num_worlds, 2 * leader.CYCLES), leader.SEGMENT)
         self._light_cycle = LightCycle(town, num_worlds, config.green_seconds)
         self._clock = np.zeros(num_worlds)
+        self._routes = np.zeros(num_worlds, int)  # the number of each ego's
+        self.accepted_gaps = np.full(num_worlds, np.inf)  # of each ego in the last step: see `gaps.measure`
+        self._surroundings = None
+        if config.placement == "route":
+            self._surroundings = Surroundings(town, self._nodes, config.reach, routes)
 
     def _num_lookahead_points(self) -> int:
         top_speed = max(self._ego_speed, self.config.speed * DRIVER_RANGES["desired_speed"][1])
@@ -92,17 +103,9 @@ class TrafficModel:
         horizon = braking_distance + LOOKAHEAD_SECONDS * top_speed + LOOKAHEAD_MARGIN
         return math.ceil(horizon / paths.LOOKAHEAD_SPACING)
 
-    def _respawn_points(self) -> np.ndarray:
-        """The spawn points where a road enters the map, or all of them if no road does."""
-        links = self._network.links
-        waypoints = self._network.waypoints[self._spawn_points]
-        is_source = links["predecessor_end"] == links["predecessor_first"]
-        at_source = is_source[waypoints["link"]] & (waypoints["s"] < SOURCE_LENGTH)
-        return self._spawn_points[at_source] if at_source.any() else self._spawn_points
-
     def state(self) -> list[np.ndarray]:
         """Writable views of the arrays that decide all that follows, in the order and dtypes of a checkpoint."""
-        return [
+        arrays = [
             self.cars.view(STORED_CAR),
             self._paths,
             self._walkers.view(STORED_WALKER),
@@ -111,10 +114,17 @@ class TrafficModel:
             self._clock,
             self._light_cycle.offsets,
         ]
+        if self._surroundings:
+            arrays.append(self._routes)
+        return arrays
 
     def lights(self, later: float = 0.0) -> np.ndarray | None:
         """Every stop line's Light, (worlds, lines), `later` seconds from now. None if signals are off."""
         return self._light_cycle.states(self._clock + later) if self.config.signals else None
+
+    def follow_routes(self, worlds: np.ndarray, routes: np.ndarray) -> None:
+        """Says which of the routes the egos of these worlds will drive after their next reset."""
+        self._routes[worlds] = routes
 
     def reset(
         self,
@@ -122,27 +132,29 @@ class TrafficModel:
         generators: Sequence[np.random.Generator],
         route_starts: np.ndarray,
         itinerary_indices: np.ndarray,
+        winnable: bool = False,
     ) -> np.ndarray:
         """Draws new episodes for these worlds, and returns every slot's START: (len(worlds), slots).
 
         `route_starts` has the STARTs of the ego and the leader, and `itinerary_indices` where each is in the
-        itineraries.
+        itineraries. Unless `winnable`, a car may start too fast to stop for a stop sign or a junction just ahead.
         """
         starts = np.zeros((len(worlds), self.actor_counts.size), START)
         starts[:, : route_starts.shape[1]] = route_starts
         for row, world in enumerate(worlds.tolist()):
             self._reset_world(world, generators[world], starts[row], itinerary_indices[row])
-        self._cap_start_speeds(worlds, starts)
+        self._cap_start_speeds(worlds, starts, winnable)
         first_managed = self.actor_counts.cars - self.actor_counts.managed
         self.cars["active"][worlds, first_managed:] = False
         return starts
 
-    def _cap_start_speeds(self, worlds: np.ndarray, starts: np.ndarray) -> None:
+    def _cap_start_speeds(self, worlds: np.ndarray, starts: np.ndarray, winnable: bool) -> None:
         """Lets no car start faster than it could stop from, by a trial update with every body at rest."""
         bodies = np.zeros((len(self.cars), self.actor_counts.size), BODY)
         bodies[worlds] = bodies_at(starts)
-        bodies["vx"] = 0
-        bodies["vy"] = 0
+        trial_speed = 2 * rules.STANDSTILL_SPEED if winnable else 0.0  # at rest, a car has obeyed its stop sign
+        bodies["vx"] = trial_speed * np.cos(bodies["yaw"])
+        bodies["vy"] = trial_speed * np.sin(bodies["yaw"])
         lights = self.lights()
         if lights is None:
             lights = np.full((len(bodies), len(self._network.signs)), Light.OFF, np.int8)
@@ -152,6 +164,11 @@ class TrafficModel:
         cars["curve_speed"][:, 0] = np.inf  # the ego's start already suits its own curves
         speeds = starts["speed"][:, : self.actor_counts.cars]
         speeds[:] = np.minimum(speeds, np.minimum(cars["limit"], cars["curve_speed"]))
+        if winnable:  # the ego may lose the reservation that it got while the others stood
+            room = gaps.distances_to_zones(worlds, self.cars, self._paths, self._network.links) - rules.ZONE_GAP
+            reaction = EGO_DRIVER["deceleration"] * rules.STOP_LAG  # m/s
+            safe_speed = np.sqrt(reaction**2 + 2 * EGO_DRIVER["deceleration"] * np.maximum(room, 0)) - reaction
+            speeds[:, 0] = np.minimum(speeds[:, 0], safe_speed)
 
         # Forget what the cars decided in the trial.
         self.cars["obeyed_sign"][worlds] = -1
@@ -174,10 +191,18 @@ class TrafficModel:
             self._leader_profiles[world] = leader.draw_profile(rng, cars["desired_speed"][1])
 
         targets = self._crossing_links(itinerary_indices[0]) if self.config.placement == "crossing" else _NO_LINKS
-        area = spawning.SpawnArea(self._spawn_points, targets, self.config.reach, min_ego_distance=0.0)
-        starts[self._background_slots] = self._spawn(world, self._background_slots, bodies_at(starts), area)
+        slots = self._background_slots
+        spawn_points = self._network.spawn_points
+        nodes = None
+        if self._surroundings:
+            corridor = self._surroundings.corridor(self._routes[world])
+            slots = slots[: corridor.room]
+            spawn_points = corridor.spawn_points
+            nodes = corridor.nodes
+        area = spawning.SpawnArea(spawn_points, targets, self.config.reach, min_ego_distance=0.0)
+        starts[slots] = self._spawn(world, slots, bodies_at(starts), area)
         starts["speed"][1:num_cars] = cars["desired_speed"][1:] * rng.uniform(*SPAWN_SPEED_FRACTION, num_cars - 1)
-        self._draw_walkers(self._walkers[world], rng, starts[num_cars:])
+        self._draw_walkers(self._walkers[world], rng, starts[num_cars:], nodes)
 
     def _draw_drivers(self, cars: np.ndarray, rng: np.random.Generator) -> None:
         cars[:] = 0
@@ -229,12 +254,17 @@ class TrafficModel:
         starts["kind"] = np.where(chosen >= 0, BodyKind.VEHICLE, 0)
         return starts
 
-    def _draw_walkers(self, states: np.ndarray, rng: np.random.Generator, starts: np.ndarray) -> None:
-        """Puts each walker on a node of its own, for as long as there are nodes."""
-        count = min(len(states), len(self._nodes))
+    def _draw_walkers(
+        self, states: np.ndarray, rng: np.random.Generator, starts: np.ndarray, allowed: np.ndarray | None
+    ) -> None:
+        """Puts each walker on a node of its own, for as long as there are nodes: of the `allowed` ones, or of all."""
+        available = len(self._nodes if allowed is None else allowed)
+        count = min(len(states), available)
         if count == 0:
             return
-        nodes = rng.choice(len(self._nodes), count, replace=False)
+        nodes = rng.choice(available, count, replace=False)
+        if allowed is not None:
+            nodes = allowed[nodes]
         states[:] = 0
         states["previous_node"][:count] = nodes
         states["target_node"][:count] = nodes
@@ -256,18 +286,18 @@ class TrafficModel:
             dt = STEP
         self._clock[worlds] += dt
         self._update_cars(worlds, scene.bodies, scene.lights, dt)
-        if self._shows_stop_signs:
-            obeyed = self._network.signs == self.cars["obeyed_sign"][:, :1]
-            colours = np.where(obeyed, Light.GREEN, Light.RED)
-            np.copyto(scene.lights, colours, casting="unsafe", where=self._is_stop_sign)
+        if self._stop_signs:
+            self._stop_signs.show(scene.lights, worlds, self.cars)
 
     def _update_cars(self, worlds: np.ndarray, bodies: np.ndarray, lights: np.ndarray, dt: float) -> None:
         cars = self.cars
         lookahead = self._lookahead
-        waypoints = self._network.waypoints
+        network = self._network
+        waypoints = network.waypoints
         preview = vehicle.STEERING_PREVIEW
         walker_kind = int(BodyKind.WALKER)
         paths.track(worlds, bodies, cars, self._paths, lookahead, self._path_network, preview, vehicle.REAR_AXLE)
+        gaps.measure(worlds, bodies, cars, self._paths, network.links, network.conflicts, self.accepted_gaps)
         car_following.limit_speeds(worlds, bodies, cars, lookahead, self._crossing, waypoints, walker_kind, LEVEL_GAP)
         rules.obey(worlds, bodies, lights, cars, self._paths, self._rule_network, self.config.signals, dt)
 
@@ -306,6 +336,8 @@ class TrafficModel:
         A car that finds no free spawn point is removed, and tries again at the next step. The leader is only removed.
         """
         changes: list[tuple[int, int, np.void]] = []
+        if self._surroundings:
+            self._finish_strays(self._surroundings, scene)
         finished = self.cars["finished"][:, 1:]
         if not finished.any():
             return changes
@@ -315,10 +347,21 @@ class TrafficModel:
             slots = 1 + np.flatnonzero(finished[world] & cars["active"][1:])
             starts = np.zeros(len(slots), START)
             respawns = slots > self.config.leader
-            starts[respawns] = self._spawn(world, slots[respawns], bodies, self._respawn_area)
+            area = self._respawn_area
+            if self._surroundings:
+                area = area._replace(spawn_points=self._surroundings.corridor(self._routes[world]).spawn_points)
+            starts[respawns] = self._spawn(world, slots[respawns], bodies, area)
             for slot, start in zip(slots.tolist(), starts, strict=True):
                 if start["kind"] or bodies["kind"][slot]:
                     changes.append((world, slot, start))
                 cars["finished"][slot] = not start["kind"]
                 cars["reserved_links"][slot] = 0
         return changes
+
+    def _finish_strays(self, surroundings: Surroundings, scene: Scene) -> None:
+        """Marks the cars that have left the route's corridor. Each world is checked once a second."""
+        slots = self._background_slots
+        is_due = np.rint(self._clock / STEP) % round(1 / STEP) == 0
+        for world in np.flatnonzero(is_due).tolist():
+            strays = surroundings.strays(self._routes[world], scene.bodies[world, slots])
+            self.cars["finished"][world, slots[strays]] = True

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import collections
-import functools
 import itertools
 import math
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from carla_rl.roads.cache import tables
 from carla_rl.roads.graph import MIN_LANE_WIDTH, SPACING, LaneGraph
+from carla_rl.roads.grid import Grid
 from carla_rl.roads.town import LEVEL_GAP, Signal, Town
 from carla_rl.sim.scene import CAR_EXTENTS
+from carla_rl.sim.traffic.overlap import touching_ranges
 from carla_rl.sim.vehicle import REAR_AXLE
 
 HALF_LENGTH, HALF_WIDTH = CAR_EXTENTS[:2]
@@ -24,6 +26,8 @@ LEAD_OUT = 3.0
 
 MERGE_LENGTH = 60.0  # links that merge are checked for conflicts only over this many metres before their ends,
 MERGE_SLACK = 9.0  # and this many more
+SOURCE_LENGTH = 4 * LEAD_OUT  # cars respawn within this many metres of where a road enters the map
+SPAWN_GRID_CELL = 64.0
 ENTRY_S = -HALF_LENGTH - 0.3  # where a car's centre is when its front is about to enter a link
 MAX_STRAIGHT_TURN = math.radians(35)  # a link that turns less goes straight on
 DUPLICATE_LINE_DISTANCE = 20.0  # a signal's second stop line within this many metres repeats its first
@@ -56,6 +60,7 @@ LINK = np.dtype(
         ("last_waypoint", "i4"),  # inclusive
         ("priority", "i4"),  # the higher has the right of way
         ("in_roundabout", "i4"),
+        ("junction", "i8"),  # its id, or -1
         # Its slices of the RoadNetwork's last four arrays.
         ("successor_first", "i4"),
         ("successor_end", "i4"),
@@ -89,7 +94,10 @@ class RoadNetwork(NamedTuple):
 
     links: np.ndarray  # LINK
     waypoints: np.ndarray  # WAYPOINT
+    spawn_points: np.ndarray  # indices of waypoints
+    respawn_points: np.ndarray  # those where a road enters the map, or all of them if no road does
     link_of_lane: np.ndarray  # -1 for a lane that traffic does not use
+    lane_offsets: np.ndarray  # how many metres into its link each lane begins
     signs: np.ndarray  # for each of the town's stop lines, its `sign` as in LINK_STOP_LINE
     successors: np.ndarray  # the links that traffic chooses from: those that avoid dead ends, if there are any
     predecessors: np.ndarray
@@ -97,19 +105,22 @@ class RoadNetwork(NamedTuple):
     stop_lines: np.ndarray  # LINK_STOP_LINE
 
 
-@functools.lru_cache(maxsize=8)
+@tables.shared(touching_ranges)
 def network_of(town: Town) -> RoadNetwork:
     """Builds a town's traffic network, once."""
     graph = LaneGraph(town)
     chains = _lane_chains(graph)
     link_of_lane = np.full(len(town.lanes), -1)
+    lane_offsets = np.zeros(len(town.lanes))
     for link, chain in enumerate(chains):
         link_of_lane[chain] = link
+        lane_offsets[chain[1:]] = town.lanes["length"][chain[:-1]].cumsum()
     successors = [link_of_lane[graph.successors[chain[-1]]].tolist() for chain in chains]
     predecessors = [link_of_lane[graph.predecessors[chain[0]]].tolist() for chain in chains]
     junctions = town.lanes["junction"][[chain[0] for chain in chains]]
 
     links = np.zeros(len(chains), LINK)
+    links["junction"] = junctions
     links["length"] = [max(graph.total_length(chain), 0.01) for chain in chains]
     links["spacing"] = links["length"] / np.ceil(links["length"] / SPACING)
     links["in_roundabout"] = [graph.touches_roundabout(chain) for chain in chains]
@@ -123,25 +134,42 @@ def network_of(town: Town) -> RoadNetwork:
     _, signal_numbers = np.unique(town.stop_lines["signal"], return_inverse=True)
     signs = np.where(town.stop_lines["kind"] == Signal.STOP_SIGN, signal_numbers, -1)
     stop_lines = _link_stop_lines(graph, chains, predecessors, signs)
-    links["priority"] = _priorities(links, link_waypoints, successors, predecessors, stop_lines)
+    yield_lanes = town.sign_lines["lane"][town.sign_lines["kind"] == Signal.YIELD_SIGN]
+    has_sign = np.isin(np.arange(len(links)), link_of_lane[yield_lanes])
+    has_sign |= [any(line.sign >= 0 for line in lines) for lines in stop_lines]
+    links["priority"] = _priorities(links, link_waypoints, successors, predecessors, has_sign)
 
-    endless = _endless_links(successors)
+    endless = _endless_links(successors, predecessors)
     allows_spawning = (junctions < 0) & np.array([not each for each in conflicts])
     if endless.any():
         allows_spawning &= endless
-    waypoints = np.concatenate(link_waypoints)
+    waypoints = np.concatenate([points.view(np.uint8) for points in link_waypoints]).view(WAYPOINT)  # far quicker
     _restrict_spawn_points(waypoints, links, allows_spawning)
+    spawn_points = np.flatnonzero(waypoints["is_spawn_point"])
+    is_source = np.array([not each for each in predecessors])
+    at_source = (is_source[waypoints["link"]] & (waypoints["s"] < SOURCE_LENGTH))[spawn_points]
     choices = [_prefer_endless(options, endless) for options in successors]
     return RoadNetwork(
         links=links,
         waypoints=waypoints,
+        spawn_points=spawn_points,
+        respawn_points=spawn_points[at_source] if at_source.any() else spawn_points,
         link_of_lane=link_of_lane,
+        lane_offsets=lane_offsets,
         signs=signs,
         successors=_flatten(links, "successor", choices, np.dtype("i4")),
         predecessors=_flatten(links, "predecessor", predecessors, np.dtype("i4")),
         conflicts=_flatten(links, "conflict", conflicts, CONFLICT),
         stop_lines=_flatten(links, "stop_line", stop_lines, LINK_STOP_LINE),
     )
+
+
+@tables.shared(network_of, touching_ranges)
+def spawn_point_grid(town: Town) -> Grid:
+    """Finds the network's `spawn_points` by their place."""
+    network = network_of(town)
+    places = np.stack([network.waypoints[axis][network.spawn_points] for axis in "xy"], 1)
+    return Grid(places[:, None], reach=0.0, cell=SPAWN_GRID_CELL, ids=network.spawn_points)
 
 
 def _flatten(links: np.ndarray, name: str, lists: list[list[Any]], dtype: np.dtype) -> np.ndarray:
@@ -202,7 +230,8 @@ def _extended_waypoints(graph: LaneGraph, chain: list[int], link: np.void, link_
 
 
 def _within_link(waypoints: np.ndarray, length: float) -> np.ndarray:
-    return waypoints[(waypoints["s"] > -1e-6) & (waypoints["s"] < length + 1e-6)]
+    first, end = np.searchsorted(waypoints["s"], (-1e-6, length + 1e-6))
+    return waypoints[first:end]
 
 
 def _restrict_spawn_points(waypoints: np.ndarray, links: np.ndarray, allows_spawning: np.ndarray) -> None:
@@ -225,6 +254,8 @@ def _find_conflicts(
     for options in successors:
         downstream.append(set(options).union(*(successors[link] for link in options)))
 
+    merging = [_merging_part(points, length) for points, length in zip(extended, links["length"], strict=True)]
+    car_size = HALF_LENGTH + CONFLICT_MARGIN, HALF_WIDTH + CONFLICT_MARGIN
     conflicts: list[list[tuple[float, float, int]]] = [[] for _ in links]
     links["zone_start"] = np.inf
     links["zone_end"] = -np.inf
@@ -234,16 +265,15 @@ def _find_conflicts(
         consecutive = a in downstream[b] or b in downstream[a]
         if not merge and (consecutive or fork):
             continue
-        points_a = _merging_part(extended[a], links["length"][a]) if merge else extended[a]
-        points_b = _merging_part(extended[b], links["length"][b]) if merge else extended[b]
-        rows, columns = np.nonzero(_overlap(points_a[:, None], points_b) & _overlap(points_b, points_a[:, None]))
-        if not len(rows):
+        points = merging if merge else extended
+        first_a, last_a, first_b, last_b = touching_ranges(points[a], points[b], *car_size, LEVEL_GAP)
+        if first_a == np.inf:
             continue
-        touching_s = {a: points_a["s"][rows], b: points_b["s"][columns]}
-        for link, other in ((a, b), (b, a)):
-            conflicts[link].append((touching_s[link].max(), touching_s[other].max(), other))
-            links["zone_start"][link] = min(links["zone_start"][link], touching_s[link].min() - SPACING)
-            links["zone_end"][link] = max(links["zone_end"][link], touching_s[link].max())
+        conflicts[a].append((last_a, last_b, b))
+        conflicts[b].append((last_b, last_a, a))
+        for link, first, last in ((a, first_a, last_a), (b, first_b, last_b)):
+            links["zone_start"][link] = min(links["zone_start"][link], first - SPACING)
+            links["zone_end"][link] = max(links["zone_end"][link], last)
     return conflicts
 
 
@@ -259,22 +289,7 @@ def _candidate_pairs(junctions: np.ndarray, predecessors: list[list[int]]) -> li
 
 
 def _merging_part(waypoints: np.ndarray, length: float) -> np.ndarray:
-    return waypoints[waypoints["s"] > length - MERGE_LENGTH - MERGE_SLACK]
-
-
-def _overlap(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    """Where neither axis of a car at waypoint `a` separates it from one at `b`."""
-    dx = b["x"] - a["x"]
-    dy = b["y"] - a["y"]
-    length = HALF_LENGTH + CONFLICT_MARGIN
-    width = HALF_WIDTH + CONFLICT_MARGIN
-    along = np.abs(a["cos"] * b["cos"] + a["sin"] * b["sin"])
-    across = np.abs(a["cos"] * b["sin"] - a["sin"] * b["cos"])
-    return (
-        (np.abs(dx * a["cos"] + dy * a["sin"]) < length + length * along + width * across)
-        & (np.abs(dy * a["cos"] - dx * a["sin"]) < width + length * across + width * along)
-        & (np.abs(a["z"] - b["z"]) < LEVEL_GAP)
-    )
+    return waypoints[np.searchsorted(waypoints["s"], length - MERGE_LENGTH - MERGE_SLACK, "right") :]
 
 
 def _link_stop_lines(
@@ -283,12 +298,15 @@ def _link_stop_lines(
     """Each link's stop lines in order, without those that repeat an earlier line of the same signal."""
     town_lines = graph.town.stop_lines
     lengths = [graph.total_length(chain) for chain in chains]
+    lines_of_lane = collections.defaultdict(list)
+    for index, lane in enumerate(town_lines["lane"].tolist()):
+        lines_of_lane[lane].append(index)
     all_lines = []
     for chain in chains:
         lines = []
         lane_start = 0.0
         for lane in chain:
-            for index in np.flatnonzero(town_lines["lane"] == lane).tolist():
+            for index in lines_of_lane[lane]:
                 lines.append(_LinkStopLine(lane_start + town_lines["s"][index], index, signs[index]))
             lane_start += graph.length[lane]
         all_lines.append(sorted(lines))
@@ -308,33 +326,35 @@ def _priorities(
     link_waypoints: list[np.ndarray],
     successors: list[list[int]],
     predecessors: list[list[int]],
-    stop_lines: list[list[_LinkStopLine]],
+    has_sign: np.ndarray,
 ) -> np.ndarray:
     """Ranks the links by right of way.
 
-    A roundabout counts most, then having no stop sign, going straight, leaving a through road, and being short.
+    A roundabout counts most, then having no stop or yield sign, going straight, leaving a through road, and being
+    short.
     """
     is_straight = [abs(points["yaw"][-1] - points["yaw"][0]) < MAX_STRAIGHT_TURN for points in link_waypoints]
-    has_sign = [any(line.sign >= 0 for line in lines) for lines in stop_lines]
     is_through_road = [any(is_straight[link] for link in options) for options in successors]
 
     def sort_key(link: int) -> tuple[float, ...]:
-        must_stop = has_sign[link] or any(has_sign[other] for other in predecessors[link])
+        must_yield = has_sign[link] or any(has_sign[other] for other in predecessors[link])
         leaves_through_road = any(is_through_road[other] for other in predecessors[link])
         in_roundabout = links["in_roundabout"][link]
-        return in_roundabout, not must_stop, is_straight[link], leaves_through_road, -links["length"][link]
+        return in_roundabout, not must_yield, is_straight[link], leaves_through_road, -links["length"][link]
 
     return np.argsort(sorted(range(len(links)), key=sort_key))
 
 
-def _endless_links(successors: list[list[int]]) -> np.ndarray:
+def _endless_links(successors: list[list[int]], predecessors: list[list[int]]) -> np.ndarray:
     """Marks the links from which a car can drive on for ever."""
-    endless = np.ones(len(successors), bool)
-    while True:
-        dead_ends = [link for link in np.flatnonzero(endless) if not endless[successors[link]].any()]
-        if not dead_ends:
-            return endless
-        endless[dead_ends] = False
+    ways_on = np.array([len(options) for options in successors])
+    dead_ends = np.flatnonzero(ways_on == 0).tolist()
+    while dead_ends:
+        for link in predecessors[dead_ends.pop()]:
+            ways_on[link] -= 1
+            if ways_on[link] == 0:
+                dead_ends.append(link)
+    return ways_on > 0
 
 
 def _prefer_endless(options: list[int], endless: np.ndarray) -> list[int]:

@@ -15,6 +15,7 @@ LATERAL_ACCELERATION = 2.5  # m/s² that traffic allows itself in curves
 DEAD_END_DISTANCE = 4.0  # a car this close to the end of its last link has finished
 MAX_CORRECTION = 3.0  # the most that one projection moves a car along its path, m
 MIN_CURVATURE = 1e-5  # below this, per metre, the road counts as straight
+SPEED_MARGIN = 0.01  # m/s; covers rounding
 
 # The MINSTD random number generator.
 _RNG_MULTIPLIER = 48271
@@ -124,13 +125,17 @@ def _drop_passed_links(car: np.record, path: np.ndarray, links: np.ndarray) -> N
 def _look_ahead(
     car: np.record, path: np.ndarray, links: np.ndarray, waypoints: np.ndarray, points: np.ndarray
 ) -> float:
-    """Fills in the car's lookahead points. Returns the speed from which it can slow for every curve among them."""
+    """Fills in the car's lookahead points. Returns the speed from which it can slow for every curve among them.
+
+    Curves that it can take at over its desired speed may be left out.
+    """
     link_count = car.link_count
     deceleration = car.deceleration
     s = car.s
     path_index = 0
     link = links[path[0]]
     waypoints_per_metre = 1 / link.spacing
+    top_speed_squared = (car.desired_speed + SPEED_MARGIN) ** 2
     speed_squared = np.inf
     for k in range(len(points)):
         while path_index < link_count and s > link.length:
@@ -142,13 +147,16 @@ def _look_ahead(
         if path_index == link_count:
             point.waypoint = -1
             break
-        index = link.first_waypoint + int(max(s, 0.0) * waypoints_per_metre + 0.5)
-        point.waypoint = index
-        point.distance = k * LOOKAHEAD_SPACING + waypoints[index].s - s
-        curvature = abs(waypoints[index].curvature)
-        if curvature > MIN_CURVATURE:
-            lost_by_braking = deceleration * max(k - 1, 0) * LOOKAHEAD_SPACING  # at half its deceleration
-            speed_squared = min(speed_squared, LATERAL_ACCELERATION / curvature + lost_by_braking)
+        # Waypoints are read only in tight curves: in a large town, each read means waiting for memory.
+        steps = int(max(s, 0.0) * waypoints_per_metre + 0.5)
+        point.waypoint = link.first_waypoint + steps
+        waypoint_s = link.length if point.waypoint == link.last_waypoint else steps * link.spacing
+        point.distance = k * LOOKAHEAD_SPACING + waypoint_s - s
+        lost_by_braking = deceleration * max(k - 1, 0) * LOOKAHEAD_SPACING  # at half its deceleration
+        if LATERAL_ACCELERATION * link.min_radius + lost_by_braking < top_speed_squared:
+            curvature = abs(waypoints[point.waypoint].curvature)
+            if curvature > MIN_CURVATURE:
+                speed_squared = min(speed_squared, LATERAL_ACCELERATION / curvature + lost_by_braking)
         s += LOOKAHEAD_SPACING
     return math.sqrt(speed_squared)
 

@@ -28,6 +28,7 @@ FIRM_DECELERATION = 4.0  # m/s² that a car brakes with for a yellow light, or t
 YELLOW_MARGIN = 0.3  # a car brakes for a yellow light if it can stop this far short of the line, m
 STANDSTILL_SPEED = 0.1
 STOP_SIGN_ZONE = 5.0  # a stop sign is obeyed by a standstill within this many metres of its line
+SIGNAL_REACH = 3.0  # a signal that stops a car at most this far past where it gives way is the junction's own, m
 
 # Reservations.
 REQUEST_SECONDS = STOP_LAG + 0.3  # a car asks for one this long before it would have to brake,
@@ -62,6 +63,7 @@ _APPROACH = np.dtype(
         ("s", "f8"),  # how far into the link the car is; negative before it
         ("slot", "i4"),
         ("path_index", "i4"),  # of the link in the car's path
+        ("link", "i4"),
         ("next_on_link", "i4"),  # the link's next approach, or -1
         ("has_room", "?"),  # whether the car is sure to get through the conflict zone
         ("is_expected", "?"),  # whether others must expect it to enter
@@ -84,7 +86,7 @@ class _Approaches(NamedTuple):
     """One world's approaches to conflict zones, listed by link and by car."""
 
     records: np.ndarray  # _APPROACH
-    first_on_link: np.ndarray  # the head of each link's linked list, or -1
+    first_on_link: np.ndarray  # the head of each link's linked list: read it with `_first_on_link`
     first_of_car: np.ndarray  # a car has `records[first_of_car[slot] : first_of_car[slot + 1]]`, the nearest first
     signal_distances: np.ndarray  # how far each car may go before a signal stops it
 
@@ -107,7 +109,7 @@ def obey(
     num_cars = cars.shape[1]
     approaches = _Approaches(
         records=np.empty(num_cars * paths.shape[2], _APPROACH),
-        first_on_link=np.full(len(network.links), -1, np.int32),
+        first_on_link=np.empty(len(network.links), np.int32),
         first_of_car=np.empty(num_cars + 1, np.int32),
         signal_distances=np.empty(num_cars),
     )
@@ -117,9 +119,16 @@ def obey(
         world_paths = paths[world]
         _list_approaches(approaches, world_bodies, lights[world], world_cars, world_paths, network, stop_signs_apply)
         _limit_speeds(approaches, world_bodies, world_cars, world_paths, network, dt)
-        for k in range(approaches.first_of_car[num_cars]):  # empties the lists for the next world
-            approach = approaches.records[k]
-            approaches.first_on_link[world_paths[approach.slot, approach.path_index]] = -1
+
+
+@inner
+def _first_on_link(approaches: _Approaches, link: int, count: int) -> int:
+    """The head of a link's list among the first `count` records, or -1.
+
+    Nothing clears the heads, which would take as long as the town is large. One counts if its record is of that link.
+    """
+    head = approaches.first_on_link[link]
+    return head if 0 <= head < count and approaches.records[head].link == link else -1
 
 
 @inner
@@ -143,8 +152,9 @@ def _list_approaches(
         if not car.active or bodies[slot].kind == 0:
             continue
         front_s = car.s + bodies[slot].half_length
-        to_signal = _distance_to_signal(car, front_s, path, links, network.stop_lines, lights, stop_signs_apply)
+        to_signal, is_sign = _next_signal(car, front_s, path, links, network.stop_lines, lights, stop_signs_apply)
         signal_distances[slot] = to_signal
+        room_in_traffic = car.assured_distance
         car.assured_distance = min(car.assured_distance, to_signal)
 
         s = car.s
@@ -157,9 +167,13 @@ def _list_approaches(
                 approach.s = s
                 approach.slot = slot
                 approach.path_index = i
-                approach.has_room = car.assured_distance > needed_s - s
+                # A stop sign in or just after the zone cannot be obeyed from outside, and holds a car only briefly.
+                to_give_way = min(link.zone_start, network.entry_s) - s - ZONE_GAP
+                is_later_sign = is_sign and to_signal > to_give_way + SIGNAL_REACH
+                approach.has_room = (room_in_traffic if is_later_sign else car.assured_distance) > needed_s - s
                 approach.is_expected = approach.has_room or is_rolling_in
-                approach.next_on_link = first_on_link[path[i]]
+                approach.link = path[i]
+                approach.next_on_link = _first_on_link(approaches, path[i], count)
                 first_on_link[path[i]] = count
                 count += 1
                 if s > link.zone_start:
@@ -169,7 +183,7 @@ def _list_approaches(
 
 
 @inner
-def _distance_to_signal(
+def _next_signal(
     car: np.record,
     front_s: float,
     path: np.ndarray,
@@ -177,8 +191,8 @@ def _distance_to_signal(
     stop_lines: np.ndarray,
     lights: np.ndarray,
     stop_signs_apply: bool,
-) -> float:
-    """How far the car may go before a signal stops it. Also sets its `ran`."""
+) -> tuple[float, bool]:
+    """How far the car may go before a signal stops it, and whether that is a stop sign. Also sets its `ran`."""
     car.ran = 0
     for i in range(car.link_count):
         link = links[path[i]]
@@ -191,9 +205,9 @@ def _distance_to_signal(
             else:
                 must_stop = _handle_light(car, k, lights[line.town_index], distance, just_crossed)
             if must_stop and distance > 0:
-                return distance - STOP_LINE_GAP
+                return distance - STOP_LINE_GAP, line.sign >= 0
         front_s -= link.length
-    return np.inf
+    return np.inf, False
 
 
 @inner
@@ -291,7 +305,7 @@ def _may_enter(own: np.record, link: np.record, approaches: _Approaches, cars: n
     for c in range(link.conflict_first, link.conflict_end):
         conflict = network.conflicts[c]
         other_link = network.links[conflict.other_link]
-        next_approach = approaches.first_on_link[conflict.other_link]
+        next_approach = _first_on_link(approaches, conflict.other_link, approaches.first_of_car[len(cars)])
         while next_approach >= 0 and own.s < conflict.own_end:
             approach = approaches.records[next_approach]
             next_approach = approach.next_on_link
@@ -334,7 +348,7 @@ def _give_way(
 
     if speed >= WAITING_SPEED:
         car.wait_time = 0.0
-    elif to_stop < WAITING_DISTANCE and to_signal > link.zone_end - approach.s:
+    elif to_stop < WAITING_DISTANCE and to_signal > min(link.zone_end - approach.s, to_stop + SIGNAL_REACH + 1):
         car.wait_time += dt
         can_reroute = waits_outside and approach.path_index > 0 and car.itinerary_index < 0
         if can_reroute and car.wait_time > REROUTE_SECONDS and car.wait_time % 1 < dt:

@@ -49,7 +49,7 @@ def spawn(
     if len(area.spawn_points) == 0:
         return chosen
     reversed_path = np.empty(paths.shape[1] // 2, np.int32)
-    occupied = np.empty((len(bodies), 3))
+    occupied = np.empty((len(bodies) + len(slots), 3))  # a car that respawns is still among the bodies
     num_occupied = 0
     for body in bodies:
         if body.kind != 0:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import collections
-import functools
 import math
 
 import numpy as np
 
+from carla_rl.jit import inner
+from carla_rl.roads.cache import tables
 from carla_rl.roads.grid import Grid
 from carla_rl.roads.town import LEVEL_GAP, Surface, Town
 
@@ -20,6 +21,7 @@ MAX_OFFSET = 1.0  # of a walker from the middle of the sidewalk
 JOIN_DISTANCE = 2.5  # sidewalk ends this close continue one another
 JUNCTION_MARGIN = 8.0  # nobody crosses this close to a junction
 MAX_CROSSING_LENGTH = 40.0
+GRID_CELL = 8.0
 
 NODE = np.dtype(
     [
@@ -35,7 +37,7 @@ NODE = np.dtype(
 )
 
 
-@functools.lru_cache(maxsize=8)
+@tables.shared()
 def sidewalk_nodes(town: Town) -> np.ndarray:
     """Every NODE of a town."""
     lanes = np.flatnonzero((town.lanes["surface"] == Surface.SIDEWALK) & (town.lanes["length"] > MIN_SIDEWALK_LENGTH))
@@ -63,8 +65,8 @@ def _nodes_along(town: Town, lane: int) -> np.ndarray:
     return nodes
 
 
-def _distances(node: np.void, others: np.ndarray) -> np.ndarray:
-    return np.sqrt(sum((node[axis] - others[axis]) ** 2 for axis in "xyz"))
+def _distances(nodes: np.ndarray, others: np.ndarray) -> np.ndarray:
+    return np.sqrt(sum((nodes[axis] - others[axis]) ** 2 for axis in "xyz"))
 
 
 def _link_neighbours(nodes: np.ndarray, firsts: np.ndarray, lasts: np.ndarray) -> None:
@@ -77,11 +79,13 @@ def _link_neighbours(nodes: np.ndarray, firsts: np.ndarray, lasts: np.ndarray) -
     ends = [(node, "neighbour_a") for node in firsts.tolist()]
     ends += [(node, "neighbour_b") for node in lasts.tolist()]
     end_nodes = nodes[[node for node, _ in ends]]
+    reach = JOIN_DISTANCE + NODE_SPACING / 2
+    grid = Grid(np.stack([end_nodes["x"], end_nodes["y"]], 1)[:, None], reach, cell=GRID_CELL)
     candidates = []
-    for i in range(len(ends)):
-        distances = _distances(end_nodes[i], end_nodes[:i])
-        for j in np.flatnonzero(distances < JOIN_DISTANCE + NODE_SPACING / 2).tolist():
-            candidates.append((distances[j], i, j))
+    for i, (first, end) in enumerate(grid.near(end_nodes["x"].copy(), end_nodes["y"].copy()).tolist()):
+        nearby = grid.items[first:end]
+        distances = _distances(end_nodes[i], end_nodes[nearby])
+        candidates += [(distances[k], i, nearby[k]) for k in np.flatnonzero((distances < reach) & (nearby < i))]
     for _, i, j in sorted(candidates):
         node, field = ends[i]
         other, other_field = ends[j]
@@ -109,11 +113,17 @@ def _link_crossings(town: Town, nodes: np.ndarray, lanes: np.ndarray, bounds: np
             _link_to_nearest(nodes, right[~near_junction[right]], left)
 
 
+@inner
 def _link_to_nearest(nodes: np.ndarray, sources: np.ndarray, targets: np.ndarray) -> None:
-    for node in sources:
-        distances = _distances(nodes[node], nodes[targets])
-        if distances.min() < MAX_CROSSING_LENGTH:
-            nodes["across"][node] = targets[distances.argmin()]
+    for source in sources:
+        node = nodes[source]
+        least_distance = MAX_CROSSING_LENGTH
+        for target in targets:
+            other = nodes[target]
+            distance = math.sqrt((node.x - other.x) ** 2 + (node.y - other.y) ** 2 + (node.z - other.z) ** 2)
+            if distance < least_distance:
+                least_distance = distance
+                node.across = target
 
 
 def _without_unusable(town: Town, nodes: np.ndarray) -> np.ndarray:
@@ -134,21 +144,25 @@ def _distance_to_lanes(town: Town, nodes: np.ndarray, reach: float, junctions_on
     if junctions_only:
         pieces = pieces[town.lanes["junction"][town.lane_of_point[pieces]] >= 0]
     nearest = np.full(len(nodes), np.inf)
-    if not len(pieces):
-        return nearest
-
-    # One row for each pair of a node and a piece of lane near it.
-    grid = Grid(town.outlines(pieces), reach, cell=8.0, ids=pieces)
+    grid = Grid(town.outlines(pieces), reach, cell=GRID_CELL, ids=pieces)
     slices = grid.near(nodes["x"].copy(), nodes["y"].copy())
-    counts = slices[:, 1] - slices[:, 0]
-    node_index = np.repeat(np.arange(len(nodes)), counts)
-    item_index = np.arange(len(node_index)) + np.repeat(slices[:, 1] - counts.cumsum(), counts)
-    piece = grid.items[item_index]
-    node = nodes[node_index]
-
-    _, to_centre = town.project(piece, node["x"], node["y"])
-    start = town.points[piece]
-    to_edge = to_centre - start["width"] / 2
-    same_level = np.abs(node["z"] - start["z"]) < LEVEL_GAP
-    np.minimum.at(nearest, node_index, np.where(same_level, to_edge, np.inf))
+    _lower_to_edges(nearest, nodes, slices, grid.items, town.points, LEVEL_GAP)
     return nearest
+
+
+@inner
+def _lower_to_edges(
+    nearest: np.ndarray, nodes: np.ndarray, slices: np.ndarray, pieces: np.ndarray, points: np.ndarray, level_gap: float
+) -> None:
+    """Lowers each node's `nearest` to its distance from the edges of its slice of `pieces`."""
+    for i, node in enumerate(nodes):
+        for k in range(slices[i, 0], slices[i, 1]):
+            start = points[pieces[k]]
+            end = points[pieces[k] + 1]
+            if abs(node.z - start.z) < level_gap:
+                dx = end.x - start.x
+                dy = end.y - start.y
+                fraction = ((node.x - start.x) * dx + (node.y - start.y) * dy) / (dx * dx + dy * dy + 1e-12)
+                fraction = min(max(fraction, 0.0), 1.0)
+                to_centre = math.hypot(start.x + fraction * dx - node.x, start.y + fraction * dy - node.y)
+                nearest[i] = min(nearest[i], to_centre - start.width / 2)

@@ -22,12 +22,16 @@ class Kerbs:
 
     def straddled_by(self, boxes: np.ndarray) -> np.ndarray:
         """For each BODY, whether some of its corners are on a sidewalk, and some are not."""
+        counts = self.corners_on_sidewalk(boxes)
+        return (counts > 0) & (counts < len(_CORNERS))
+
+    def corners_on_sidewalk(self, boxes: np.ndarray) -> np.ndarray:
+        """How many, for each BODY."""
         ground = self._town.ground
         corners = _corners(boxes)
         candidate_ranges = ground.near(corners[0], corners[1])
         on_sidewalk = _on_sidewalk(corners, candidate_ranges, ground.items, self._town.points, self._is_sidewalk)
-        counts = on_sidewalk.reshape(-1, len(_CORNERS)).sum(1)
-        return (counts > 0) & (counts < len(_CORNERS))
+        return on_sidewalk.reshape(-1, len(_CORNERS)).sum(1)
 
 
 @kernel

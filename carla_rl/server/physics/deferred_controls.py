@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import cmath
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from carla_rl.server.bodies import Bodies
+from carla_rl.server.physics.bodies import Bodies
 from carla_rl.sim import vehicle
 
 GYRATION_RADIUS_CM = 135.0  # a car's; an estimate. Unreal takes torques and angular impulses in centimetres.
@@ -56,9 +57,9 @@ class DeferredControls:
             slot, (impulse, force) = self._loads.popitem()
             self._apply_impulse(slot, impulse + force * dt)
         for slot, (forward, right, up) in self.constant_velocities.items():
-            yaw = self._bodies.boxes["yaw"][slot]
-            horizontal = complex(forward, right) * np.exp(1j * yaw)
-            self._bodies.set_velocity(slot, (horizontal.real, horizontal.imag, up))
+            body = self._bodies.boxes[slot]
+            horizontal = complex(forward, right) * cmath.rect(1, body["yaw"])
+            self._bodies.set_velocity(slot, (horizontal.real, horizontal.imag, up + forward * body["slope"]))
         for slot, control in self.ackermann.items():
             self._apply_ackermann(slot, control)
 

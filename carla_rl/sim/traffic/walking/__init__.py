@@ -1,0 +1,1 @@
+"""The walkers, and the sidewalks that they follow."""
