@@ -15,6 +15,7 @@ import numpy as np
 from carla_rl.env import rewards
 from carla_rl.env.actions import to_controls
 from carla_rl.env.state import PAST_STEPS, EnvState, Infraction
+from carla_rl.env.tasks import pace
 from carla_rl.env.tasks.base import TaskKind
 from carla_rl.jit import Fields, inner
 from carla_rl.roads.town import Town
@@ -40,28 +41,29 @@ class StepCommand(NamedTuple):
 class EnvCore:
     """A task's episodes in a batch of worlds. It reads `scene`, which its owner updates in place."""
 
-    def __init__(self, kind: TaskKind, town: Town, scene: Scene) -> None:
+    def __init__(self, kind: TaskKind, town: Town, scene: Scene, split: str = "train") -> None:
         task = kind.task
         worlds = len(scene.bodies)
         self.task = task
         self.kind = kind
         self.town = town
-        self.route_set = kind.make_routes(town)
+        self.route_set = kind.make_routes(town).for_split(split, town)
         self.state = EnvState.empty(self.route_set, scene)
         self.terms: rewards.Terms = {}  # of the last step's reward
         self._observer = task.observation_builder(task).observer(town)
         self._reward_fn = kind.reward_fn()
+        self._judges_pace = task.endings.judges_pace
 
         self.traffic: TrafficModel | None = None
-        if not task.traffic.is_empty:
+        self.scenarios = kind.make_scenarios(self.state)
+        if not (self.scenarios or task.traffic.is_empty):
             itineraries, self._itinerary_index = self.route_set.itineraries(network_of(town).link_of_lane)
-            self.traffic = TrafficModel(task.traffic, town, worlds, task.target_speed, itineraries)
+            routes = np.split(self.route_set.points, self.route_set.bounds[1:-1])
+            self.traffic = TrafficModel(task.traffic, town, worlds, task.target_speed, itineraries, routes)
 
         self._history = np.zeros((PAST_STEPS + 1, *scene.bodies.shape), scene.bodies.dtype)  # a ring of past bodies
         self._history_head = np.zeros(1, int)
-        self._same_collision_until = np.zeros(
-            (worlds, len(BodyKind)), int
-        )  # the step, for each BodyKind that can be hit
+        self._same_collision_until = np.zeros((worlds, BodyKind.STATIC + 1), int)  # the step, for each kind of hit
 
     def live_arrays(self) -> list[np.ndarray]:
         """Those that, with the simulator's own, decide all that follows. Checkpoints hold them by position."""
@@ -70,16 +72,42 @@ class EnvCore:
         arrays += [self._history, self._history_head, self._same_collision_until]
         if self.traffic:
             arrays += self.traffic.state()
+        if self._judges_pace:
+            arrays.append(self.state.pace)
+        if self.scenarios:
+            arrays += self.scenarios.live_arrays()
         return arrays
+
+    def resume(self) -> bool:
+        """Call after `live_arrays` were overwritten. False if those episodes' routes have changed since."""
+        return self.scenarios is None or self.scenarios.reload()
+
+    def start_lights(self) -> np.ndarray | None:
+        """Those that go with `draw_starts`."""
+        if self.scenarios:
+            return self.scenarios.engine.lights
+        return self.traffic.lights() if self.traffic else None
 
     # A reset, in two halves as a step is
 
     def draw_starts(
-        self, worlds: np.ndarray, generators: Sequence[np.random.Generator], evaluating: bool
+        self,
+        worlds: np.ndarray,
+        generators: Sequence[np.random.Generator],
+        evaluating: bool,
+        routes: np.ndarray | None = None,
     ) -> np.ndarray:
-        """Gives these worlds routes, and returns a START for each of their slots. Every world has a generator."""
+        """Gives these worlds routes, and returns a START for each of their slots.
+
+        Every world has a generator, and in `routes` the number of a route to drive instead of a random one.
+        """
         own_generators = [generators[world] for world in worlds]
-        egos = self.kind.draw_starts(self.state, worlds, own_generators, evaluating)
+        if routes is None:
+            egos = self.kind.draw_starts(self.state, worlds, own_generators, evaluating)
+        else:
+            egos = self.kind.start_routes(self.state, worlds, routes[worlds].tolist())
+        if self.scenarios:
+            self.scenarios.reset(worlds, generators, egos)
         if self.traffic is None:
             return egos[:, None]
 
@@ -92,7 +120,8 @@ class EnvCore:
             points.append(leader_points)
             starts.append(leaders)
         itinerary_index = self._itinerary_index[np.stack(points, 1)]
-        return self.traffic.reset(worlds, generators, np.stack(starts, 1), itinerary_index)
+        self.traffic.follow_routes(worlds, self.route_set.route_of(frenet))
+        return self.traffic.reset(worlds, generators, np.stack(starts, 1), itinerary_index, self.task.spawn.winnable)
 
     def begin_episodes(self, worlds: np.ndarray) -> None:
         """Call once the scene shows these worlds at their starts."""
@@ -120,6 +149,8 @@ class EnvCore:
             *self.terms.values(),
         ):
             array[worlds] = 0
+        if self._judges_pace:
+            pace.begin(state, worlds)
         self.kind.after_reset(state, worlds)
 
     # A step
@@ -132,12 +163,15 @@ class EnvCore:
         controls = traffic.controls(state.scene) if traffic else np.empty((len(actions), 1, 3))
         clipped, pedal_and_steer = to_controls(actions, state.velocity, self.task.raw_steer, controls)
         self.kind.adapt_controls(state, controls[:, 0])
+        if self.scenarios:
+            self.scenarios.advance(controls)
+            return StepCommand((), controls, self.scenarios.engine.lights, clipped, pedal_and_steer)
         if traffic is None:
             return StepCommand((), controls, None, clipped, pedal_and_steer)
         return StepCommand(traffic.respawn(state.scene), controls, traffic.lights(STEP), clipped, pedal_and_steer)
 
-    def process_scene(self, command: StepCommand) -> None:
-        """The second half. Call once the scene shows the world STEP seconds after `command` was applied."""
+    def process_scene(self, command: StepCommand, seconds: float = STEP) -> None:
+        """The second half. Call once the scene shows the world that many seconds after `command` was applied."""
         state = self.state
         state.previous_action = state.action
         state.action = command.action
@@ -145,15 +179,17 @@ class EnvCore:
         has_others = state.past_bodies.shape[1] > 1
         if has_others:
             self._history_head += 1
-            self._history[self._history_head[0] % len(self._history)] = state.scene.bodies
+            _as_bytes(self._history[self._history_head[0] % len(self._history)])[:] = _as_bytes(state.scene.bodies)
             state.past_bodies = self._oldest_bodies()
 
         previous_s = state.frenet["s"].copy()
         self._locate()
         motion = state.velocity, state.acceleration, state.distance_gained, state.target_distance, state.steps
-        _update_motion(motion, state.frenet, state.scene.bodies, previous_s, state.safe_speed, STEP)
+        _update_motion(motion, state.frenet, state.scene.bodies, previous_s, state.safe_speed, seconds)
         if has_others or self.traffic:
             self._update_infractions()
+        if self._judges_pace:
+            pace.update(state, self.kind.may_wait(state))
         self.kind.update_endings(state)
         self.terms = self._reward_fn(state)
 
@@ -168,6 +204,10 @@ class EnvCore:
             self.traffic.update(state.scene, reset_worlds)
             state.safe_speed[:] = self.traffic.cars["limit"][:, 0]
             state.clearance[:] = self.traffic.cars["clearance"][:, 0]
+            state.accepted_gap = self.traffic.accepted_gaps
+        if self.scenarios:
+            self.scenarios.update(reset_worlds)
+        if self.traffic or self.scenarios:
             np.minimum(state.frenet["target"], state.safe_speed, out=state.frenet["target"])
         self.kind.update_safe_speed(state)
 
@@ -203,6 +243,11 @@ class EnvCore:
         values = np.empty((len(INFO_KEYS), len(self.state.frenet)))
         _measure(self.state.frenet, self.state.scene.bodies, values)
         return values
+
+
+def _as_bytes(bodies: np.ndarray) -> np.ndarray:
+    """numpy would copy records field by field."""
+    return bodies.view(np.uint8)
 
 
 class _Motion(NamedTuple):

@@ -31,10 +31,15 @@ class Expert:
 
     def __call__(self, observation: Any = None) -> Any:
         env = self._env
-        actions = env.core.kind.expert_actions(env.core.state, self._yields).astype(np.float32)
+        actions = env.core.kind.action_set.encode(self._pedal_and_steer())
         if hasattr(env, "possible_agents"):
             return {agent: actions[env.possible_agents.index(agent)] for agent in env.agents}
-        return actions.reshape(env.action_space.shape)
+        return actions.reshape(env.action_space.shape)[()]  # one discrete action is a scalar
+
+    def _pedal_and_steer(self) -> np.ndarray:
+        """(worlds, 2). Discrete actions are the nearest to these."""
+        core = self._env.core
+        return core.kind.expert_actions(core.state, self._yields)
 
 
 class TrafficBlindExpert(Expert):

@@ -13,21 +13,25 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
 from carla_rl.env import termination
-from carla_rl.env.actions import action_space
 from carla_rl.env.config.files import load_task
 from carla_rl.env.config.task import TaskConfig
 from carla_rl.env.core import INFO_KEYS
 from carla_rl.env.render import RENDER_MODES, Renderer
+from carla_rl.env.route_split import SPLITS
 from carla_rl.env.simulation.lazy_core import LazyCore
 from carla_rl.env.simulation.simulated_core import SimulatedEnvCore, TownChoice
+from carla_rl.env.tasks.missing_features import warn_of_other_towns
 from carla_rl.errors import CarlaRLError, unknown
 from carla_rl.sim.carla.address import ServerAddress
 from carla_rl.sim.scene import STEP
 
 METADATA: dict[str, Any] = {"render_modes": RENDER_MODES, "render_fps": round(1 / STEP)}
-MODES = ("train", "eval")
+MODES = (*SPLITS, "eval")
+"""`eval` is the name that `test` had in 0.1.0."""
 INACTIVE_KEY = "resting"
 """The key of a vector environment's `info` that marks the rows whose agent is absent or has finished."""
+
+MAX_ROUTES = 2**32
 
 _ENDING_NAMES = np.array([None, *termination.NAMES[1:]], object)
 
@@ -38,12 +42,13 @@ def _core_from_options(
     town: TownChoice = None,
     server: ServerAddress | str | None = None,
     mode: str = "train",
+    warn: bool = True,
     **changes: Any,
 ) -> LazyCore:
     """Takes the keywords of `gymnasium.make`. `changes` are task settings, such as `obs="vector"`."""
     if mode not in MODES:
         raise CarlaRLError(unknown("mode", mode, MODES))
-    return LazyCore(load_task(task, changes).kind, rows, town, server, evaluating=mode == "eval")
+    return LazyCore(load_task(task, changes).kind, rows, town, server, "test" if mode == "eval" else mode, warn)
 
 
 def check_reset_options(options: Mapping[str, Any] | None, known: Sequence[str] = ()) -> None:
@@ -54,14 +59,21 @@ def check_reset_options(options: Mapping[str, Any] | None, known: Sequence[str] 
         raise CarlaRLError(f"unknown reset option {name!r}: this environment {takes}. Give settings to gymnasium.make.")
 
 
-def _checked_actions(actions: Any, shape: tuple[int, ...]) -> np.ndarray:
-    array = np.asarray(actions, float, order="C")
-    if array.shape != shape:
-        raise CarlaRLError(f"expected actions of shape {shape} (pedal, then steer), and got {array.shape}.")
-    return array.reshape(-1, 2)
+def _route_numbers(options: Mapping[str, Any] | None, worlds: int) -> np.ndarray | None:
+    """The reset option `route`, as a number for each world."""
+    if not options or options.get("route") is None:
+        return None
+    numbers = np.asarray(options["route"])
+    is_whole = numbers.dtype.kind in "iu" and numbers.shape in ((), (worlds,))
+    if not is_whole or (numbers < 0).any() or (numbers >= MAX_ROUTES).any():
+        each = f", or one for each of the {worlds} environments" if worlds > 1 else ""
+        raise CarlaRLError(
+            f"the reset option 'route' is {options['route']!r}. Give a whole number from 0, of 32 bits{each}."
+        )
+    return np.broadcast_to(numbers, worlds)
 
 
-class DrivingEnv(gymnasium.Env[Any, np.ndarray]):
+class DrivingEnv(gymnasium.Env[Any, Any]):
     """One car's task. docs/environment.md describes the spaces, reward and endings."""
 
     metadata = METADATA
@@ -72,7 +84,7 @@ class DrivingEnv(gymnasium.Env[Any, np.ndarray]):
         self._lazy_core = self._make_core(**options)
         self.kind = self._lazy_core.kind
         self.observation_space = self.kind.task.observation_builder(self.kind.task).space()
-        self.action_space = action_space()
+        self.action_space = self.kind.action_set.space()
         self._was_reset = False
         self._has_ended = False
         if self.kind.has_goals:  # other libraries take any environment with these methods to be goal-conditioned
@@ -88,15 +100,17 @@ class DrivingEnv(gymnasium.Env[Any, np.ndarray]):
         return self._lazy_core.get()
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
-        check_reset_options(options)
+        check_reset_options(options, known=["route"])
+        routes = _route_numbers(options, 1)
         super().reset(seed=seed)
-        self.core.reset(np.zeros(1, int), [self.np_random])
+        self._lazy_core.move_to(self.kind.town_for(None if routes is None else routes.item(), self.np_random))
+        self.core.reset(np.zeros(1, int), [self.np_random], routes)
         self._was_reset = True
         self._has_ended = False
         self._renderer.show(self.core)
         return self._observation(), self._info()
 
-    def step(self, action: np.ndarray) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         if not self._was_reset:
             raise gymnasium.error.ResetNeeded("Call reset before step.")
         if self._has_ended:
@@ -105,7 +119,7 @@ class DrivingEnv(gymnasium.Env[Any, np.ndarray]):
                 "Call reset() once terminated or truncated is True."
             )
         core = self.core
-        core.step(_checked_actions(action, (2,)))
+        core.step(self.kind.action_set.decode(action))
         self._renderer.show(core)
 
         info = self._info()
@@ -116,6 +130,7 @@ class DrivingEnv(gymnasium.Env[Any, np.ndarray]):
         self._has_ended = True
         info["is_success"] = bool(core.kind.succeeded(core.state)[0])
         info["ending"] = termination.NAMES[ending]
+        info["failure_reason"] = core.kind.failure_reasons(core.state)[0]
         terminated, truncated = core.terminated_and_truncated()
         return self._observation(), reward, bool(terminated[0]), bool(truncated[0]), info
 
@@ -149,7 +164,10 @@ class DrivingEnv(gymnasium.Env[Any, np.ndarray]):
     def _info(self) -> dict[str, Any]:
         core = self.core
         info: dict[str, Any] = dict(zip(INFO_KEYS, core.measurements().ravel().tolist(), strict=True))
+        info["cost"] = core.kind.cost(core.state).item()
         info["reward_terms"] = {name: value.item() for name, value in core.terms.items()}
+        if core.scenarios:
+            info["route"] = core.scenarios.numbers.item()
         return info
 
 
@@ -171,10 +189,12 @@ class DrivingVectorEnv(VectorEnv[Any, np.ndarray, np.ndarray]):
         self._lazy_core = _core_from_options(num_envs, **options)
         self.kind = self._lazy_core.kind
         self.single_observation_space = self.kind.task.observation_builder(self.kind.task).space()
-        self.single_action_space = action_space()
+        self.single_action_space = self.kind.action_set.space()
         self.observation_space = batch_space(self.single_observation_space, num_envs)
         self.action_space = batch_space(self.single_action_space, num_envs)
         self._generators: list[np.random.Generator] = []
+        if options.get("warn", True) and options.get("town") is None:
+            warn_of_other_towns(self.kind)
 
     @property
     def core(self) -> SimulatedEnvCore:
@@ -183,18 +203,21 @@ class DrivingVectorEnv(VectorEnv[Any, np.ndarray, np.ndarray]):
     def reset(
         self, *, seed: int | Sequence[int | None] | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Any, dict[str, Any]]:
-        check_reset_options(options, known=["reset_mask"])
+        check_reset_options(options, known=["reset_mask", "route"])
+        routes = _route_numbers(options, self.num_envs)
         seeds = self._seeds(seed)
-        if not self._generators:
-            self._generators = [np.random.default_rng() for _ in seeds]
         mask = (options or {}).get("reset_mask", np.ones(self.num_envs, bool))
+        if not self._generators:
+            if self.core.scenarios and not np.all(mask):
+                raise CarlaRLError("the first reset must start every environment. Leave out `reset_mask` for it.")
+            self._generators = [np.random.default_rng() for _ in seeds]
         agents = self.kind.num_agents
         whole_worlds = np.repeat(np.reshape(mask, (-1, agents)).any(1), agents)
         worlds = np.flatnonzero(whole_worlds)
         for world in worlds.tolist():
             if seeds[world] is not None:
                 self._generators[world] = seeding.np_random(seeds[world])[0]
-        self.core.reset(worlds, self._generators)
+        self.core.reset(worlds, self._generators, routes)
         self._renderer.show(self.core)
         return self.core.observe(), self._info()
 
@@ -212,7 +235,7 @@ class DrivingVectorEnv(VectorEnv[Any, np.ndarray, np.ndarray]):
         if not self._generators:
             raise gymnasium.error.ResetNeeded("Call reset before step.")
         core = self.core
-        actions = _checked_actions(actions, (self.num_envs, 2))
+        actions = self.kind.action_set.decode(actions, (self.num_envs,))
         ended = core.kind.worlds_to_reset(core.state)
         if len(ended) < self.num_envs:
             core.step(actions)
@@ -241,14 +264,20 @@ class DrivingVectorEnv(VectorEnv[Any, np.ndarray, np.ndarray]):
         state = core.state
         everywhere = np.ones(self.num_envs, bool)
         terms = _with_masks({name: value.copy() for name, value in core.terms.items()}, everywhere)
-        info = _with_masks({**core.info(), "reward_terms": terms}, everywhere)
+        info = _with_masks({**core.info(), "cost": core.kind.cost(state), "reward_terms": terms}, everywhere)
+        if core.scenarios:
+            info |= _with_masks({"route": core.scenarios.numbers.copy()}, everywhere)
         ended = state.ending > 0
         if core.kind.num_agents > 1:
             inactive = state.agent_id == 0
             info |= _with_masks({INACTIVE_KEY: inactive}, everywhere)
             ended &= ~inactive
         if ended.any():
-            outcome = {"is_success": core.kind.succeeded(state), "ending": _ENDING_NAMES[state.ending]}
+            outcome = {
+                "is_success": core.kind.succeeded(state),
+                "ending": _ENDING_NAMES[state.ending],
+                "failure_reason": core.kind.failure_reasons(state),
+            }
             info |= _with_masks(outcome, ended)
         return info
 
@@ -261,7 +290,10 @@ def _with_masks(values: dict[str, Any], mask: np.ndarray) -> dict[str, Any]:
 def make_vector_env(
     task: TaskConfig, town: int, server: ServerAddress | None, worlds: int, mode: str
 ) -> DrivingVectorEnv:
-    """The task in its town of that number. On a server, `carla_town` may stand in for the first."""
+    """The task in its town of that number. On a server, `carla_town` may stand in for the first.
+
+    It does not warn of what the town lacks: a command does that once, for all its processes.
+    """
     town %= len(task.towns)
     name = task.towns[town] if town else None
-    return DrivingVectorEnv(worlds, task=task, town=name, server=server, mode=mode)
+    return DrivingVectorEnv(worlds, task=task, town=name, server=server, mode=mode, warn=False)

@@ -11,7 +11,6 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
-from carla_rl.env.actions import action_space
 from carla_rl.env.config.files import load_task
 from carla_rl.env.config.task import TaskConfig
 from carla_rl.env.gym_env import INACTIVE_KEY, METADATA, DrivingVectorEnv
@@ -60,7 +59,7 @@ class DrivingParallelEnv(ParallelEnv):
         self.possible_agents = [f"car_{index}" for index in range(env.num_envs)]
         self.agents: list[str] = []
         self.observation_spaces = dict.fromkeys(self.possible_agents, env.single_observation_space)
-        self.action_spaces = {agent: action_space() for agent in self.possible_agents}
+        self.action_spaces = {agent: env.kind.action_set.space() for agent in self.possible_agents}
         self.state_space = spaces.flatten_space(env.observation_space)
 
     @property
@@ -83,11 +82,13 @@ class DrivingParallelEnv(ParallelEnv):
     def step(self, actions: Mapping[str, Any]) -> tuple[dict[str, Any], ...]:
         if not self.agents:
             raise gymnasium.error.ResetNeeded("Call reset before step, and again when no agent is left.")
-        if not isinstance(actions, Mapping) or any(np.shape(actions.get(agent, ())) != (2,) for agent in self.agents):
-            raise CarlaRLError(
-                f"step needs a dictionary with a pedal and a steer for each of {', '.join(self.agents)}."
-            )
-        batch = [actions[agent] if agent in self.agents else (0, 0) for agent in self.possible_agents]
+        shape = self._env.single_action_space.shape
+        given = actions if isinstance(actions, Mapping) else {}
+        if not all(agent in given and np.shape(given[agent]) == shape for agent in self.agents):
+            action = self._env.kind.action_set.description
+            raise CarlaRLError(f"step needs a dictionary with {action} for each of {', '.join(self.agents)}.")
+        unused = np.zeros(shape or (), int)
+        batch = [actions[agent] if agent in self.agents else unused for agent in self.possible_agents]
         results = tuple(self._by_agent(result) for result in self._env.step(np.array(batch)))
         self._update_agents()
         return results

@@ -8,7 +8,6 @@ import importlib
 import importlib.util
 import os
 import sys
-import traceback
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
@@ -18,7 +17,7 @@ import numpy as np
 from carla_rl.env.config.task import TaskConfig
 from carla_rl.env.state import EnvState
 from carla_rl.env.step_context import StepContext, step_context_of
-from carla_rl.errors import CarlaRLError
+from carla_rl.errors import CarlaRLError, describe_user_error
 from carla_rl.files import expand_path
 
 Function = TypeVar("Function", bound=Callable[[StepContext], Any])
@@ -39,7 +38,7 @@ class Plugin:
         try:
             values = np.asarray(self.function(step_context_of(state)), float)
         except Exception as error:
-            raise CarlaRLError(f"{name} failed: {_describe(error)}") from error
+            raise CarlaRLError(f"{name} failed: {describe_user_error(error)}") from error
         is_flat = self.size == 1 and values.shape == (worlds,)
         if not is_flat and values.shape != (worlds, self.size):
             wanted = "(worlds,)" if self.size == 1 else f"(worlds, {self.size})"
@@ -74,9 +73,13 @@ def register_observation(size: int) -> Callable[[Function], Function]:
     return register
 
 
-def observations(task: TaskConfig) -> list[Plugin]:
+def load(task: TaskConfig) -> None:
     for plugin in task.plugins:
-        _load(plugin)
+        import_plugin(plugin)
+
+
+def observations(task: TaskConfig) -> list[Plugin]:
+    load(task)
     return [_find(_OBSERVATIONS, name, "observation", task) for name in task.extra_observations]
 
 
@@ -86,7 +89,7 @@ def reward_terms(task: TaskConfig) -> list[tuple[str, float, Plugin]]:
 
 def _find(registry: Registry, name: str, kind: str, task: TaskConfig) -> Plugin:
     """One from the task's own plugins comes first."""
-    modules = [_load(plugin) for plugin in task.plugins]
+    modules = [import_plugin(plugin) for plugin in task.plugins]
     if name not in registry:
         known = f" Registered: {', '.join(sorted(registry))}." if registry else ""
         raise CarlaRLError(f"no {kind} '{name}' is registered.{known} Name the file that registers it in `plugins`.")
@@ -98,7 +101,7 @@ def is_file(plugin: str) -> bool:
     return plugin.endswith(".py") or os.sep in plugin
 
 
-def _load(plugin: str) -> str:
+def import_plugin(plugin: str) -> str:
     """Imports a file or a module, once, and returns the module's name."""
     if plugin.startswith("~"):
         plugin = str(expand_path(plugin))
@@ -106,7 +109,7 @@ def _load(plugin: str) -> str:
     if name in sys.modules:
         return name
     if is_file(plugin) and not (plugin.endswith(".py") and Path(plugin).is_file()):
-        raise CarlaRLError(f"the plugin {plugin} is not a Python file. Correct its path in the task's `plugins`.")
+        raise CarlaRLError(f"the plugin {plugin} is not a Python file. Correct its path in `plugins` or --plugin.")
     try:
         if is_file(plugin):
             spec = importlib.util.spec_from_file_location(name, plugin)
@@ -118,15 +121,5 @@ def _load(plugin: str) -> str:
             importlib.import_module(name)
     except Exception as error:
         sys.modules.pop(name, None)
-        raise CarlaRLError(f"cannot import the plugin {plugin}: {_describe(error)}") from error
+        raise CarlaRLError(f"cannot import the plugin {plugin}: {describe_user_error(error)}") from error
     return name
-
-
-def _describe(error: Exception) -> str:
-    """The error, and the line of the user's code that it came through."""
-    ours = (str(Path(__file__).parent.parent), "<frozen", str(Path(importlib.__file__).parent))
-    description = f"{type(error).__name__}: {error}"
-    for frame in traceback.extract_tb(error.__traceback__):
-        if not frame.filename.startswith(ours):
-            return f"{description} ({frame.filename}, line {frame.lineno})"
-    return description

@@ -13,6 +13,7 @@ from carla_rl.env.config.task import TaskConfig
 from carla_rl.env.state import EnvState
 from carla_rl.errors import CarlaRLError
 from carla_rl.jit import Fields, inner
+from carla_rl.sim.scene import STEP
 
 Terms = dict[str, np.ndarray]
 RewardFn = Callable[[EnvState], Terms]
@@ -20,6 +21,13 @@ RewardFn = Callable[[EnvState], Terms]
 MIN_SPEED_SCALE = 3.0  # m/s; keeps the speed term finite where the target is near zero
 MAX_SPEEDING = 8 / 3.6  # this far above the task's speed, `completion` pays nothing
 COMFORT = (4.05, 4.9)  # m/s² along and across, beyond which `completion` pays half
+
+# Of `progress`. The first two are fractions of a metre's pay. Their sum is below FAILURE_COST per cent, so every
+# success that keeps to its target speed earns more than any drive that is no success.
+LANE_COST = 0.07  # at the edge of the lane
+SMOOTHNESS_COST = 0.02  # for a change of action of 1 or more
+SPEEDING_COST = 2.0  # metres of pay for each metre gained above the route's speed
+FAILURE_COST = 10.0
 
 
 class _Weights(NamedTuple):
@@ -60,6 +68,8 @@ def tracking(state: EnvState) -> Terms:
     )
     terms = np.empty((len(weights), len(state.frenet)))
     _tracking_terms(step, weights, terms)
+    if not state.task.reward.pays_standing:
+        terms[0] -= state.task.reward.speed * np.maximum(1 - state.frenet["target"] / MIN_SPEED_SCALE, 0)
     return dict(zip(_Weights._fields, terms, strict=True))
 
 
@@ -81,6 +91,31 @@ def _tracking_terms(step_fields: Fields, weight_fields: Fields, terms: np.ndarra
         terms[3, world] = weights.smoothness * (0.0 if is_first else -(pedal_change**2 + steer_change**2))
         terms[4, world] = weights.infraction * (-1.0 if infraction else 0.0)
         terms[5, world] = weights.failure * (-1.0 if failed else 0.0)
+
+
+def progress(state: EnvState, at_fault: np.ndarray) -> Terms:
+    """Per cent of the drive gained, less costs that also go by distance: time neither pays nor costs.
+
+    A drive that is shorter than the task's shortest route, as in training, is paid as a part of that. `at_fault` marks
+    the episodes that have just ended as no success.
+    """
+    task = state.task
+    frenet = state.frenet
+    shortest = np.minimum(task.routes.min_length, frenet["goal"])
+    per_metre = 100 / np.maximum(frenet["goal"] - frenet["start"], shortest)
+    past_goal = np.maximum(frenet["s"] - frenet["goal"], 0)
+    gain = per_metre * (state.distance_gained - np.minimum(past_goal, np.maximum(state.distance_gained, 0)))
+    pay = np.maximum(gain, 0)
+    action_change = np.square(state.action - state.previous_action).sum(1) * (state.steps > 1)
+    infraction = (state.new_collision + state.signal_violation > 0) & ~termination.failed(state)
+    return {
+        "progress": gain,
+        "speeding": SPEEDING_COST * per_metre * STEP * np.minimum(state.route_speed - frenet["speed"], 0),
+        "lane": -LANE_COST * pay * np.minimum(np.abs(frenet["lateral"]) / task.endings.max_offset, 1),
+        "smoothness": -SMOOTHNESS_COST * pay * np.minimum(action_change, 1),
+        "infraction": np.where(infraction, -FAILURE_COST, 0.0),
+        "failure": np.where(at_fault, -FAILURE_COST, 0.0),
+    }
 
 
 def completion(state: EnvState) -> Terms:
@@ -136,7 +171,7 @@ PRESETS: dict[str, RewardFn] = {
     "manutdmoon": manutdmoon,
     "cjy1992": cjy1992,
 }
-"""Those for a route. The preset `sparse` belongs to parking."""
+"""Those for a route. `progress` also needs the verdict of the kind of task, and `sparse` belongs to parking."""
 
 
 def with_extra_terms(preset: RewardFn, task: TaskConfig) -> RewardFn:

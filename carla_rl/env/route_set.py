@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import math
 
 import numpy as np
 
 from carla_rl.env.config.task import TaskConfig
+from carla_rl.env.route_split import RouteSplit, Stretch, split_routes, stretches_of
 from carla_rl.errors import CarlaRLError
 from carla_rl.jit import inner
 from carla_rl.roads import routes
@@ -17,6 +19,7 @@ from carla_rl.sim.scene import POSE, START, BodyKind
 
 BRAKING = 4.0  # m/s² at which the target falls ahead of a bend; half of what the brakes give
 RECOVERY = 3.0  # m/s² at which it rises again; about what full throttle gives at 15 m/s
+DRIFT_SECONDS = 0.6  # for which a car that starts at an angle may drift on, and still be in its lane
 LEADER_GAP = (12.0, 28.0)  # from the ego's centre to the leader's at the start, m
 
 FRENET_STATE = np.dtype(
@@ -42,9 +45,48 @@ class RouteSet:
     def __init__(self, task: TaskConfig, planned: list[routes.Route]) -> None:
         self.task = task
         self.points = np.concatenate([route.points for route in planned])
-        self.targets = np.concatenate([_target_speeds(route, task) for route in planned])
+        corridors = [route.corridor for route in planned if route.corridor is not None]
+        self.corridor = np.concatenate(corridors) if corridors else None  # where lane changes are allowed
+        limits = [speed_limits(route, task) for route in planned]
+        self.limits = np.concatenate(limits)
+        self.targets = np.concatenate(
+            [target_speeds(route, task, own) for route, own in zip(planned, limits, strict=True)]
+        )
         self.bounds = np.cumsum([0] + [len(route.points) for route in planned])  # where each route begins
         self.lengths = np.array([route.length for route in planned])  # to each goal, m
+        self.in_use = np.arange(len(planned))  # the routes that episodes are drawn from
+        self._split: RouteSplit | None = None
+
+    def split(self, town: Town) -> RouteSplit:
+        """Which routes are for training, validation and test."""
+        if self._split is None:
+            self._split = self._make_split(town) if self.task.split_routes else self._all_in_one_split()
+        return self._split
+
+    def _all_in_one_split(self) -> RouteSplit:
+        return RouteSplit.shared(len(self.lengths))
+
+    def _make_split(self, town: Town) -> RouteSplit:
+        return split_routes([self._stretches(route, town) for route in range(len(self.lengths))])
+
+    def _stretches(self, route: int, town: Town) -> set[Stretch]:
+        first = self.bounds[route]
+        return stretches_of(self.points[first : first + round(self.lengths[route] / SPACING)], town)
+
+    def for_split(self, split: str, town: Town) -> RouteSet:
+        """The same routes under the same numbers, with only those of one split in use."""
+        in_use = self.split(town).routes[split]
+        restricted = copy.copy(self)
+        restricted.in_use = in_use
+        return restricted
+
+    def draw_route(self, draws: np.ndarray) -> np.ndarray:
+        """Turns uniform draws into numbers of routes."""
+        return self.in_use[(draws * len(self.in_use)).astype(int)]
+
+    def route_of(self, frenet: np.ndarray) -> np.ndarray:
+        """The number of each car's route."""
+        return np.searchsorted(self.bounds, frenet["first"])
 
     def starts_at(self, route: np.ndarray, distance: np.ndarray, draws: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """A FRENET_STATE and a START that many metres along these routes.
@@ -73,6 +115,10 @@ class RouteSet:
         heading_error = (2 * draws[:, 1] - 1) * math.radians(spawn.max_heading)
         starts["yaw"] = (starts["yaw"] + heading_error + math.pi) % math.tau - math.pi
         starts["speed"] = draws[:, 2] * np.minimum(self.targets[index], self.targets[index + 1])
+        if spawn.winnable:
+            room = self.task.endings.max_offset - offset * np.sign(heading_error)
+            drift_per_speed = DRIFT_SECONDS * np.abs(np.sin(heading_error))
+            starts["speed"] = np.minimum(starts["speed"], room / np.maximum(drift_per_speed, 1e-9))
         starts["kind"] = BodyKind.VEHICLE
         return frenet, starts
 
@@ -121,14 +167,25 @@ def route_set_for(task: TaskConfig, town: Town) -> RouteSet:
     return RouteSet(task, found)
 
 
-def _target_speeds(route: routes.Route, task: TaskConfig) -> np.ndarray:
-    """The task's speed, lowered for the bends between the start and the goal. The passes work on squared speeds."""
+def speed_limits(route: routes.Route, task: TaskConfig) -> np.ndarray:
+    """The task's speed or, on a route with a corridor, a lower speed limit. That falls as its sign comes nearer."""
+    if route.corridor is None:
+        return np.full(len(route.points), task.target_speed)
+    squared = np.minimum(route.corridor["limit"].astype(float), task.target_speed) ** 2
+    return np.sqrt(_with_braking(squared, np.arange(len(squared)) * SPACING))
+
+
+def target_speeds(route: routes.Route, task: TaskConfig, limits: np.ndarray) -> np.ndarray:
+    """Those limits, lowered for the bends between the start and the goal. The passes work on squared speeds."""
     s = np.arange(len(route.points)) * SPACING
     curvature = np.where(s <= route.length, np.abs(route.points["curvature"]), 0)
-    squared = np.minimum(task.target_speed**2, task.bend_acceleration / np.maximum(curvature, 1e-9))
-    braking = np.minimum.accumulate((squared + 2 * BRAKING * s)[::-1])[::-1] - 2 * BRAKING * s
+    squared = np.minimum(limits**2, task.bend_acceleration / np.maximum(curvature, 1e-9))
     recovering = np.minimum.accumulate(squared - 2 * RECOVERY * s) + 2 * RECOVERY * s
-    return np.sqrt(np.minimum(braking, recovering)).round(9)
+    return np.sqrt(np.minimum(_with_braking(squared, s), recovering)).round(9)
+
+
+def _with_braking(squared: np.ndarray, s: np.ndarray) -> np.ndarray:
+    return np.minimum.accumulate((squared + 2 * BRAKING * s)[::-1])[::-1] - 2 * BRAKING * s
 
 
 @inner

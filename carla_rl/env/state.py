@@ -9,10 +9,31 @@ import numpy as np
 
 from carla_rl.env.config.task import TaskConfig
 from carla_rl.env.route_set import FRENET_STATE, RouteSet
+from carla_rl.scenarios.runtime.criteria import CRITERIA
 from carla_rl.sim.scene import Scene
 
 PAST_STEPS = 5  # how many steps ago the view's "past" is
 SENSING_RANGE = 50.0  # how far off road users and signals are given as numbers, m
+
+PACE = np.dtype(
+    [
+        ("expected", "f8"),  # the speed that the car could be at by now, up to its target, m/s
+        ("shortfall", "f8"),  # the sum over the steps of the square of how far it was below that
+        ("excess", "f8"),  # and of how far it was above the route's speed
+        ("steps", "f8"),  # those steps, where one of waiting counts by the fraction of the route's speed driven
+    ]
+)
+
+_NOT_COLUMNS = {
+    "route_set",
+    "scene",
+    "past_bodies",
+    "pace",
+    "criteria",
+    "accepted_gap",
+    "in_scenario",
+    "speed_allowance",
+}
 
 
 class Infraction(enum.IntEnum):
@@ -52,6 +73,14 @@ class EnvState:
     ending: np.ndarray  # an index into termination.NAMES; 0 while the episode runs
     agent_id: np.ndarray  # with several agents in a world: from 1, or 0 for one that is absent or has finished
     junction_centre: np.ndarray  # (worlds, 2): x and y of the junction that those agents share
+    # These are no columns: stored episodes keep only the verdict.
+    pace: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros(0, PACE))
+    criteria: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros(0, CRITERIA))  # in a task with scenarios
+    # On entering a junction out of turn: the seconds until a car with the right of way arrives. Otherwise infinite.
+    accepted_gap: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros(0))
+    # Whether a scenario is running, and a speed that it needs of the ego. No observation shows these.
+    in_scenario: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros(1, bool))
+    speed_allowance: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros(1))
 
     @staticmethod
     def empty(route_set: RouteSet, scene: Scene) -> EnvState:
@@ -77,15 +106,27 @@ class EnvState:
             ending=np.zeros(worlds, int),
             agent_id=np.zeros(worlds, int),
             junction_centre=np.zeros((worlds, 2)),
+            pace=np.zeros(worlds, PACE),
+            criteria=np.zeros(worlds, CRITERIA),
+            accepted_gap=np.full(worlds, np.inf),
+            in_scenario=np.zeros(worlds, bool),
+            speed_allowance=np.zeros(worlds),
         )
 
     def columns(self) -> dict[str, np.ndarray]:
         """The arrays that are about the ego and its route."""
-        return {name: value for name, value in vars(self).items() if name not in ("route_set", "scene", "past_bodies")}
+        return {name: value for name, value in vars(self).items() if name not in _NOT_COLUMNS}
 
     @property
     def task(self) -> TaskConfig:
         return self.route_set.task
+
+    @property
+    def route_speed(self) -> np.ndarray:
+        """The task's speed as lowered for limits and bends, but not for hazards; or what a scenario needs."""
+        targets = self.route_set.targets
+        index = self.frenet["index"]
+        return np.maximum(np.maximum(targets[index], targets[index + 1]), self.speed_allowance)
 
     @property
     def is_yielding(self) -> np.ndarray:

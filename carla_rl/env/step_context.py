@@ -8,7 +8,7 @@ import numpy as np
 
 from carla_rl.env import termination
 from carla_rl.env.state import SENSING_RANGE, EnvState
-from carla_rl.sim.scene import BodyKind
+from carla_rl.sim.scene import HIT_AS, VEHICLE_KINDS, BodyKind
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,6 +34,7 @@ class StepContext:
     is_walker: np.ndarray  # (worlds, n)
     steps: np.ndarray
     failed: np.ndarray
+    is_vehicle: np.ndarray | None = None  # (worlds, n): a car, a bicycle or a door. What is neither is a prop
 
 
 Moment = StepContext
@@ -46,7 +47,8 @@ def step_context_of(state: EnvState) -> StepContext:
     to_ego_axes = np.exp(-1j * ego["yaw"])
     position = (others["x"] - ego["x"] + 1j * (others["y"] - ego["y"])) * to_ego_axes
     velocity = (others["vx"] + 1j * others["vy"]) * to_ego_axes
-    in_range = (others["kind"] != BodyKind.NONE) & (np.abs(position) < SENSING_RANGE)
+    # Debris cannot be hit, and is left out.
+    in_range = (HIT_AS[others["kind"]] != BodyKind.NONE) & (np.abs(position) < SENSING_RANGE)
     motion = np.stack([position.real, position.imag, velocity.real, velocity.imag], 2)
     return StepContext(
         x=state.scene.ego["x"].copy(),
@@ -65,4 +67,5 @@ def step_context_of(state: EnvState) -> StepContext:
         is_walker=in_range & (others["kind"] == BodyKind.WALKER),
         steps=state.steps.copy(),
         failed=termination.failed(state),
+        is_vehicle=in_range & np.isin(others["kind"], VEHICLE_KINDS),
     )

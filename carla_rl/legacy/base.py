@@ -16,7 +16,7 @@ class LegacyEnv(DrivingEnv):
     """Has Gymnasium's five-value step."""
 
     def _make_core(self, params: Params, kind: TaskKind) -> LazyCore:  # type: ignore[override]
-        return LazyCore(kind, 1, params.town, params.server, evaluating=False)
+        return LazyCore(kind, 1, params.town, params.server, mode="train")
 
     @property
     def state_space(self) -> Any:

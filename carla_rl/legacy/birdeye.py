@@ -40,13 +40,11 @@ class BirdeyeRenderer:
                 fill_polygons(image, self._boxes(camera, group, ego), (red, green, blue))
         return image
 
-    def outlines(self, bodies: np.ndarray, route: np.ndarray) -> np.ndarray:
-        """In place of the lidar's picture: the other road users' edges in green, and the route."""
+    def lidar(self, histogram: np.ndarray, ego: np.void, route: np.ndarray) -> np.ndarray:
+        """Red where the lidar's histogram has a point on the ground, green where it has one above, and the route."""
         image = np.zeros((self._side, self._side, 3), np.uint8)
-        camera = self._camera(bodies[0])
-        self._route(image, camera, route, ROUTE)
-        corners = self._boxes(camera, bodies[1:][bodies["kind"][1:] != BodyKind.NONE], bodies[0])
-        draw_polylines(image, corners[:, [0, 1, 2, 3, 0]], OTHERS[BodyKind.VEHICLE], 1)
+        self._route(image, self._camera(ego), route, ROUTE)
+        image[:, :, :2] = np.where(histogram.transpose(1, 2, 0) > 0, 255, 0)
         return image
 
     def _camera(self, ego: np.void) -> Camera:

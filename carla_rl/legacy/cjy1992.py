@@ -6,7 +6,6 @@ import collections
 import functools
 import itertools
 import math
-import warnings
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
@@ -17,6 +16,7 @@ from gymnasium import spaces
 from carla_rl.env.config.files import load_task
 from carla_rl.env.config.task import TaskConfig
 from carla_rl.env.obs.camera import camera_images
+from carla_rl.env.obs.sensors.lidar import LidarObservation
 from carla_rl.env.route_set import RouteSet
 from carla_rl.env.state import EnvState
 from carla_rl.env.tasks.route.task import RouteTask
@@ -32,6 +32,7 @@ WAYPOINT_SPACING = 5.0  # m
 PROXIMITY = 15.0  # within which a car or a red light counts as ahead, m
 FULL_THROTTLE = 3.0  # the acceleration that stands for it, m/s²
 FULL_BRAKE = 8.0
+LIDAR = {"z": 2.1, "channels": 32, "points": 5600, "heights": (0.25, 3.1)}  # CARLA's default lasers, mounted as there
 STATE = spaces.Box(np.array([-25, -math.pi, 0, 0], np.float32), np.array([25, math.pi, 100, 1], np.float32))
 
 
@@ -73,20 +74,21 @@ class GymCarlaParams(Params):
 
     def task(self) -> TaskConfig:
         changes = {
-            "obs": "camera",
+            "obs": ("camera", "lidar"),
             "ticks": 1,
             "camera": {"width": self.side, "height": self.side, "x": 0.8, "z": 1.7, "pitch": 0},
+            "lidar": {"size": self.side, "range": self.obs_range, "behind": self.d_behind, **LIDAR},
             "reward": {"preset": "cjy1992"},
             "endings": {"max_offset": self.out_lane_thres},
             "traffic": {"signals": True, "speed": 8},
         }
         if self.task_mode.lower() == "roundabout":
-            return load_task("Roundabout", merge(self.task_changes(), changes))
+            return load_task("Roundabout-v0", merge(self.task_changes(), changes))
         longest = min(max(2 * STEP * self.max_time_episode * self.desired_speed, 400), 3000)
         changes["routes"] = {"min_length": 100, "max_length": longest}
         changes["carla_town"] = "Town03"
         changes["spawn"] = {"within": 50}
-        return load_task("Navigate", merge(self.task_changes(), changes))
+        return load_task("Navigate-v0", merge(self.task_changes(), changes))
 
 
 class GymCarlaTask(RouteTask):
@@ -103,20 +105,16 @@ class Env(LegacyEnv):
 
     def __init__(self, params: Mapping[str, Any], render_mode: str | None = None) -> None:
         config = GymCarlaParams.of(params)
-        warnings.warn(
-            "carla-v0: the key 'lidar_bin' only sets the pictures' size. No lidar is used: the `lidar` picture is "
-            "drawn from the road users' boxes.",
-            stacklevel=2,
-        )
         super().__init__(render_mode, params=config, kind=GymCarlaTask(config.task()))
         self._params = config
+        self._lidar = LidarObservation(config.task())
         self._past: collections.deque[np.ndarray] = collections.deque(maxlen=config.max_past_step)
         self._discrete_actions = list(itertools.product(config.discrete_acc, config.discrete_steer))
 
         image = spaces.Box(0, 255, (config.side, config.side, 3), np.uint8)
         self.observation_space = spaces.Dict(camera=image, lidar=image, birdeye=image, state=STATE)
         if config.discrete:
-            self.action_space = spaces.Discrete(len(self._discrete_actions))  # type: ignore[assignment]
+            self.action_space = spaces.Discrete(len(self._discrete_actions))
         else:
             low, high = np.array([config.continuous_accel_range, config.continuous_steer_range], np.float32).T
             self.action_space = spaces.Box(low, high)
@@ -157,7 +155,7 @@ class Env(LegacyEnv):
         numbers = np.array([-frenet["lateral"], frenet["heading"], np.hypot(*state.velocity[0]), _vehicle_front(state)])
         return {
             "camera": camera_images(self.core.town, state.scene, "front", self.core.task.camera)[0].copy(),
-            "lidar": self._birdeye.outlines(self._past[-1], route),
+            "lidar": self._birdeye.lidar(self._lidar.images(self.core.town, state)[0], self._past[-1][0], route),
             "birdeye": self._birdeye.draw(self._past, route, at_red),
             "state": numbers.astype(np.float32).clip(STATE.low, STATE.high),
         }

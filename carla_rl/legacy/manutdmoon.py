@@ -74,10 +74,11 @@ class ManUtdMoonParams(Params):
             "endings": {"max_offset": 1 if branch in LATER_BRANCHES else 20},
         }
         if mode == "Straight":
-            changes["listed_routes"] = read_task(mode)["listed_routes"][:1]
+            changes["listed_routes"] = read_task(f"{mode}-v0")["listed_routes"][:1]
         elif mode == "One_curve":
             changes["listed_routes"] = [ONE_CURVE]
-        return load_task("Curve" if mode == "One_curve" else mode, merge(self.task_changes(), changes))
+        name = "Curve" if mode == "One_curve" else mode
+        return load_task(f"{name}-v0", merge(self.task_changes(), changes))
 
 
 class Env(LegacyEnv):

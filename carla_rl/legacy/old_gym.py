@@ -9,11 +9,11 @@ import gymnasium
 from gym.envs import registration
 from gymnasium import spaces
 
-from carla_rl.env.registration import LEGACY_ID, shipped_tasks
+from carla_rl.env.registration import LEGACY_ID, shipped_versions
 
 
 def register() -> None:
-    for name in (LEGACY_ID, *(f"CarlaRL/{task}-v0" for task in shipped_tasks())):
+    for name in (LEGACY_ID, *(f"CarlaRL/{task}" for task in shipped_versions())):
         # Its checker fails on NumPy 2.
         registration.register(name, f"{__name__}:_make", disable_env_checker=True, kwargs={"name": name})
 

@@ -31,7 +31,7 @@ def decompress(data: bytes) -> np.ndarray | None:
 
 
 def join(images: Sequence[bytes]) -> bytes:
-    """Concatenates JPEGs, each after its length."""
+    """Concatenates encoded images, each after its length."""
     return b"".join(_LENGTH_PREFIX.pack(len(image)) + image for image in images)
 
 

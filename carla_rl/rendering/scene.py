@@ -1,4 +1,4 @@
-"""Road users and signals from above. Each function draws on an RGB image, in place."""
+"""Road users, props and signals from above. Each function draws on an RGB image, in place."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ import numpy as np
 from carla_rl.rendering.town import Camera, Colour, draw_polylines, fill_circle, fill_polygons
 from carla_rl.roads.shapes import stop_line_outlines
 from carla_rl.roads.town import LEVEL_GAP, Signal, Town
+from carla_rl.sim.looks import LOOKS, models_of
 from carla_rl.sim.scene import BodyKind, Light
 
 ROUTE = (45, 212, 191)
@@ -48,9 +49,10 @@ def draw_trail(image: np.ndarray, camera: Camera, bodies: np.ndarray) -> None:
 
 def draw_signals(image: np.ndarray, camera: Camera, town: Town, lights: np.ndarray, level: float) -> None:
     """Stop lines near that height, in the colour of their light. That of a stop sign is white, with an octagon."""
-    on_level = np.abs(town.stop_lines["z"] - level) < 2 * LEVEL_GAP
+    is_near = np.hypot(town.stop_lines["x"] - camera.x, town.stop_lines["y"] - camera.y) < camera.radius
+    shown = np.flatnonzero(is_near & (np.abs(town.stop_lines["z"] - level) < 2 * LEVEL_GAP))
     for light, colour in LIGHTS.items():
-        lines = town.stop_lines[(lights == light) & on_level]
+        lines = town.stop_lines[shown[lights[shown] == light]]
         is_sign = lines["kind"] == Signal.STOP_SIGN
         fill_polygons(image, camera.pixels(stop_line_outlines(lines[~is_sign], 0.5)), colour)
         fill_polygons(image, camera.pixels(stop_line_outlines(lines[is_sign], 0.5)), GOAL)
@@ -66,24 +68,41 @@ def draw_road_users(image: np.ndarray, camera: Camera, bodies: np.ndarray, ego_i
     others = bodies[1:]
     distances = np.hypot(others["x"] - camera.x, others["y"] - camera.y)
     others = others[distances < 2 * camera.height / camera.scale]
+    _draw_looks(image, camera, others, BodyKind.DEBRIS, BodyKind.STATIC, BodyKind.DOOR)
     for car in others[others["kind"] == BodyKind.VEHICLE]:
         standing = math.hypot(car["vx"], car["vy"]) < STANDING_SPEED
         _draw_car(image, camera, car, ROAD_USERS[BodyKind.VEHICLE], braking=standing)
+    _draw_looks(image, camera, others, BodyKind.EMERGENCY, BodyKind.BICYCLE)
     for walker in others[others["kind"] == BodyKind.WALKER]:
         centre = camera.pixels(np.array([walker["x"], walker["y"]]))
         fill_circle(image, centre, WALKER_RADIUS * camera.scale, ROAD_USERS[BodyKind.WALKER])
     _draw_car(image, camera, bodies[0], EGO, ego_is_braking)
 
 
+def _draw_looks(image: np.ndarray, camera: Camera, bodies: np.ndarray, *kinds: BodyKind) -> None:
+    """Draws the bodies of these kinds, each kind over the one before."""
+    for kind in kinds:
+        chosen = bodies[bodies["kind"] == kind]
+        if not len(chosen):
+            continue
+        for body, model in zip(chosen, models_of(chosen), strict=True):
+            for part in LOOKS[model]:
+                back, front = part.ahead
+                left, right = part.right
+                corners = np.array([[(back, left), (front, left), (front, right), (back, right)]])
+                _draw_part(image, camera, body, corners, part.paint.value)
+
+
 def _draw_car(image: np.ndarray, camera: Camera, body: np.ndarray, colour: Colour, braking: bool) -> None:
+    _draw_part(image, camera, body, _BODY[None], colour)
+    _draw_part(image, camera, body, _WINDOWS, GLASS)
+    _draw_part(image, camera, body, _LAMPS, HEADLIGHT)
+    _draw_part(image, camera, body, -_LAMPS, BRAKE_LIGHT if braking else TAIL_LIGHT)
+
+
+def _draw_part(image: np.ndarray, camera: Camera, body: np.ndarray, shapes: np.ndarray, colour: Colour) -> None:
+    """`shapes` are in fractions of the body's half length and half width."""
     cos = math.cos(body["yaw"])
     sin = math.sin(body["yaw"])
     axes = np.array([[cos, sin], [-sin, cos]]) * [[body["half_length"]], [body["half_width"]]]
-
-    def draw_part(shapes: np.ndarray, paint: Colour) -> None:
-        fill_polygons(image, camera.pixels(shapes @ axes + (body["x"], body["y"])), paint)
-
-    draw_part(_BODY[None], colour)
-    draw_part(_WINDOWS, GLASS)
-    draw_part(_LAMPS, HEADLIGHT)
-    draw_part(-_LAMPS, BRAKE_LIGHT if braking else TAIL_LIGHT)
+    fill_polygons(image, camera.pixels(shapes @ axes + (body["x"], body["y"])), colour)

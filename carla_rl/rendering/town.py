@@ -3,20 +3,24 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 import math
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import cv2
 import numpy as np
 
-from carla_rl.roads.shapes import marking_outlines, stop_line_outlines
-from carla_rl.roads.town import LEVEL_GAP, Surface, Town
+from carla_rl.roads.cache import tables
+from carla_rl.roads.grid import Grid
+from carla_rl.roads.shapes import crosswalk_stripes, marking_outlines, stop_line_outlines, yield_teeth
+from carla_rl.roads.town import LEVEL_GAP, LaneType, Surface, Town
 
 Colour = tuple[int, int, int]
 
 GROUND = (22, 34, 36)
 GROUND_DOTS = (38, 54, 56)
 SURFACES = {Surface.SIDEWALK: (88, 96, 108), Surface.PAVED: (58, 64, 76), Surface.DRIVING: (46, 51, 62)}
+LANE_TINTS = {LaneType.PARKING: (52, 66, 98), LaneType.BIKING: (48, 88, 74)}
 WHITE_PAINT = (222, 226, 232)
 YELLOW_PAINT = (240, 200, 90)
 STOP_PAINT = (150, 156, 168)
@@ -26,6 +30,7 @@ _SHIFT = 4  # OpenCV takes coordinates as fixed-point numbers with this many bin
 # Lengths, m
 _TOWN_PADDING = 10  # added to a town's extent when all of it is shown
 _CULLING_MARGIN = 10  # shapes that begin this far outside the image may still reach into it
+_GRID_CELL = 64
 _GROUND_DOT_SPACING = 4
 _SURFACE_OVERLAP = 0.03
 _STOP_LINE_DEPTH = 0.3
@@ -53,13 +58,23 @@ class Camera:
     @staticmethod
     def fit(town: Town, longest_side: int, margin: int = 12) -> Camera:
         """A camera that shows the whole town. `longest_side` and `margin` are in pixels."""
-        low = np.array([town.points["x"].min(), town.points["y"].min()])
-        high = np.array([town.points["x"].max(), town.points["y"].max()])
-        scale = (longest_side - 2 * margin) / ((high - low).max() + _TOWN_PADDING)
-        size = ((high - low + _TOWN_PADDING) * scale + 2 * margin).round()
+        return Camera.fit_points(town.points, longest_side, margin)
+
+    @staticmethod
+    def fit_points(points: np.ndarray, longest_side: int, margin: int, padding: float = _TOWN_PADDING) -> Camera:
+        """A camera that shows these points, which have an `x` and a `y`. `padding` is added to their extent, m."""
+        low = np.array([points["x"].min(), points["y"].min()])
+        high = np.array([points["x"].max(), points["y"].max()])
+        scale = (longest_side - 2 * margin) / ((high - low).max() + padding)
+        size = ((high - low + padding) * scale + 2 * margin).round()
         width, height = np.maximum(size, longest_side // 3)
         x, y = (low + high) / 2
         return Camera(x, y, scale, int(width), int(height))
+
+    @property
+    def radius(self) -> float:
+        """How far from (x, y) a shape may begin and still show, m."""
+        return math.hypot(self.width, self.height) / 2 / self.scale + _CULLING_MARGIN
 
     def pixels(self, points: np.ndarray) -> np.ndarray:
         """World points (..., 2) as columns and rows."""
@@ -91,30 +106,52 @@ def fill_circle(image: np.ndarray, centre: np.ndarray, radius: float, colour: Co
     cv2.circle(image, (x, y), round(radius * 2**_SHIFT), colour, cv2.FILLED, cv2.LINE_AA, _SHIFT)
 
 
-@dataclasses.dataclass(frozen=True)
-class _Layer:
-    """Shapes of one colour, in the world frame."""
+_LAYER = np.dtype([("end", "i8"), ("colour", "u1", 3), ("is_line", "?"), ("is_detail", "?")])
+"""Shapes of one colour, from the previous layer's `end` to its own. A line is drawn along a shape's right side."""
 
-    shapes: np.ndarray  # (n, corners, 2); two corners make a painted line
-    heights: np.ndarray  # (n,)
+
+class _Shapes(NamedTuple):
+    """A town's shapes in the world frame, in drawing order."""
+
+    corners: np.ndarray  # (shapes, 4, 2)
+    heights: np.ndarray
+    layers: np.ndarray  # _LAYER
+    grid: Grid  # of their first corners
+
+
+class _Layer(NamedTuple):
+    corners: np.ndarray
+    heights: np.ndarray
     colour: Colour
+    is_line: bool = False
+    is_detail: bool = False
 
 
-@functools.lru_cache(maxsize=4)
-def _layers(town: Town) -> list[_Layer]:
-    """In drawing order: surfaces, stop lines, lane markings."""
-    layers = []
+def _layers(town: Town) -> Iterator[_Layer]:
     for surface, colour in SURFACES.items():
         pieces = town.pieces(surface)
-        layers.append(_Layer(town.outlines(pieces, _SURFACE_OVERLAP), town.points["z"][pieces], colour))
-    stop_lines = stop_line_outlines(town.stop_lines, _STOP_LINE_DEPTH)
-    layers.append(_Layer(stop_lines, town.stop_lines["z"], STOP_PAINT))
+        yield _Layer(town.outlines(pieces, _SURFACE_OVERLAP), town.points["z"][pieces], colour)
+    paved = town.pieces(Surface.PAVED, Surface.SIDEWALK)
+    for lane_type, colour in LANE_TINTS.items():
+        pieces = paved[np.isin(town.lane_of_point[paved], np.flatnonzero(town.layout["type"] == lane_type))]
+        yield _Layer(town.outlines(pieces, _SURFACE_OVERLAP), town.points["z"][pieces], colour, is_detail=True)
+    yield _Layer(*crosswalk_stripes(town.crosswalks), STOP_PAINT, is_detail=True)
+    yield _Layer(*yield_teeth(town.sign_lines), WHITE_PAINT, is_detail=True)
+    yield _Layer(stop_line_outlines(town.stop_lines, _STOP_LINE_DEPTH), town.stop_lines["z"], STOP_PAINT)
     for yellow, colour in ((False, WHITE_PAINT), (True, YELLOW_PAINT)):
         for double, offset in ((False, 0.0), (True, -_DOUBLE_MARKING_OFFSET), (True, _DOUBLE_MARKING_OFFSET)):
             markings = town.markings[(town.markings["yellow"] == yellow) & (town.markings["double"] == double)]
-            lines = marking_outlines(markings, 0.0, offset)[:, 1:3]  # one long side of an outline with no width
-            layers.append(_Layer(lines, markings["z"], colour))
-    return layers
+            yield _Layer(marking_outlines(markings, 0.0, offset), markings["z"], colour, is_line=True)
+
+
+@tables.shared()
+def _shapes_of(town: Town) -> _Shapes:
+    layers = list(_layers(town))
+    corners = np.concatenate([layer.corners for layer in layers])
+    ends = np.cumsum([len(layer.corners) for layer in layers])
+    rows = [(end, layer.colour, layer.is_line, layer.is_detail) for end, layer in zip(ends, layers, strict=True)]
+    heights = np.concatenate([layer.heights for layer in layers])
+    return _Shapes(corners, heights, np.array(rows, _LAYER), Grid(corners[:, :1], reach=0.0, cell=_GRID_CELL))
 
 
 def _draw_ground_dots(image: np.ndarray, camera: Camera, radius: float) -> None:
@@ -128,24 +165,34 @@ def _draw_ground_dots(image: np.ndarray, camera: Camera, radius: float) -> None:
     draw_polylines(image, zero_length_lines, GROUND_DOTS, 2)
 
 
-def draw_town(town: Town, camera: Camera, level: float | None = None) -> np.ndarray:
-    """The roads as uint8 (height, width, 3). With `level`, roads that pass over that height (m) are left out."""
+def draw_town(town: Town, camera: Camera, level: float | None = None, details: bool = False) -> np.ndarray:
+    """The roads as uint8 (height, width, 3). With `level`, roads that pass over that height (m) are left out.
+
+    The `details` are crosswalks, yield lines, and parking and bike lanes. They are for people: observations have none.
+    """
     image = np.empty((camera.height, camera.width, 3), np.uint8)
     cv2.rectangle(image, (0, 0), (camera.width, camera.height), GROUND, cv2.FILLED)
-    radius = math.hypot(camera.width, camera.height) / 2 / camera.scale + _CULLING_MARGIN
+    radius = camera.radius
     if camera.scale > _GROUND_DOTS_MIN_SCALE:
         _draw_ground_dots(image, camera, radius)
-    for layer in _layers(town):
-        distance = np.hypot(layer.shapes[:, 0, 0] - camera.x, layer.shapes[:, 0, 1] - camera.y)
-        visible = distance < radius
-        if level is not None:
-            visible &= layer.heights - level < LEVEL_GAP + _MAX_ROAD_SLOPE * distance
-        shapes = camera.pixels(layer.shapes[visible])
+    shapes = _shapes_of(town)
+    nearby = shapes.grid.around(camera.x, camera.y, radius)
+    distance = np.hypot(shapes.corners[nearby, 0, 0] - camera.x, shapes.corners[nearby, 0, 1] - camera.y)
+    is_visible = distance < radius
+    if level is not None:
+        is_visible &= shapes.heights[nearby] - level < LEVEL_GAP + _MAX_ROAD_SLOPE * distance
+    visible = nearby[is_visible]
+    by_layer = np.split(visible, np.searchsorted(visible, shapes.layers["end"][:-1]))
+    for layer, indices in zip(shapes.layers, by_layer, strict=True):
+        if not len(indices) or (layer["is_detail"] and not details):
+            continue
+        corners = camera.pixels(shapes.corners[indices])
+        colour = tuple(layer["colour"].tolist())
         if camera.scale < _PAINT_MIN_SCALE:  # from this far, paint is noise and asphalt too dark to make out
-            if layer.colour in SURFACES.values():
-                fill_polygons(image, shapes, SURFACES[Surface.SIDEWALK])
-        elif layer.shapes.shape[1] > 2:
-            fill_polygons(image, shapes, layer.colour)
+            if colour in SURFACES.values():
+                fill_polygons(image, corners, SURFACES[Surface.SIDEWALK])
+        elif layer["is_line"]:
+            draw_polylines(image, corners[:, 1:3], colour, _MARKING_WIDTH * camera.scale)
         else:
-            draw_polylines(image, shapes, layer.colour, _MARKING_WIDTH * camera.scale)
+            fill_polygons(image, corners, colour)
     return image

@@ -45,6 +45,10 @@ def _text_mask(string: str, size: int) -> np.ndarray:
     return np.asarray(mask, np.float32)[:, :, None] / 255
 
 
+def text_width(string: str, size: int) -> int:
+    return _text_mask(string, size).shape[1]
+
+
 def draw_text(
     image: np.ndarray, x: int, y: int, string: str, size: int, colour: Colour = TEXT, align: float = 0.0
 ) -> int:

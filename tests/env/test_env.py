@@ -17,7 +17,18 @@ from carla_rl.sim.scene import BodyKind
 
 TASKS = ["Straight", "Curve", "Long", "Lane"]
 TOWN_TASKS = ["Follow", "Junction", "Roundabout", "Navigate", "Town"]
-EVERY_STEP = {"x", "y", "yaw", "speed", "target_speed", "lateral_error", "heading_error", "progress", "reward_terms"}
+EVERY_STEP = {
+    "x",
+    "y",
+    "yaw",
+    "speed",
+    "target_speed",
+    "lateral_error",
+    "heading_error",
+    "progress",
+    "cost",
+    "reward_terms",
+}
 
 
 def straight(**options):
@@ -29,7 +40,7 @@ def straight(**options):
 def test_gymnasiums_checker_has_no_warning(task, obs):
     with warnings.catch_warnings():
         warnings.simplefilter("error")
-        env = gym.make(f"CarlaRL/{task}-v0", obs=obs, render_mode="rgb_array")
+        env = gym.make(f"CarlaRL/{task}-v1", obs=obs, render_mode="rgb_array")
         check_env(env.unwrapped)
     env.reset(seed=0)
     assert env.render().std() > 10
@@ -75,7 +86,7 @@ def test_info_holds_the_named_measurements():
     env = straight()
     _, rewards, infos = support.drive(env, Expert(env), 0)
     assert infos[0].keys() == EVERY_STEP
-    assert infos[-1].keys() - {"terminated", "truncated"} == EVERY_STEP | {"is_success", "ending"}
+    assert infos[-1].keys() - {"terminated", "truncated"} == EVERY_STEP | {"is_success", "ending", "failure_reason"}
     assert infos[-1]["reward_terms"].keys() == {"speed", "lane", "heading", "smoothness", "infraction", "failure"}
     assert rewards == pytest.approx([sum(info["reward_terms"].values()) for info in infos[1:]])
     progress = [info["progress"] for info in infos]
@@ -167,9 +178,7 @@ def with_obstacle(half_size, **changes):
     obstacle["x"] = 200
     obstacle["y"] = 1.75
     route = {"town": "Ring", "start": (100, 1.75, 0), "goal": (300, 1.75, 0)}
-    return SimulatedEnvCore(
-        load_task("Straight", {"listed_routes": [route], **changes}).kind, simulator, evaluating=True
-    )
+    return SimulatedEnvCore(load_task("Straight-v0", {"listed_routes": [route], **changes}).kind, simulator, "test")
 
 
 def test_a_collision_fails_the_episode():
@@ -225,7 +234,7 @@ def test_the_three_sets_of_seeds_never_meet():
         ({"obs": "bve"}, "Did you mean 'bev'"),
         ({"target_sped": 3}, "Did you mean 'target_speed'"),
         ({"town": "Gird"}, "Did you mean 'Grid'"),
-        ({"mode": "test"}, "Choose from: eval, train"),
+        ({"mode": "score"}, "Choose from: eval, test, train, validation"),
         ({"spawn": {"blueprint": "vehicle.tesla*"}}, "matches no car"),
         ({"server": "localhost"}, "Write HOST:PORT"),
     ],

@@ -99,7 +99,8 @@ def test_replay_holds_only_cars_in_play_and_keeps_each_junctions_cars_together(t
     run = InProcessRun(values)
     shared = run.shared
     actor = run.open_actor()
-    actor._select_actions = carla_rl.Expert(actor._env)
+    expert = carla_rl.Expert(actor._env)
+    actor._select_actions = lambda: (expert(),) * 2  # the action to take, and the one to store
     for _ in range(400):
         actor.step()
     assert set(actor.metrics["success_rate"]) == {1}

@@ -18,9 +18,7 @@ ROUTE = {"town": "Grid", "start": (30, 2, 0), "goal": (300, 2, 0)}
 
 def scene(worlds=1, route=ROUTE, **changes):
     simulator = BuiltinSimulator(catalog.load("Grid"), worlds, extra_slots=2)
-    core = SimulatedEnvCore(
-        load_task("Straight", {"listed_routes": [route], **changes}).kind, simulator, evaluating=True
-    )
+    core = SimulatedEnvCore(load_task("Straight", {"listed_routes": [route], **changes}).kind, simulator, "test")
     core.reset(np.arange(worlds), [np.random.default_rng(0)] * worlds)
     return core
 

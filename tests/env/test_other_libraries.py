@@ -22,7 +22,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:carla-v0")
     ("task", "obs"), [*((task, obs) for task in ROUTE_TASKS for obs in ("bev", "vector", "camera")), ("Park", "goal")]
 )
 def test_both_checkers_pass_without_a_warning(task, obs):
-    env = gym.make(f"CarlaRL/{task}-v0", obs=obs)
+    env = gym.make(f"CarlaRL/{task}-v{int(task == 'Drive')}", obs=obs)
     with warnings.catch_warnings():
         warnings.simplefilter("error", UserWarning)
         sb3_check(env)

@@ -14,13 +14,13 @@ from carla_rl.sim.builtin import BuiltinSimulator
 
 @pytest.mark.parametrize("name", ["Straight", "Town", "Park"])
 def test_a_script_that_owns_the_simulator_gets_what_the_environment_gives(name):
-    env = gym.make_vec(f"CarlaRL/{name}-v0", 1, mode="eval")
+    env = gym.make_vec(f"CarlaRL/{name}-v1", 1, mode="test")
     env.reset(seed=5)
 
     task = load_task(name)
     town = catalog.load(task.towns[0])
     simulator = BuiltinSimulator(town, 1, task.spawn.blueprint, task.kind.actor_counts())
-    core = EnvCore(task.kind, town, simulator.scene)
+    core = EnvCore(task.kind, town, simulator.scene, "test")
     worlds = np.arange(1)
     starts = core.draw_starts(worlds, [seeding.np_random(5)[0]], evaluating=True)
     assert simulator.place(worlds, starts, core.traffic.lights() if core.traffic else None).all()

@@ -1,10 +1,10 @@
-"""The [env] table: any Gymnasium environment with continuous actions, in place of a driving task."""
+"""The [env] table: any Gymnasium environment, in place of a driving task."""
 
 from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import gymnasium
@@ -15,6 +15,31 @@ from carla_rl.errors import CarlaRLError, unknown
 from carla_rl.settings import Settings, setting
 
 DEFAULT_TIME_LIMIT = 1000
+COST_PROBE_STEPS = 200  # random steps within which an environment must have reported a cost
+
+
+def cost_in(info: Mapping[str, Any]) -> float | None:
+    """A step's `info["cost"]`, or None unless that is one number."""
+    cost = info.get("cost")
+    if isinstance(cost, (np.ndarray, np.generic)) and cost.size == 1:
+        cost = cost.item()
+    return float(cost) if isinstance(cost, (int, float)) else None
+
+
+class _FloatCost(gymnasium.Wrapper[Any, Any, Any, Any]):
+    """A vector environment gives a column of `info` the type of its first value, so an int would round the rest."""
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        observation, info = self.env.reset(seed=seed, options=options)
+        return observation, {key: value for key, value in info.items() if key != "cost"}
+
+    def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
+        observation, reward, terminated, truncated, info = self.env.step(action)
+        cost = cost_in(info)
+        info = {key: value for key, value in info.items() if key != "cost"}
+        if cost is not None:
+            info["cost"] = cost
+        return observation, reward, terminated, truncated, info
 
 
 class ExternalEnvConfig(Settings):
@@ -43,7 +68,28 @@ class ExternalEnvConfig(Settings):
         return env
 
     def make_vec(self, num_envs: int) -> SyncVectorEnv:
-        return SyncVectorEnv([self.make] * num_envs)
+        return SyncVectorEnv([lambda: _FloatCost(self.make())] * num_envs)
+
+    def check_reports_cost(self) -> None:
+        """Raises unless some random steps give a cost, and none that is negative."""
+        _, actions = self.spaces()
+        actions.seed(0)
+        costs = []
+        with contextlib.closing(self.make()) as env:
+            env.reset(seed=0)
+            for _ in range(COST_PROBE_STEPS):
+                _, _, terminated, truncated, info = env.step(actions.sample())
+                cost = cost_in(info)
+                if cost is not None:
+                    costs.append(cost)
+                if terminated or truncated:
+                    env.reset()
+        if not costs or min(costs) < 0:
+            found = f"a cost of {min(costs):g}" if costs else "no cost"
+            raise CarlaRLError(
+                f'agent.cost_limit needs a number of at least 0 in each step\'s info["cost"], and {self.id} reports '
+                f"{found}. Add that to the environment, or leave out agent.cost_limit."
+            )
 
     def spaces(self) -> tuple[gymnasium.Space[Any], gymnasium.Space[Any]]:
         """The observation space, and the action space with finite bounds."""

@@ -29,10 +29,17 @@ class ObservationBuilder(abc.ABC):
     uses_camera: ClassVar[bool] = False
     """Whether a server must carry the front camera."""
 
+    stands_alone: ClassVar[bool] = False
+    """Whether no list may hold it. A list takes only numbers, and dictionaries that have those as `state`."""
+
     def __init__(self, task: TaskConfig) -> None:
         self.task = task
         users_own = [Feature(plugin.size, plugin) for plugin in plugins.observations(task)]
         self._features = [*self.features(), *users_own, *task.kind.state_features]
+
+    def body_range(self) -> float:
+        """How far off it can show a road user, if the task's view does not reach as far, m. Episodes keep those."""
+        return 0.0
 
     def features(self) -> list[Feature]:
         """The numbers that it has between the ego's state and any that the user or the kind of task adds."""
@@ -50,6 +57,10 @@ class ObservationBuilder(abc.ABC):
 
     def image_bits(self) -> dict[str, tuple[int, ...]]:
         """For each of its images, how many bits each channel really uses. Replay stores no more."""
+        return {}
+
+    def set_roles(self) -> dict[str, str]:
+        """If it has a padded set: the role "set" for the key of its rows, and "mask" for that of their mask."""
         return {}
 
     @abc.abstractmethod

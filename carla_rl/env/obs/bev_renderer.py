@@ -14,11 +14,12 @@ import numpy as np
 from carla_rl.env.config.task import BevConfig
 from carla_rl.env.state import EnvState
 from carla_rl.jit import Fields, inner, kernel
+from carla_rl.roads.cache import tables
 from carla_rl.roads.graph import SPACING
 from carla_rl.roads.grid import Grid
 from carla_rl.roads.shapes import marking_outlines, stop_line_outlines
 from carla_rl.roads.town import LEVEL_GAP, Surface, Town
-from carla_rl.sim.scene import BodyKind, Light
+from carla_rl.sim.scene import VEHICLE_KINDS, BodyKind, Light
 
 ROUTE_WIDTH = 2.0  # m
 ROUTE_BITS = 4  # the route's edges carry coverage, which shows shifts far below a pixel; other channels are binary
@@ -28,7 +29,8 @@ MIN_HALF_EXTENT = 0.75  # of a road user, pixels
 FILLED = np.array([2 ** (8 * count) - 1 for count in range(9)], np.uint64)  # words with their first pixels set
 
 # The rows of a palette, which gives the channel of the route, each Light, and each BodyKind now and before; or -1.
-ROUTE, LIGHTS, NOW, PAST = range(4)
+# ALSO_NOW is for a kind that shows in a second channel.
+ROUTE, LIGHTS, NOW, PAST, ALSO_NOW = range(5)
 
 Point = tuple[float, float]
 """A column and a row."""
@@ -41,15 +43,26 @@ class _View(NamedTuple):
     points_behind: int  # of the route
     points_ahead: int
     level_gap: float
+    only_route_lights: bool
 
 
-class _Shapes(NamedTuple):
+class _Quads(NamedTuple):
     """The town's quads."""
 
     corners: np.ndarray  # (shapes, 4, 2)
     heights: np.ndarray
     radii: np.ndarray  # how many pixels each reaches from its first corner
     channels: np.ndarray  # for stop line k, -1 - k: its channel depends on its light
+    grid: Grid
+
+
+class _Shapes(NamedTuple):
+    """The same, for a kernel."""
+
+    corners: np.ndarray
+    heights: np.ndarray
+    radii: np.ndarray
+    channels: np.ndarray
     by_cell: np.ndarray  # their numbers, cell after cell of a Grid
 
 
@@ -73,7 +86,6 @@ class _Camera(NamedTuple):
 
 class BevRenderer:
     def __init__(self, town: Town, config: BevConfig) -> None:
-        self._only_route_lights = config.signals == "route"
         view = _View(
             palette=_palette(config),
             pixel=config.range / config.size,
@@ -81,13 +93,13 @@ class BevRenderer:
             points_behind=round(config.behind / SPACING) + 6,
             points_ahead=round(1.5 * config.range / SPACING),
             level_gap=LEVEL_GAP,
+            only_route_lights=config.signals == "route",
         )
-        corners, heights, channels = _town_quads(town, config, view.pixel)
-        radii = np.linalg.norm(corners - corners[:, :1], axis=2).max(1, initial=0) / view.pixel
-        self._grid = Grid(corners, reach=config.range / math.sqrt(2), cell=config.range / 4)
-        self._points_ahead = view.points_ahead
+        channels = {name: channel for channel, name in enumerate(config.channels)}
+        quads = _town_quads(town, config.range, view.pixel, channels.get("road"), channels.get("markings"))
+        self._grid = quads.grid
         self._view = tuple(view)
-        self._shapes = tuple(_Shapes(corners, heights, radii, channels, self._grid.items))
+        self._shapes = tuple(_Shapes(quads.corners, quads.heights, quads.radii, quads.channels, quads.grid.items))
         self._image_shape = len(config.channels), config.size, config.size
         self._centre_ahead = config.range / 2 - config.behind
 
@@ -95,67 +107,78 @@ class BevRenderer:
         """uint8 (worlds, channels, size, size)."""
         bodies = state.scene.bodies
         route = state.route_set.points
-        lights = state.scene.lights
-        if self._only_route_lights:
-            lights = np.full_like(lights, Light.OFF)
-            _copy_route_lights(state.scene.lights, lights, route, state.frenet, self._points_ahead)
         x = np.empty(len(bodies))
         y = np.empty(len(bodies))
         _fill_view_centres(x, y, bodies, self._centre_ahead)
         nearby = self._grid.near(x, y)
         images = np.empty((len(bodies), *self._image_shape), np.uint8)
-        worlds = bodies, state.past_bodies, lights, state.frenet, route, nearby
+        worlds = bodies, state.past_bodies, state.scene.lights, state.frenet, route, nearby
         _draw(images, worlds, self._shapes, self._view)
         return images
 
 
 def _palette(config: BevConfig) -> np.ndarray:
-    cells = {
+    cells: dict[str, tuple[int, Any]] = {
         "route": (ROUTE, 0),
         "red": (LIGHTS, Light.RED),
         "yellow": (LIGHTS, Light.YELLOW),
         "green": (LIGHTS, Light.GREEN),
-        "vehicles": (NOW, BodyKind.VEHICLE),
+        "vehicles": (NOW, VEHICLE_KINDS),
         "walkers": (NOW, BodyKind.WALKER),
-        "vehicles_past": (PAST, BodyKind.VEHICLE),
+        "vehicles_past": (PAST, VEHICLE_KINDS),
         "walkers_past": (PAST, BodyKind.WALKER),
+        "props": (NOW, BodyKind.STATIC),
+        "debris": (NOW, BodyKind.DEBRIS),
+        "emergency": (ALSO_NOW, BodyKind.EMERGENCY),
     }
-    palette = np.full((4, 4), -1)
+    palette = np.full((ALSO_NOW + 1, len(BodyKind)), -1)
     for channel, name in enumerate(config.channels):
         if name in cells:
             palette[cells[name]] = channel
     return palette
 
 
-def _town_quads(town: Town, config: BevConfig, pixel: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Their corners, heights and channels. Thin things are a pixel wide at least, or they could miss every centre."""
+@tables.shared()
+def _town_quads(town: Town, view_range: float, pixel: float, road: int | None, markings: int | None) -> _Quads:
+    """`road` and `markings` are channels. Thin things are a pixel wide at least, or they could miss every centre."""
     corners = []
     heights = []
     channels = []
-    if "road" in config.channels:
+    if road is not None:
         pieces = town.pieces(Surface.DRIVING, Surface.PAVED)
         corners.append(town.outlines(pieces, margin=0.05))
         heights.append((town.points["z"][pieces] + town.points["z"][pieces + 1]) / 2)
-        channels.append(np.full(len(pieces), config.channels.index("road")))
-    if "markings" in config.channels:
+        channels.append(np.full(len(pieces), road))
+    if markings is not None:
         corners.append(marking_outlines(town.markings, max(pixel, 0.15)))
         heights.append(town.markings["z"])
-        channels.append(np.full(len(town.markings), config.channels.index("markings")))
+        channels.append(np.full(len(town.markings), markings))
     corners.append(stop_line_outlines(town.stop_lines, max(2 * pixel, 1.0)))
     heights.append(town.stop_lines["z"])
     channels.append(-1 - np.arange(len(town.stop_lines)))
-    return np.concatenate(corners), np.concatenate(heights, dtype=float), np.concatenate(channels)
+    quads = np.concatenate(corners)
+    radii = np.linalg.norm(quads - quads[:, :1], axis=2).max(1, initial=0) / pixel
+    grid = Grid(quads, reach=view_range / math.sqrt(2), cell=view_range / 4)
+    return _Quads(quads, np.concatenate(heights, dtype=float), radii, np.concatenate(channels), grid)
 
 
 @inner
-def _copy_route_lights(
-    source: np.ndarray, target: np.ndarray, route: np.ndarray, frenets: np.ndarray, points_ahead: int
-) -> None:
-    """Copies the states of the stop lines that are on each world's route."""
-    for world, frenet in enumerate(frenets):
-        for i in range(frenet.index, min(frenet.index + points_ahead, frenet.end)):
-            if route[i].to_light < 2:
-                target[world, route[i].light] = source[world, route[i].light]
+def _list_route_lines(lines: np.ndarray, route: np.ndarray, frenet: Any) -> int:
+    """Writes the stop lines on the next `len(lines)` points of the route into `lines`, and returns their number."""
+    count = 0
+    for i in range(frenet.index, min(frenet.index + len(lines), frenet.end)):
+        if route[i].to_light < 2:
+            lines[count] = route[i].light
+            count += 1
+    return count
+
+
+@inner
+def _contains(lines: np.ndarray, line: int) -> bool:
+    found = False
+    for other in lines:
+        found |= other == line
+    return found
 
 
 @inner
@@ -176,6 +199,7 @@ def _draw(images: np.ndarray, world_fields: Fields, shape_fields: Fields, view_f
     words = images.view(np.uint64)
     deltas = np.zeros((size, size + 2), np.float32)
     extents = np.zeros((size, 2), np.int64)
+    route_lines = np.empty(view.points_ahead, np.int64)
     route_channel = view.palette[ROUTE, 0]
     for world in range(len(images)):
         image = words[world]
@@ -186,9 +210,10 @@ def _draw(images: np.ndarray, world_fields: Fields, shape_fields: Fields, view_f
         camera = _Camera(ego.x, ego.y, cos, sin, size / 2, size - view.behind / view.pixel)
 
         nearby = shapes.by_cell[worlds.nearby[world, 0] : worlds.nearby[world, 1]]
-        _draw_town(image, camera, ego, nearby, shapes, worlds.lights[world], view)
+        frenet = worlds.frenet[world]
+        num_lines = _list_route_lines(route_lines, worlds.route, frenet) if view.only_route_lights else 0
+        _draw_town(image, camera, ego, nearby, shapes, worlds.lights[world], route_lines[:num_lines], view)
         if route_channel >= 0:
-            frenet = worlds.frenet[world]
             first = max(frenet.index - view.points_behind, frenet.first)
             end = min(frenet.index + view.points_ahead + 1, frenet.end)
             _draw_route(images[world, route_channel], camera, worlds.route[first:end], deltas, extents)
@@ -271,7 +296,14 @@ def _is_on_level(ego: Any, row: float, z: float, camera: _Camera, pixel: float, 
 
 @inner
 def _draw_town(
-    image: np.ndarray, camera: _Camera, ego: Any, nearby: np.ndarray, shapes: _Shapes, lights: np.ndarray, view: _View
+    image: np.ndarray,
+    camera: _Camera,
+    ego: Any,
+    nearby: np.ndarray,
+    shapes: _Shapes,
+    lights: np.ndarray,
+    route_lines: np.ndarray,
+    view: _View,
 ) -> None:
     half = image.shape[1] / 2
     for shape in nearby:
@@ -282,7 +314,10 @@ def _draw_town(
             continue
         channel = shapes.channels[shape]
         if channel < 0:
-            channel = view.palette[LIGHTS, lights[-1 - channel]]
+            line = -1 - channel
+            if view.only_route_lights and not _contains(route_lines, line):
+                continue
+            channel = view.palette[LIGHTS, lights[line]]
         if channel >= 0 and _is_on_level(ego, a[1], shapes.heights[shape], camera, view.pixel, view.level_gap):
             b = _project(camera, quad[1, 0], quad[1, 1])
             c = _project(camera, quad[2, 0], quad[2, 1])
@@ -296,10 +331,14 @@ def _draw_bodies(image: np.ndarray, camera: _Camera, ego: Any, bodies: np.ndarra
     half = image.shape[1] / 2
     channels = view.palette[when]
     for body in bodies[1:]:
+        channel = channels[body.kind]
+        second_channel = view.palette[ALSO_NOW, body.kind] if when == NOW else -1
+        if channel < 0 and second_channel < 0:  # as for an empty slot
+            continue
         x, y = _project(camera, body.x, body.y)
         half_length = max(body.half_length / view.pixel, MIN_HALF_EXTENT)
         half_width = max(body.half_width / view.pixel, MIN_HALF_EXTENT)
-        if max(abs(x - half), abs(y - half)) > half + half_length + half_width or channels[body.kind] < 0:
+        if max(abs(x - half), abs(y - half)) > half + half_length + half_width:
             continue
         if not _is_on_level(ego, y, body.z, camera, view.pixel, view.level_gap):
             continue
@@ -313,7 +352,10 @@ def _draw_bodies(image: np.ndarray, camera: _Camera, ego: Any, bodies: np.ndarra
         front_right = x + ahead_x + right_x, y + ahead_y + right_y
         rear_right = x - ahead_x + right_x, y - ahead_y + right_y
         rear_left = x - ahead_x - right_x, y - ahead_y - right_y
-        _fill_quad(image[channels[body.kind]], front_left, front_right, rear_right, rear_left)
+        if channel >= 0:
+            _fill_quad(image[channel], front_left, front_right, rear_right, rear_left)
+        if second_channel >= 0:
+            _fill_quad(image[second_channel], front_left, front_right, rear_right, rear_left)
 
 
 @inner

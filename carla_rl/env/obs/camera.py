@@ -10,6 +10,7 @@ from carla_rl.env.state import EnvState
 from carla_rl.roads.town import Town
 from carla_rl.sim.config import CameraConfig
 from carla_rl.sim.scene import Scene
+from carla_rl.sim.sensors.quads import FAR
 
 
 class CameraObservation(ObservationBuilder):
@@ -24,9 +25,13 @@ class CameraObservation(ObservationBuilder):
     def image_bits(self) -> dict[str, tuple[int, ...]]:
         return {"camera": (8, 8, 8)}
 
+    def body_range(self) -> float:
+        return FAR
+
     def observer(self, town: Town) -> Observer:
         def observe(state: EnvState) -> dict[str, np.ndarray]:
-            images = camera_images(town, state.scene, "front", self.task.camera)
+            name = "front" if state.task.camera == self.task.camera else ""  # a teacher's may not be the server's
+            images = camera_images(town, state.scene, name, self.task.camera)
             return {"camera": images.transpose(0, 3, 1, 2).copy(), "state": self.numbers(state)}
 
         return observe
@@ -38,6 +43,4 @@ def camera_images(town: Town, scene: Scene, name: str, camera: CameraConfig) -> 
         return scene.images[name]
     from carla_rl.sim.perspective import renderer_for
 
-    renderer = renderer_for(town)
-    worlds = zip(scene.bodies, scene.lights, strict=True)
-    return np.stack([renderer.draw_from_ego(camera, bodies, lights) for bodies, lights in worlds])
+    return renderer_for(town).draw_from_egos(camera, scene.bodies, scene.lights)

@@ -1,4 +1,4 @@
-"""Only what the car knows of itself, and the task's own target speed."""
+"""Only what the car knows of itself, and the task's own target speed or a lower speed limit."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from carla_rl.env.state import EnvState
 from carla_rl.jit import inner
 
 SIZE = 8
+LAST_ACTION = (2, 3, 4, 5, 6)  # the columns that give it away: both accelerations, the yaw rate, and the action itself
 
 
 _SCALES = SPEED_SCALE, ACCELERATION_SCALE, BOUND
@@ -16,8 +17,8 @@ _SCALES = SPEED_SCALE, ACCELERATION_SCALE, BOUND
 
 def _ego_state(state: EnvState) -> np.ndarray:
     numbers = np.empty((len(state.frenet), SIZE), np.float32)
-    target_speed = state.task.target_speed
-    _fill(numbers, state.velocity, state.acceleration, state.scene.bodies, state.action, target_speed, _SCALES)
+    limits = state.route_set.limits[state.frenet["index"]]
+    _fill(numbers, state.velocity, state.acceleration, state.scene.bodies, state.action, limits, _SCALES)
     return numbers
 
 
@@ -28,7 +29,7 @@ def _fill(
     acceleration: np.ndarray,
     bodies: np.ndarray,
     action: np.ndarray,
-    target_speed: float,
+    limits: np.ndarray,
     scales: tuple[float, float, float],
 ) -> None:
     speed_scale, acceleration_scale, bound = scales
@@ -40,7 +41,7 @@ def _fill(
         row[4] = bodies[world, 0].yaw_rate
         row[5] = action[world, 0]
         row[6] = action[world, 1]
-        row[7] = target_speed / speed_scale
+        row[7] = limits[world] / speed_scale
         for i in range(SIZE):
             row[i] = min(max(row[i], -bound), bound)
 

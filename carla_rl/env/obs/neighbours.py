@@ -1,5 +1,8 @@
 """The nearest road users, nearest first. For each: car or walker, and its position, velocity and heading, all relative
-to the ego and in its axes. A row with nobody is all 0."""
+to the ego and in its axes. A row with nobody is all 0.
+
+Bicycles, doors and emergency vehicles count as cars. A prop is neither car nor walker, and debris is left out.
+"""
 
 from __future__ import annotations
 
@@ -12,15 +15,17 @@ from carla_rl.env.obs.features import DISTANCE_SCALE, SPEED_SCALE, Feature
 from carla_rl.env.state import SENSING_RANGE, EnvState
 from carla_rl.jit import Fields, inner, kernel
 from carla_rl.roads.town import LEVEL_GAP
-from carla_rl.sim.scene import BodyKind
+from carla_rl.sim.scene import VEHICLE_KINDS, BodyKind
 
 COUNT = 4
 ROW_SIZE = 8
+VEHICLE_BITS = sum(1 << kind for kind in VEHICLE_KINDS)  # one for each kind
 
 
 class _Constants(NamedTuple):
-    vehicle: int = int(BodyKind.VEHICLE)
+    vehicle_bits: int = VEHICLE_BITS
     walker: int = int(BodyKind.WALKER)
+    debris: int = int(BodyKind.DEBRIS)
     sensing_range: float = SENSING_RANGE
     level_gap: float = LEVEL_GAP
     distance_scale: float = DISTANCE_SCALE
@@ -47,11 +52,13 @@ def _find_nearest(bodies: np.ndarray, constant_fields: Fields) -> np.ndarray:
         sin = math.sin(ego.yaw)
         squared_distances[:] = constants.sensing_range**2
         for other in bodies[world, 1:]:
+            if other.kind in (0, constants.debris):
+                continue
             dx = other.x - ego.x
             dy = other.y - ego.y
             squared = dx * dx + dy * dy
             row = COUNT - 1
-            if other.kind == 0 or squared >= squared_distances[row] or abs(other.z - ego.z) >= constants.level_gap:
+            if squared >= squared_distances[row] or abs(other.z - ego.z) >= constants.level_gap:
                 continue
             while row and squared < squared_distances[row - 1]:
                 squared_distances[row] = squared_distances[row - 1]
@@ -69,7 +76,7 @@ def _describe(row: np.ndarray, ego: Any, other: Any, cos: float, sin: float, con
     dy = other.y - ego.y
     vx = other.vx - ego.vx
     vy = other.vy - ego.vy
-    row[0] = other.kind == constants.vehicle
+    row[0] = (constants.vehicle_bits >> other.kind) & 1
     row[1] = other.kind == constants.walker
     row[2] = (dx * cos + dy * sin) / constants.distance_scale
     row[3] = (dy * cos - dx * sin) / constants.distance_scale

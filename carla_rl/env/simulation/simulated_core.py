@@ -27,29 +27,45 @@ TownChoice = Town | str | os.PathLike[str] | None
 class SimulatedEnvCore(EnvCore):
     """Owns the tick between the two halves of a step."""
 
-    def __init__(self, kind: TaskKind, simulator: Simulator, evaluating: bool) -> None:
-        super().__init__(kind, simulator.town, simulator.scene)
+    def __init__(self, kind: TaskKind, simulator: Simulator, mode: str) -> None:
+        """`mode` is one of the splits. All but training are evaluations."""
+        super().__init__(kind, simulator.town, simulator.scene, mode)
         self.simulator = simulator
-        self._evaluating = evaluating
-        self._randomizer = EpisodeRandomizer(kind.task, evaluating)
+        self._evaluating = mode != "train"
+        self._randomizer = EpisodeRandomizer(kind.task, self._evaluating)
+        self._follows_routes_weather = simulator.state() is None and kind.task.weather == WeatherConfig()
+        self._weather: dict[str, float] = {}
+        if self.scenarios:
+            simulator.set_scripted(self.scenarios.engine.scripted)
 
-    def reset(self, worlds: np.ndarray, generators: Sequence[np.random.Generator]) -> None:
-        """Starts new episodes in these worlds, each drawn from its own generator (one for every world)."""
+    def reset(
+        self, worlds: np.ndarray, generators: Sequence[np.random.Generator], routes: np.ndarray | None = None
+    ) -> None:
+        """Starts new episodes in these worlds. The arguments are as in `draw_starts`."""
         randomizer = self._randomizer
         if randomizer.has_weather:
+            self._weather = {}
             for world in worlds:
                 self.simulator.set_weather(randomizer.draw_weather(generators[world]))
-        self._spawn(worlds, generators)
+        self._spawn(worlds, generators, routes)
         if randomizer.has_own_car:
             self.simulator.set_vehicle_parameters(worlds, randomizer.draw_cars([generators[world] for world in worlds]))
         self.begin_episodes(worlds)
 
-    def _spawn(self, worlds: np.ndarray, generators: Sequence[np.random.Generator]) -> None:
+    def _follow_weather(self) -> None:
+        """On a server, sets the weather that the route has where the ego is."""
+        if self.scenarios and self._follows_routes_weather:
+            weather = self.scenarios.weather(0)
+            if weather and weather != self._weather:
+                self.simulator.set_weather_parameters(weather)
+                self._weather = weather
+
+    def _spawn(self, worlds: np.ndarray, generators: Sequence[np.random.Generator], routes: np.ndarray | None) -> None:
         tries = self.task.spawn.max_tries
         for _ in range(tries):
-            starts = self.draw_starts(worlds, generators, self._evaluating)
-            lights = self.traffic.lights() if self.traffic else None
-            placed = self.simulator.place(worlds, starts, lights)
+            starts = self.draw_starts(worlds, generators, self._evaluating, routes)
+            self._follow_weather()
+            placed = self.simulator.place(worlds, starts, self.start_lights())
             worlds = worlds[~placed]
             if not len(worlds):
                 return
@@ -63,12 +79,13 @@ class SimulatedEnvCore(EnvCore):
         command = self.compute_controls(actions)
         for world, slot, start in command.respawns:
             self.simulator.replace(world, slot, start)
+        self._follow_weather()
         self.simulator.step(command.controls, command.lights)
         self.process_scene(command)
 
 
 def make_core(
-    kind: TaskKind, rows: int, town: TownChoice, server: ServerAddress | str | None, evaluating: bool
+    kind: TaskKind, rows: int, town: TownChoice, server: ServerAddress | str | None, mode: str
 ) -> SimulatedEnvCore:
     """On the built-in simulator, or on a server. Each agent of a world takes one of the `rows`."""
     if rows % kind.num_agents:
@@ -76,11 +93,11 @@ def make_core(
             f"{kind.task.name} has several learning cars. Use carla_rl.parallel_env, or gym.make_vec with a multiple "
             f"of {kind.num_agents} as num_envs."
         )
-    simulator = make_simulator(rows // kind.num_agents, kind.task, town, server, evaluating)
+    simulator = make_simulator(rows // kind.num_agents, kind.task, town, server, evaluating=mode != "train")
     try:
         if kind.num_agents > 1:
             simulator = MultiEgoSimulator(simulator, kind.num_agents)
-        return SimulatedEnvCore(kind, simulator, evaluating)
+        return SimulatedEnvCore(kind, simulator, mode)
     except BaseException:
         simulator.close()
         raise
@@ -91,7 +108,7 @@ def make_simulator(
 ) -> Simulator:
     actor_counts = task.kind.actor_counts()
     if server is None:
-        if task.observation_builder.uses_camera and task.weather != WeatherConfig():
+        if task.uses_camera and task.weather != WeatherConfig():
             raise CarlaRLError(
                 "the built-in simulator has no weather. Use a server, or leave out the weather settings."
             )
@@ -106,12 +123,12 @@ def make_simulator(
 
     if not isinstance(server, ServerAddress):
         server = ServerAddress.parse(str(server))
-    cameras = task.cameras(evaluating)
-    if cameras:
+    if task.cameras(evaluating):
         check_renders(server)
     preferred = task.carla_town if town is None else ""
     name = _town_name(task, town)
-    return CarlaSimulator(server, name, preferred, task.spawn.blueprint, actor_counts, task.ticks, cameras)
+    sensors = task.sensors(evaluating)
+    return CarlaSimulator(server, name, preferred, task.spawn.blueprint, actor_counts, task.ticks, sensors)
 
 
 def _town_name(task: TaskConfig, town: TownChoice) -> str:

@@ -9,5 +9,6 @@ ROUTE_TASK = "carla_rl.env.tasks.route.task:RouteTask"
 TASK_KINDS = {
     "lot": "carla_rl.env.tasks.parking.task:ParkingTask",
     "intersection": "carla_rl.env.tasks.intersection.task:IntersectionTask",
+    "drive": "carla_rl.env.tasks.drive.task:DriveTask",
 }
 """Each other kind, under the name of the table of settings that selects it in a task file."""

@@ -19,7 +19,7 @@ QUEUE_GAP = 8.0  # and how far behind that each later one
 def safe_speed(route_set: JunctionRoutes, state: EnvState) -> np.ndarray:
     """The speed from which each car can stop: before the junction until its turn, and then in the queue beyond."""
     frenet = state.frenet.reshape(-1, MAX_AGENTS)
-    route = np.searchsorted(route_set.bounds, frenet["first"])
+    route = route_set.route_of(frenet)
     present = state.scene.ego["kind"].reshape(-1, MAX_AGENTS) != BodyKind.NONE
 
     # Arrays of three axes are (world, agent, other agent).

@@ -7,10 +7,12 @@ import functools
 import itertools
 import math
 from collections.abc import Sequence
+from typing import cast
 
 import numpy as np
 
 from carla_rl.env.route_set import RouteSet
+from carla_rl.env.route_split import SPLITS, RouteSplit, shared_road, split_groups
 from carla_rl.env.tasks.intersection.config import MAX_AGENTS, IntersectionConfig
 from carla_rl.errors import CarlaRLError
 from carla_rl.roads import routes
@@ -70,6 +72,26 @@ class JunctionRoutes(RouteSet):
 
     def _conflicting_arms(self, junction: Junction) -> list[int]:
         return [arm for arm, numbers in junction.items() if self.gaps[numbers].min() < CONFLICT_GAP]
+
+    def _make_split(self, town: Town) -> RouteSplit:
+        """By junction. Every split has every size, or a test would lack the most cars: a rare size is shared."""
+        by_size = collections.defaultdict(list)
+        for junction in self._junctions_for[min(self._junctions_for)]:
+            by_size[len(self._conflicting_arms(junction))].append(list(itertools.chain(*junction.values())))
+        parts = [split_groups(groups) for groups in by_size.values()]
+        numbers = {split: np.sort(np.concatenate([part.routes[split] for part in parts])) for split in SPLITS}
+        stretches = [self._stretches(route, town) for route in range(len(self.lengths))]
+        return RouteSplit(numbers, all(part.is_apart for part in parts), shared_road(numbers, stretches))
+
+    def for_split(self, split: str, town: Town) -> JunctionRoutes:
+        restricted = cast(JunctionRoutes, super().for_split(split, town))
+        in_use = set(restricted.in_use.tolist())
+        restricted._junctions_for = {}
+        for cars, junctions in self._junctions_for.items():
+            own = [junction for junction in junctions if in_use.issuperset(itertools.chain(*junction.values()))]
+            if own:
+                restricted._junctions_for[cars] = own
+        return restricted
 
     def draw_routes(self, generator: np.random.Generator, tries: int) -> np.ndarray:
         """A route for each agent, or -1. Agents go round the junction, and every route conflicts with another."""

@@ -35,8 +35,8 @@ class IntersectionTask(RouteTask):
     vector_features = (observation.ARMS,)
 
     def check(self) -> None:
-        if self.task.observation_builder.uses_camera:
-            raise ValueError("the cars of an [intersection] have no cameras; use obs 'vector' or 'bev'")
+        if self.task.sensors():
+            raise ValueError("the cars of an [intersection] have no cameras and no lidar; use obs 'vector' or 'bev'")
 
     def actor_counts(self) -> ActorCounts:
         return ActorCounts(MAX_AGENTS, learners=MAX_AGENTS)
@@ -79,6 +79,11 @@ class IntersectionTask(RouteTask):
         """It is for the expert alone: the target speed, and so the reward, does not follow it."""
         state.safe_speed[:] = expert.safe_speed(cast(JunctionRoutes, state.route_set), state)
 
+    def may_wait(self, state: EnvState) -> np.ndarray:
+        """Until a car is through the junction: the cars choose their own order, which need not be the expert's."""
+        route_set = cast(JunctionRoutes, state.route_set)
+        return state.frenet["s"] < route_set.exits[route_set.route_of(state.frenet)]
+
     def update_endings(self, state: EnvState) -> None:
         earlier = state.ending.copy()
         super().update_endings(state)
@@ -96,6 +101,9 @@ class IntersectionTask(RouteTask):
             return {name: np.where(inactive, 0.0, term) for name, term in reward(state).items()}
 
         return for_active_agents
+
+    def cost(self, state: EnvState) -> np.ndarray:
+        return np.where(state.agent_id == 0, 0.0, super().cost(state))
 
     def worlds_to_reset(self, state: EnvState) -> np.ndarray:
         all_done = state.ending.reshape(-1, MAX_AGENTS).all(1)

@@ -23,7 +23,7 @@ def draw_lot(town: Town, lot: LotConfig, bay: np.ndarray, size: tuple[int, int])
     half_length, half_width = half_extents(lot)
     scale = min(size[0] / (2 * half_length + 4), size[1] / (2 * half_width + 10))
     camera = Camera(origin.real, origin.imag, scale, *size, math.radians(lot.centre[2] - 90))
-    image = draw_town(town, camera, level=bay["z"][0])
+    image = draw_town(town, camera, level=bay["z"][0], details=True)
 
     def pixels(points: np.ndarray) -> np.ndarray:
         return camera.pixels(np.stack([points.real, points.imag], -1))

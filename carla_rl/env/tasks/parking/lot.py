@@ -8,6 +8,7 @@ import math
 import numpy as np
 
 from carla_rl.env.route_set import RouteSet
+from carla_rl.env.route_split import RouteSplit, split_groups
 from carla_rl.env.state import EnvState
 from carla_rl.env.tasks.parking.config import LotConfig, ParkingConfig
 from carla_rl.errors import CarlaRLError
@@ -57,6 +58,11 @@ class BayRoutes(RouteSet):
             for centre, inward in zip(centres, inwards, strict=True)
         ]
         super().__init__(task, routes)
+
+    def _make_split(self, town: Town) -> RouteSplit:
+        """Both ways into a bay belong to the same split."""
+        bays = len(self.lengths) // 2
+        return split_groups([[bay, bay + bays] for bay in range(bays)])
 
     def locate(self, frenet: np.ndarray, bodies: np.ndarray) -> None:
         ego = bodies[:, 0]

@@ -15,6 +15,7 @@ from carla_rl.roads.town import Town
 
 class GoalObservation(ObservationBuilder):
     task: ParkingConfig
+    stands_alone = True
 
     def space(self) -> spaces.Dict:
         goal = number_space(goals.SIZE)

@@ -38,6 +38,10 @@ class ParkingTask(TaskKind):
     goal_name = "bay"
     ending_captions: ClassVar[Mapping[str, str]] = {"goal": "parked", "off_route": "left the lot"}
 
+    def check(self) -> None:
+        if self.task.endings.judges_pace:
+            raise ValueError("a [lot] has no speed to keep; leave out endings.max_shortfall and endings.max_excess")
+
     def fixed_settings(self) -> dict[str, Any]:
         """The goals in replay, and their rewards, are in the lot's terms."""
         return {"lot": self.task.lot.as_dict()}
@@ -53,7 +57,8 @@ class ParkingTask(TaskKind):
         route_set = state.route_set
         draws = np.array([generator.random(5) for generator in generators])
 
-        bay = (draws[:, 0] * 2 * lot.bays).astype(int)
+        bays = route_set.in_use[route_set.in_use < 2 * lot.bays]
+        bay = bays[(draws[:, 0] * len(bays)).astype(int)]
         tail_first = draws[:, 4] < lot.backwards
         route = bay + 2 * lot.bays * tail_first
         frenet = np.zeros(len(worlds), FRENET_STATE)
@@ -89,11 +94,15 @@ class ParkingTask(TaskKind):
         state.ending[:] = np.where(state.steps >= self.task.max_steps, termination.TIME_LIMIT, 0)
         state.ending[goals.is_parked(lot, achieved, goals.desired(lot, state))] = termination.GOAL
         state.ending[goals.is_outside(lot, achieved)] = termination.OFF_ROUTE
+        state.ending[self._is_speeding(achieved)] = termination.SPEEDING
         if self.task.endings.collision:
             state.ending[state.scene.collided > 0] = termination.COLLISION
 
     def reward_fn(self) -> rewards.RewardFn:
         return rewards.with_extra_terms(sparse_reward, self.task)
+
+    def is_off_corridor(self, state: EnvState) -> np.ndarray:
+        return goals.is_outside(self.task.lot, goals.achieved(self.task.lot, state))
 
     def terminated(self, state: EnvState) -> np.ndarray:
         """Unlike on a route, the goal terminates: it is paid once."""
@@ -104,7 +113,12 @@ class ParkingTask(TaskKind):
 
     def judge_goals(self, achieved: np.ndarray, desired: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         parked = goals.is_parked(self.task.lot, achieved, desired)
-        return parked.astype(np.float32), parked | goals.is_outside(self.task.lot, achieved)
+        failed = goals.is_outside(self.task.lot, achieved) | self._is_speeding(achieved)
+        parked &= ~failed
+        return parked.astype(np.float32), parked | failed
+
+    def _is_speeding(self, achieved: np.ndarray) -> np.ndarray:
+        return goals.SCALE * np.abs(achieved[..., goals.SPEED]) > self.task.speed_limit
 
     def expert_actions(self, state: EnvState, yields: bool) -> np.ndarray:
         return expert.park(self.task.lot, state)

@@ -25,7 +25,7 @@ def draw_route(town: Town, state: EnvState, row: int, size: tuple[int, int]) -> 
     route = state.route_set.points[frenet["first"] : frenet["end"]]
     along = np.arange(len(route)) * SPACING
     camera = _follow(route, along, frenet["s"], max(METRES_HIGH, state.task.view.range), size)
-    image = draw_town(town, camera, level=state.scene.bodies[row, 0]["z"])
+    image = draw_town(town, camera, level=state.scene.bodies[row, 0]["z"], details=True)
 
     nearby = (along > frenet["s"] - SHOWN_BEHIND) & (along < frenet["s"] + SHOWN_AHEAD)
     shown = route[nearby & (along <= frenet["goal"])]

@@ -10,9 +10,11 @@ import numpy as np
 from carla_rl.env import termination
 from carla_rl.env.route_set import RouteSet, route_set_for
 from carla_rl.env.state import EnvState
+from carla_rl.env.tasks import pace
 from carla_rl.env.tasks.base import TaskKind
 from carla_rl.env.tasks.route import expert
 from carla_rl.env.tasks.route.termination import update_endings
+from carla_rl.errors import CarlaRLError
 from carla_rl.roads.town import Town
 from carla_rl.sim.scene import STEP
 
@@ -36,6 +38,17 @@ class RouteTask(TaskKind):
         state.frenet[worlds], starts = self.starts_from(state.route_set, draws, evaluating)
         return starts
 
+    def start_routes(self, state: EnvState, worlds: np.ndarray, numbers: Sequence[int]) -> np.ndarray:
+        count = len(state.route_set.lengths)
+        if self.num_agents > 1:
+            return super().start_routes(state, worlds, numbers)
+        if max(numbers) >= count:
+            raise CarlaRLError(f"there is no route number {max(numbers)}: in this town they go to {count - 1}.")
+        centred_at_rest = np.tile([0.5, 0.5, 0.0], (len(worlds), 1))
+        distances = np.zeros(len(worlds))
+        state.frenet[worlds], starts = state.route_set.starts_at(np.array(numbers), distances, centred_at_rest)
+        return starts
+
     def starts_from(self, route_set: RouteSet, draws: np.ndarray, evaluating: bool) -> tuple[np.ndarray, np.ndarray]:
         """Turns uniform draws, (episodes, START_DRAWS), into a FRENET_STATE and a START for each episode."""
         task = self.task
@@ -45,20 +58,23 @@ class RouteTask(TaskKind):
             shortest_drive = min(task.max_steps * STEP * task.target_speed, task.routes.min_length)
             if task.spawn.within is not None:
                 furthest_start = task.spawn.within
-        route = (draws[:, 0] * len(route_set.lengths)).astype(int)
+        route = route_set.draw_route(draws[:, 0])
         distance = draws[:, 1] * np.clip(route_set.lengths[route] - shortest_drive, 0, furthest_start)
         return route_set.starts_at(route, distance, draws[:, 2:])
 
     def update_endings(self, state: EnvState) -> None:
         update_endings(state)
 
-    def succeeded(self, state: EnvState) -> np.ndarray:
-        rules = self.task.endings
+    def finished(self, state: EnvState) -> np.ndarray:
         finished = state.ending == termination.GOAL
-        if not rules.must_arrive:
+        if not self.task.endings.must_arrive:
             finished |= state.ending == termination.TIME_LIMIT
+        return finished
+
+    def succeeded(self, state: EnvState) -> np.ndarray:
         covered = state.frenet["s"] - state.frenet["start"]
-        return finished & (covered >= rules.min_coverage * state.target_distance)
+        covered_enough = covered >= self.task.endings.min_coverage * state.target_distance
+        return self.finished(state) & covered_enough & ~pace.too_slow(state) & ~pace.too_fast(state)
 
     def expert_actions(self, state: EnvState, yields: bool) -> np.ndarray:
         return expert.follow_route(state, yields)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from carla_rl.env.state import EnvState
-from carla_rl.env.termination import BLOCKED, COLLISION, GOAL, OFF_ROUTE, RED_LIGHT, TIME_LIMIT
+from carla_rl.env.termination import BLOCKED, COLLISION, GOAL, OFF_ROUTE, RED_LIGHT, RIGHT_OF_WAY, SPEEDING, TIME_LIMIT
 from carla_rl.jit import Fields, inner
 from carla_rl.sim.scene import STEP
 
@@ -17,10 +17,13 @@ WAITING_DISTANCE = 10.0  # a car that stands this close to something that it mus
 
 class _Rules(NamedTuple):
     max_steps: int
+    shortest_drive: float
     seconds_per_metre: float
     spare_seconds: float
     blocked_seconds: float
     max_offset: float
+    speed_limit: float
+    min_gap: float
     signals_end: bool
     collisions_end: bool
     step_seconds: float
@@ -31,6 +34,7 @@ class _Egos(NamedTuple):
     velocity: np.ndarray
     clearance: np.ndarray
     signal_violation: np.ndarray
+    accepted_gap: np.ndarray
     collided: np.ndarray
     steps: np.ndarray
 
@@ -39,17 +43,30 @@ def update_endings(state: EnvState) -> None:
     """Sets `state.ending` and `state.blocked_steps` after a step."""
     task = state.task
     config = task.endings
+    # A start near the goal, as in training, gets the time of a whole route: a red light may last longer than its own.
+    shortest_drive = task.routes.min_length if task.spawn.winnable else 0.0
     rules = (
         task.max_steps,
+        shortest_drive,
         config.seconds_per_metre,
         config.spare_seconds if config.must_arrive else np.inf,
         config.blocked_seconds,
         config.max_offset,
+        task.speed_limit,
+        config.min_gap or 0.0,
         config.red_light,
         config.collision,
         STEP,
     )
-    egos = (state.frenet, state.velocity, state.clearance, state.signal_violation, state.scene.collided, state.steps)
+    egos = (
+        state.frenet,
+        state.velocity,
+        state.clearance,
+        state.signal_violation,
+        state.accepted_gap,
+        state.scene.collided,
+        state.steps,
+    )
     _update(egos, rules, state.blocked_steps, state.ending)
 
 
@@ -64,14 +81,19 @@ def _update(ego_fields: Fields, rule_fields: Fields, blocked_steps: np.ndarray, 
             blocked_steps[world] += 1
         else:
             blocked_steps[world] = 0
-        deadline = (frenet.goal - frenet.start) * rules.seconds_per_metre + rules.spare_seconds
+        drive = max(frenet.goal - frenet.start, min(rules.shortest_drive, frenet.goal))
+        deadline = drive * rules.seconds_per_metre + rules.spare_seconds
 
         if rules.collisions_end and egos.collided[world]:
             ending[world] = COLLISION
         elif rules.signals_end and egos.signal_violation[world]:
             ending[world] = RED_LIGHT
+        elif egos.accepted_gap[world] < rules.min_gap:
+            ending[world] = RIGHT_OF_WAY
         elif abs(frenet.lateral) > rules.max_offset:
             ending[world] = OFF_ROUTE
+        elif egos.velocity[world, 0] > rules.speed_limit:
+            ending[world] = SPEEDING
         elif blocked_steps[world] >= rules.blocked_seconds / rules.step_seconds - 1e-9:
             ending[world] = BLOCKED
         elif frenet.s >= frenet.goal:

@@ -1,0 +1,1 @@
+"""Drive: routes with lane changes, the Leaderboard's scenarios and its criteria."""
