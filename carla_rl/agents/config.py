@@ -2,23 +2,60 @@
 
 from __future__ import annotations
 
+import difflib
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Literal
+
+import pydantic
+import tomli_w
 
 from carla_rl.agents.algorithms import ALGORITHMS, algorithm_class
 from carla_rl.errors import CarlaRLError
 from carla_rl.settings import Settings, setting
+from carla_rl.user_code import Reference, is_reference
+
+
+def checked_reference(value: str) -> Reference:
+    """For a validator. Text is refused, so that parsing a stored config can never run the code that it names."""
+    if not isinstance(value, Reference):
+        raise ValueError(f"{value} names code, which is not loaded here.")
+    return value
 
 
 class NetworkConfig(Settings):
     KEY = "agent.network"
 
     filters: int = setting(16, "Filters of the first convolution; the next two have twice as many", ge=1, le=256)
-    features: int = setting(64, "Size of the feature vector that an image is encoded to", ge=1, le=2048)
+    features: int = setting(64, "Size of the feature vector that an image or a set is encoded to", ge=1, le=2048)
     width: int = setting(128, "Units in each hidden layer of the actor and critics", ge=1, le=2048)
     depth: int = setting(2, "Hidden layers of the actor and critics", ge=1, le=8)
     masked_channels: tuple[int, ...] = setting((), "Channels of an image that the networks ignore, numbered from 0")
     separate: bool = setting(False, "maddpg: an actor and a critic for each agent, rather than one for all")
+    encoder: str = setting("", "Your own encoder, as FILE.py:NAME or module:NAME; it replaces `filters` and `features`")
+    encoder_kwargs: dict[str, Any] = setting({}, "Keyword arguments for your own encoder")
+
+    @pydantic.field_validator("encoder", mode="plain")
+    @classmethod
+    def _encoder_reference(cls, value: Any) -> str:
+        if value == "":
+            return value
+        if not is_reference(value):
+            raise ValueError(f"{value!r} is not FILE.py:NAME or module:NAME. Write it as in mine.py:Encoder.")
+        return checked_reference(value)
+
+    @pydantic.field_validator("encoder_kwargs")
+    @classmethod
+    def _storable(cls, values: dict[str, Any]) -> dict[str, Any]:
+        try:
+            tomli_w.dumps(values)
+        except (TypeError, ValueError):
+            raise ValueError("they are stored as TOML. Give numbers, text, booleans, lists and tables.") from None
+        return values
+
+    def as_stored(self) -> dict[str, Any]:
+        """Without an encoder of the user's, it has only keys that 0.1.0 knows."""
+        stored = super().as_stored()
+        return {key: value for key, value in stored.items() if self.encoder or not key.startswith("encoder")}
 
 
 class PreprocessingConfig(Settings):
@@ -60,6 +97,16 @@ class HindsightConfig(Settings):
     horizon: int = setting(100, "The new goal is one achieved within this many later steps", ge=1, le=1000)
 
 
+class BetaConfig(Settings):
+    """DAgger's β: the probability that a step takes the teacher's action. It is 1 during `collect.warmup`."""
+
+    initial: float = setting(0.5, "The share of steps that the teacher drives, once the warm-up is over", ge=0, le=1)
+    until: float = setting(0.3, "The fraction of the run by which that share has fallen to 0, linearly", gt=0, le=1)
+
+    def at(self, progress: float) -> float:
+        return self.initial * max(1 - progress / self.until, 0.0)
+
+
 class AgentConfig(Settings):
     """The base of every algorithm's config. Through its properties, training reads what only some subclasses set."""
 
@@ -91,9 +138,19 @@ class AgentConfig(Settings):
         return ExplorationConfig()
 
     @property
+    def teacher_share(self) -> BetaConfig:
+        """How often a teacher drives, for an algorithm that has one."""
+        return BetaConfig()
+
+    @property
     def td_steps(self) -> int:
         """How many rewards a critic's target sums before it bootstraps."""
         return 1
+
+    @property
+    def cost_episodes(self) -> int:
+        """How many of the latest episodes' costs each batch brings, for a cost limit."""
+        return 0
 
     @property
     def compiling_updates(self) -> int:
@@ -117,6 +174,16 @@ def settings_for(algo: str, values: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in values.items() if key in own_keys or not algorithms_with(key)}
 
 
+def _check_known(algo: Reference, values: Mapping[str, Any]) -> None:
+    """The usual message for an unknown key lists only the settings of our own algorithms."""
+    fields = algorithm_class(algo).CONFIG.model_fields
+    for key in values:
+        if key not in fields:
+            nearest = difflib.get_close_matches(key, fields, n=1)
+            hint = f"Did you mean 'agent.{nearest[0]}'?" if nearest else "Declare it in the class's Config."
+            raise CarlaRLError(f"unknown setting 'agent.{key}' for {algo}. {hint}")
+
+
 def validate_agent_config(algo: str, values: Mapping[str, Any], partial: bool = False) -> AgentConfig:
     """The config of `algo`. Raises pydantic's error for a bad value.
 
@@ -124,6 +191,8 @@ def validate_agent_config(algo: str, values: Mapping[str, Any], partial: bool = 
     default. At any other value it is refused, unless the values are `partial` and the algorithm may yet change.
     """
     own_values = settings_for(algo, values)
+    if isinstance(algo, Reference):
+        _check_known(algo, own_values)
     config = algorithm_class(algo).CONFIG.model_validate(own_values)
     for key, value in values.items():
         if key in own_values:

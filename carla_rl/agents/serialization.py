@@ -14,7 +14,9 @@ import safetensors.numpy
 from carla_rl.errors import CarlaRLError
 from carla_rl.files import check_format
 
-FORMATS = {"policy": 1, "learner": 1, "actor": 1}
+FORMATS = {"policy": 2, "learner": 1, "actor": 1}
+"""The newest version of each kind. A policy needs 2 only for the user's code or for discrete actions."""
+
 KEY = "carla_rl"  # the one metadata entry; it holds JSON
 
 _HEADER_START = 8  # a safetensors file is the header's length in 8 bytes, the header in JSON, then the arrays
@@ -23,7 +25,10 @@ _HEADER_START = 8  # a safetensors file is the header's length in 8 bytes, the h
 def encode(kind: str, arrays: Mapping[str, np.ndarray], metadata: Mapping[str, Any]) -> bytes:
     """`kind` is a key of FORMATS. It is stored with its format version and a checksum of the arrays."""
     arrays = {name: np.require(array, requirements="C") for name, array in arrays.items()}
-    header = {**metadata, "kind": kind, "format": FORMATS[kind], "checksum": _checksum(arrays)}
+    version = FORMATS[kind]
+    if kind == "policy" and "code" not in metadata and not metadata.get("layout", {}).get("discrete"):
+        version = 1
+    header = {**metadata, "kind": kind, "format": version, "checksum": _checksum(arrays)}
     return safetensors.numpy.save(arrays, {KEY: json.dumps(header)})
 
 

@@ -10,6 +10,7 @@ import mmap
 import os
 import tempfile
 import weakref
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -18,11 +19,12 @@ import numpy as np
 class MemFd:
     """An anonymous file in memory, empty at first. Pickles as its descriptor, which the child must inherit."""
 
-    def __init__(self) -> None:
-        if hasattr(os, "memfd_create"):
+    def __init__(self, folder: Path | None = None) -> None:
+        """With a `folder`, the file is on that folder's disk instead, for what is too large for the memory."""
+        if folder is None and hasattr(os, "memfd_create"):
             self.descriptor = os.memfd_create("carla_rl")
         else:
-            self.descriptor, path = tempfile.mkstemp()
+            self.descriptor, path = tempfile.mkstemp(dir=folder)
             os.unlink(path)  # noqa: PTH108
         weakref.finalize(self, os.close, self.descriptor)
 

@@ -15,12 +15,14 @@ from carla_rl.errors import CarlaRLError
 from carla_rl.jit import kernel
 
 Packed = dict[str, np.ndarray]
-"""A batch of observations by field: float32 (n, size) for a vector, uint8 (n, bytes) for an image."""
+"""A batch of observations by field: float32 (n, size) for a vector, int16 for a set, and uint8 for an image."""
 
 SOLE_FIELD = "observation"  # the name of the only field of an observation that is not a dictionary
 ACHIEVED = "achieved_goal"
 DESIRED = "desired_goal"
 MIN_IMAGE_SIDE = 8  # a uint8 array with a shorter side is treated as a vector
+SET_STEPS = 2048  # a set and its mask are packed as whole numbers of 1 / SET_STEPS, so they must lie within ±16
+MAX_SET_STEPS = 2**15 - 1
 
 # For packing 1-bit channels eight pixels at a time.
 _LOW_BIT_OF_EACH_BYTE = 0x0101010101010101
@@ -37,9 +39,11 @@ class Field:
     """Empty for a vector. For an image, each channel's bit depth: 1, 2, 4 or 8. Packed, channels follow one another,
     each row by row, with the first pixel of a byte in its lowest bits."""
     channels_last: bool = False
+    role: str = ""
+    """For a vector: "set" if it is the (rows, columns) of a padded set, and "mask" if it is 0 for their padding."""
 
     @staticmethod
-    def of(name: str, space: spaces.Space[Any], bits: tuple[int, ...] | None) -> Field:
+    def of(name: str, space: spaces.Space[Any], bits: tuple[int, ...] | None, role: str = "") -> Field:
         """The field for a Box. An image whose `bits` are given has its channels first."""
         if not isinstance(space, spaces.Box):
             where = "" if name == SOLE_FIELD else f" (under '{name}')"
@@ -49,7 +53,7 @@ class Field:
             )
         shape = space.shape
         if not _is_image(space):
-            return Field(name, shape)
+            return Field(name, shape, role=role)
         channels_last = bits is None and _looks_channels_last(shape)
         if len(shape) == 2:
             channels = 1
@@ -79,15 +83,19 @@ class Field:
 
     @property
     def packed_size(self) -> int:
-        """Bytes for an image, floats for a vector."""
+        """Bytes for an image, numbers for a vector."""
         return int(self.offsets[-1]) if self.is_image else math.prod(self.shape)
 
     @property
     def packed_dtype(self) -> np.dtype[Any]:
+        if self.role:
+            return np.dtype(np.int16)
         return np.dtype(np.uint8 if self.is_image else np.float32)
 
     def pack(self, batch: Any) -> np.ndarray:
         """(n, *shape) to (n, packed_size). A channel of fewer than 8 bits keeps the top bits of each pixel."""
+        if self.role:
+            return _to_fixed_point(np.ascontiguousarray(batch, np.float32).reshape(len(batch), self.packed_size))
         values = np.moveaxis(batch, 3, 1) if self.channels_last else batch
         values = np.ascontiguousarray(values, self.packed_dtype)
         if set(self.bits) <= {8}:  # a vector, or an image of whole bytes
@@ -95,10 +103,14 @@ class Field:
         channels = values.reshape(len(values), len(self.bits), math.prod(self.chw_shape[1:]))
         return _pack_bits(channels.view(np.uint64), np.array(self.bits), self.offsets)
 
+    def unpack_vector(self, packed: np.ndarray) -> np.ndarray:
+        """A packed vector, set or mask as float32 of the same shape."""
+        return np.multiply(packed, np.float32(1 / SET_STEPS), dtype=np.float32) if self.role else packed
+
     def stacked(self, count: int) -> Field:
         """The field of `count` packed values that are concatenated."""
         if not self.is_image:
-            return Field(self.name, (count * self.packed_size,))
+            return Field(self.name, (count * self.packed_size,), role=self.role)
         channels, height, width = self.chw_shape
         return Field(self.name, (count * channels, height, width), self.bits * count)
 
@@ -114,19 +126,28 @@ class SpaceSpec:
     agents: int = 1
     """How many adjacent rows of a batch are agents of one world. With several, an observation ends in the agent's
     one-hot index, which is all zeros for an inactive agent."""
+    discrete: bool = False
+    """Whether the action is one whole number from `low` to `high`. A policy gives its index, from 0, as a float."""
 
     @staticmethod
     def of(
-        observation_space: spaces.Space[Any], action_space: spaces.Space[Any], bits: Mapping[str, tuple[int, ...]]
+        observation_space: spaces.Space[Any],
+        action_space: spaces.Space[Any],
+        bits: Mapping[str, tuple[int, ...]],
+        roles: Mapping[str, str] = {},
     ) -> SpaceSpec:
-        """`bits` gives the bit depths of images that use less than a byte, by field name."""
-        if not isinstance(action_space, spaces.Box):
+        """By field name, `bits` gives the depths of images that use less than a byte, and `roles` marks a set."""
+        if not isinstance(action_space, (spaces.Box, spaces.Discrete)):
             raise _unsupported_action_space(type(action_space).__name__)
-        if not np.issubdtype(action_space.dtype, np.floating):
+        if isinstance(action_space, spaces.Box) and not np.issubdtype(action_space.dtype, np.floating):
             raise _unsupported_action_space(f"Box of {action_space.dtype}")
-        fields = tuple(Field.of(name, space, bits.get(name)) for name, space in _flatten(observation_space).items())
+        boxes = _flatten(observation_space)
+        fields = tuple(Field.of(name, space, bits.get(name), roles.get(name, "")) for name, space in boxes.items())
         if not fields:
             raise CarlaRLError("the observation space is an empty Dict, so there is nothing to learn from.")
+        if isinstance(action_space, spaces.Discrete):
+            start = int(action_space.start)
+            return SpaceSpec(fields, (), (start,), (start + int(action_space.n) - 1,), discrete=True)
         # Actions are 32-bit floats, so bounds that are not are rounded inwards.
         low = action_space.low.astype(np.float32).ravel()
         high = action_space.high.astype(np.float32).ravel()
@@ -134,12 +155,22 @@ class SpaceSpec:
         high = np.where(high > action_space.high.ravel(), np.nextafter(high, low), high)
         return SpaceSpec(fields, action_space.shape, tuple(low.tolist()), tuple(high.tolist()))
 
+    def as_dict(self) -> dict[str, Any]:
+        """As a policy file stores it. Without a set or discrete actions, it has only the keys of 0.1.0."""
+        stored = dataclasses.asdict(self)
+        if not self.discrete:
+            del stored["discrete"]
+        for field in stored["fields"]:
+            if not field["role"]:
+                del field["role"]
+        return stored
+
     @staticmethod
     def from_dict(stored: Mapping[str, Any]) -> SpaceSpec:
-        """The inverse of `dataclasses.asdict`, after a round trip through JSON."""
+        """The inverse of `as_dict`, after a round trip through JSON."""
         fields = [
-            Field(field["name"], tuple(field["shape"]), tuple(field["bits"]), field["channels_last"])
-            for field in stored["fields"]
+            Field(each["name"], tuple(each["shape"]), tuple(each["bits"]), each["channels_last"], each.get("role", ""))
+            for each in stored["fields"]
         ]
         return SpaceSpec(
             tuple(fields),
@@ -147,10 +178,22 @@ class SpaceSpec:
             tuple(stored["low"]),
             tuple(stored["high"]),
             stored["agents"],
+            stored.get("discrete", False),
         )
 
     def __str__(self) -> str:
-        return _describe_shapes({field.name: field.shape for field in self.fields})
+        shapes = _describe_shapes({field.name: field.shape for field in self.fields})
+        return f"{shapes} (with {self.choices} discrete actions)" if self.discrete else shapes
+
+    @property
+    def start(self) -> int:
+        """The first action of a Discrete space."""
+        return int(self.low[0])
+
+    @property
+    def choices(self) -> int:
+        """How many actions a Discrete space has."""
+        return int(self.high[0]) - self.start + 1
 
     @property
     def actions(self) -> int:
@@ -189,7 +232,9 @@ class SpaceSpec:
         return offset
 
     def to_env(self, actions: np.ndarray) -> np.ndarray:
-        """Rescales a batch of flat actions from -1 to 1 to the environment's own bounds and shape."""
+        """Turns a batch of flat actions, from -1 to 1 or else indices, into the environment's own."""
+        if self.discrete:
+            return actions[:, 0].astype(np.int64) + self.start
         low = np.array(self.low)
         high = np.array(self.high)
         scaled = (high + low) / 2 + (high - low) / 2 * actions
@@ -238,7 +283,7 @@ def _looks_channels_last(shape: tuple[int, ...]) -> bool:
 
 
 def _unsupported_action_space(description: str) -> CarlaRLError:
-    return CarlaRLError(f"the action space {description} is not supported. These algorithms need a Box of floats.")
+    return CarlaRLError(f"the action space {description} is not supported. Use a Box of floats, or Discrete.")
 
 
 def _flatten(tree: Any, prefix: str = "") -> dict[str, Any]:
@@ -258,6 +303,18 @@ def _describe_shapes(shapes: Mapping[str, tuple[int, ...]]) -> str:
         label = "an array" if name == SOLE_FIELD else name
         phrases.append(f"{label} of shape {shape}")
     return " and ".join(phrases)
+
+
+@kernel
+def _to_fixed_point(values: np.ndarray) -> np.ndarray:
+    """float32 (n, size) to int16. Padding may hold anything, so what does not fit is clipped, and NaN becomes 0."""
+    packed = np.empty(values.shape, np.int16)
+    limit = np.float32(MAX_SET_STEPS)
+    for row in range(len(values)):
+        for i in range(values.shape[1]):
+            steps = np.rint(values[row, i] * np.float32(SET_STEPS))
+            packed[row, i] = 0 if math.isnan(steps) else np.int16(min(max(steps, -limit), limit))
+    return packed
 
 
 @kernel

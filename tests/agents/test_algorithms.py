@@ -217,3 +217,12 @@ def test_a_fixed_temperature_stays_and_rates_are_annealed_by_a_cosine():
         assert learn(algorithm, one_step_episodes(rng, lambda o, a: o), progress)["alpha"].item() == pytest.approx(0.1)
         expected = 0.001 + 0.009 * (1 + math.cos(math.pi * progress)) / 2
         assert algorithm.actor_optimizer.param_groups[0]["lr"] == pytest.approx(expected)
+
+
+def test_a_parameter_group_that_a_subclass_adds_is_trained_and_annealed_at_its_own_rate():
+    algorithm = agent(final_lr_fraction=0.5)
+    extra = torch.nn.Parameter(torch.zeros(1))
+    algorithm.critic_optimizer.add_param_group({"params": [extra], "lr": 0.1})
+    algorithm.learn(batch_for(algorithm, random_transitions(FLAT, np.random.default_rng(0), COUNT)), progress=1.0)
+    algorithm.optimizer_step(algorithm.critic_optimizer, extra.sum())
+    assert extra.item() == pytest.approx(-0.05)  # Adam's first step is as long as its learning rate

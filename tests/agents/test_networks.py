@@ -104,7 +104,8 @@ def test_a_snapshot_moves_between_the_cpu_and_the_device_and_training_continues(
         learn(original, image_transitions())
     copy.restore(original.snapshot())
     back.restore(copy.snapshot())
-    assert len({round(learn(each, image_transitions())["q"].item(), 1) for each in (original, copy, back)}) == 1
+    metric = "q" if original.USES_REWARDS else "imitation_loss"
+    assert len({round(learn(each, image_transitions())[metric].item(), 1) for each in (original, copy, back)}) == 1
     if device == "cpu":
         assert all(value.equal(original.snapshot()[name]) for name, value in back.snapshot().items())
 
@@ -121,7 +122,7 @@ def test_an_update_keeps_to_its_device_and_reads_nothing_back(algo, monkeypatch)
     algorithm.generator = None
     scalars = learn(algorithm, image_transitions())
     assert {value.device.type for value in scalars.values()} == {"meta"}
-    assert "actor_loss" in scalars
+    assert ("actor_loss" if algorithm.USES_REWARDS else "imitation_loss") in scalars
 
 
 @needs_gpu

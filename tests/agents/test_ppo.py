@@ -20,7 +20,7 @@ from carla_rl.env.config.files import read_task
 from carla_rl.runs.metrics import read_rows
 
 SMALL = [
-    *("--task", "Straight", "--obs", "vector", "--device", "cpu", "--algo", "ppo"),
+    *("--task", "Straight-v0", "--obs", "vector", "--device", "cpu", "--algo", "ppo"),
     *settings(agent__ppo__rollout_steps=1024, agent__network__width=64, eval__videos=0, eval__final_videos=0),
 ]
 

@@ -29,6 +29,7 @@ class OffPolicyConfig(AgentConfig):
     tau: float = setting(0.04, "Polyak coefficient: how far target networks move at each of their updates", gt=0, le=1)
     policy_delay: int = setting(2, "Critic updates for each update of the actor, temperature and targets", ge=1, le=100)
     n_step: int = setting(1, "Rewards summed before bootstrapping", ge=1, le=50)
+    actor_ramp_updates: int = setting(0, "Updates after the critic warm-up in which the actor's rate rises", ge=0)
     priority: PriorityConfig = PriorityConfig()
 
     @property
@@ -65,8 +66,8 @@ def _enabled_hindsight(settings: AgentConfig) -> HindsightConfig | None:
     return None
 
 
-class ActorCritic(Algorithm[Batch]):
-    """An off-policy algorithm with target networks. A subclass gives `critic_loss` and `update_actor`."""
+class OffPolicyAlgorithm(Algorithm[Batch]):
+    """A policy, critics of its actions and the target networks of both, with batches from the replay buffer."""
 
     CONFIG: ClassVar[type[AgentConfig]] = OffPolicyConfig
     NUM_CRITICS: ClassVar[int]
@@ -94,11 +95,9 @@ class ActorCritic(Algorithm[Batch]):
         input_size = self.policy.encoder.features_dim + self.policy_spec.space_spec.actions
         return Critics(self.NUM_CRITICS, input_size, self.CRITIC_OUTPUTS, self.policy_spec.network)
 
-    def make_optimizers(self) -> None:
-        learning_rate = self.settings.learning_rate
-        critic_parameters = [*self.critics.parameters(), *self.policy.encoder.parameters()]
-        self.critic_optimizer = self.adam(critic_parameters, learning_rate)
-        self.actor_optimizer = self.adam(self.policy.actor.parameters(), learning_rate)
+    def critic_parameters(self) -> list[Tensor]:
+        """Those that the critics' loss trains."""
+        return [*self.critics.parameters(), *self.policy.encoder.parameters()]
 
     def make_sampler(self, n_step: NStepSampler, make_goal_reward_fn: GoalRewardFactory) -> TransitionSampler:
         """What builds transitions from the replay buffer: `n_step`, or a wrapper of it."""
@@ -118,7 +117,7 @@ class ActorCritic(Algorithm[Batch]):
 
     def start_from(self, policy: PolicyNetwork) -> None:
         super().start_from(policy)
-        self.target_policy.load_state_dict(policy.state_dict())
+        self.target_policy.load_state_dict(self.policy.state_dict())
 
     def predict(self, critics: Critics, features: Tensor, action: Tensor) -> tuple[Tensor, Tensor | None]:
         """Every critic's Q, and σ if they have one. Each is (critics, batch)."""
@@ -131,6 +130,15 @@ class ActorCritic(Algorithm[Batch]):
             return min_q, None
         return min_q, sigma.gather(0, lowest_critic[None])[0]
 
+
+class ActorCritic(OffPolicyAlgorithm):
+    """The actor climbs the critics' Q. A subclass gives `critic_loss` and `update_actor`."""
+
+    def make_optimizers(self) -> None:
+        learning_rate = self.settings.learning_rate
+        self.critic_optimizer = self.adam(self.critic_parameters(), learning_rate)
+        self.actor_optimizer = self.adam(self.policy.actor.parameters(), learning_rate)
+
     def encode(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """The critics' input besides the action, before and after each transition."""
         features = self.policy.encoder(batch.observation)
@@ -141,24 +149,46 @@ class ActorCritic(Algorithm[Batch]):
     def critic_loss(self, batch: Batch, features: Tensor, next_features: Tensor) -> CriticLoss:
         """The critics' loss. `next_features` come from the target encoder, without gradient."""
 
+    def actor_loss(self, features: Tensor, action: Tensor) -> Tensor:
+        """What the actor minimises for its own actions, (batch,), besides any entropy term: −Q."""
+        q, _ = self.estimate(features, action)
+        return -q
+
     @abc.abstractmethod
     def update_actor(self, features: Tensor) -> dict[str, Tensor]:
         """One step of the actor. Returns scalars to log."""
 
-    def update(self, batch: Batch) -> UpdateInfo:
-        self.policy.encoder.update_normalizer(batch.observation, self.distributed)
-        with torch.set_grad_enabled(not self.critic_is_warming_up):
-            features, next_features = self.encode(batch)
-
+    def update_critics(self, batch: Batch, features: Tensor, next_features: Tensor) -> UpdateInfo:
+        """One step of the critics and the encoder."""
         critic_loss = self.critic_loss(batch, features, next_features)
         self.optimizer_step(self.critic_optimizer, (critic_loss.losses * batch.weight).mean(1).sum())
         td_errors = (critic_loss.target - critic_loss.q.detach()).abs().mean(0)
         scalars = {"q": critic_loss.q.detach().mean(), "td_error": td_errors.mean()}
         if critic_loss.sigma is not None:
             scalars["sigma"] = critic_loss.sigma.detach().mean()
+        return UpdateInfo(scalars, td_errors)
 
-        if self.updates % self.settings.policy_delay == 0:
+    @property
+    def targets_are_due(self) -> bool:
+        """Whether this update also moves the target networks, and the actor unless it is frozen."""
+        return self.updates % self.settings.policy_delay == 0
+
+    def _ramp_actor_rate(self) -> None:
+        """After a critic warm-up, the actor's rate rises from 0. Adam's first full steps would undo a cloned policy."""
+        if ramp := self.settings.actor_ramp_updates:
+            fraction = min((self.updates - self.settings.critic_warmup_updates + 1) / ramp, 1.0)
+            for group in self.actor_optimizer.param_groups:
+                group["lr"] *= fraction  # `learn` sets it anew for each update
+
+    def update(self, batch: Batch) -> UpdateInfo:
+        self.policy.encoder.update_normalizer(batch.observation, self.distributed)
+        with torch.set_grad_enabled(not self.critic_is_warming_up):
+            features, next_features = self.encode(batch)
+
+        scalars, td_errors = self.update_critics(batch, features, next_features)
+        if self.targets_are_due:
             if not self.critic_is_warming_up:
+                self._ramp_actor_rate()
                 scalars.update(self.update_actor(features.detach()))
             polyak_update(self.target_policy, self.policy, self.settings.tau)
             polyak_update(self.target_critics, self.critics, self.settings.tau)
@@ -180,8 +210,7 @@ class DeterministicActorCritic(ActorCritic):
     DETERMINISTIC = True
 
     def update_actor(self, features: Tensor) -> dict[str, Tensor]:
-        q, _ = self.estimate(features, self.policy.actor(features))
-        loss = -q.mean()
+        loss = self.actor_loss(features, self.policy.actor(features)).mean()
         self.optimizer_step(self.actor_optimizer, loss)
         return {"actor_loss": loss.detach()}
 
@@ -222,8 +251,7 @@ class SoftActorCritic(ActorCritic):
     def update_actor(self, features: Tensor) -> dict[str, Tensor]:
         action, log_prob = self.sample(self.policy.actor, features)
         entropy_cost = self.alpha * log_prob
-        q, _ = self.estimate(features, action)
-        loss = (entropy_cost - q).mean()
+        loss = (entropy_cost + self.actor_loss(features, action)).mean()
         self.optimizer_step(self.actor_optimizer, loss)
 
         entropy = -log_prob.detach().mean()

@@ -4,29 +4,45 @@ from __future__ import annotations
 
 import abc
 import math
-from collections.abc import Callable, Iterable, Mapping
-from typing import ClassVar, Generic, NamedTuple, TypeVar
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from carla_rl.agents.algorithms.hook_checks import HookChecks
 from carla_rl.agents.config import AgentConfig
 from carla_rl.agents.distributed import DistributedContext
 from carla_rl.agents.networks.actors import PolicyNetwork
 from carla_rl.agents.networks.critics import Critics
 from carla_rl.agents.networks.encoders import ImageEncoder
 from carla_rl.agents.networks.inputs import CPU
+from carla_rl.agents.networks.modes import TrainingMode, seeded
 from carla_rl.agents.policy.spec import PolicySpec
+from carla_rl.agents.policy.warm_start import copy_policy
 from carla_rl.agents.replay.buffer import ReplayBuffer
 from carla_rl.agents.replay.her import GoalRewardFn
 from carla_rl.agents.replay.loader import Loader
 from carla_rl.agents.spaces import DESIRED, SpaceSpec
 from carla_rl.errors import CarlaRLError
+from carla_rl.user_code import UserCodeError, reported
 
 SINGLE_LEARNER = DistributedContext()
 FIRST_BF16_CAPABILITY = 8  # NVIDIA's Ampere
 POSE_SIZE = 4  # x, y, cos, sin
+RUN_METRICS = (
+    "step",
+    "updates",
+    "seconds",
+    "steps_per_second",
+    "updates_per_second",
+    "replay_size",
+    "return",
+    "success_rate",
+    "cost",
+)
+"""The training metrics that come from elsewhere. An update cannot log these names."""
 
 BatchType = TypeVar("BatchType")
 """The kind of batch that an algorithm learns from."""
@@ -38,7 +54,7 @@ GoalRewardFactory = Callable[[], GoalRewardFn]
 class UpdateInfo(NamedTuple):
     """What an update reports. It stays on the device, so that nothing waits for it."""
 
-    scalars: dict[str, Tensor]
+    scalars: dict[str, Tensor]  # a subclass of the user's may add floats, and tensors of any shape
     errors: Tensor  # (batch,): absolute TD errors
 
 
@@ -46,14 +62,26 @@ class Algorithm(nn.Module, abc.ABC, Generic[BatchType]):
     """Networks and their update. The class attributes are its traits: all that training needs to know of its kind."""
 
     CONFIG: ClassVar[type[AgentConfig]] = AgentConfig
+    Config: ClassVar[Any] = AgentConfig  # always the same as CONFIG, so that a subclass can nest its config class
     ON_POLICY: ClassVar[bool] = False  # learns in rounds, each from one rollout; its config gives `rollout_steps`
+    OFFLINE: ClassVar[bool] = False  # learns from data sets alone: its run has no actors, and a step is an update
+    NEEDS_TEACHER: ClassVar[bool] = False  # actors store a teacher's actions; its config gives `teacher_share`
+    USES_REWARDS: ClassVar[bool] = True  # if not, it has no critic, and takes a data set's actions before their noise
     DETERMINISTIC: ClassVar[bool] = False  # the actor outputs an action, and explores with added noise
+    DISCRETE_ACTIONS: ClassVar[bool] = False  # takes a Discrete action space as well as a Box
     SEPARATE_ACTORS: ClassVar[bool] = False  # supports agent.network.separate
     BUDGET_MULTIPLIER: ClassVar[int] = 1  # scales the default step budget and evaluation interval
     # The default critic warm-up with --init-from: untrained critics would ruin the policy.
     FINE_TUNING_WARMUP_UPDATES: ClassVar[int] = 500
+    SUCCESSOR_RAMP_UPDATES: ClassVar[int] = 0  # the default `actor_ramp_updates` of a run that starts from its policy
 
     policy: PolicyNetwork
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if "Config" in vars(cls):
+            cls.CONFIG = cls.Config
+        cls.Config = cls.CONFIG
 
     def __init__(
         self,
@@ -62,21 +90,35 @@ class Algorithm(nn.Module, abc.ABC, Generic[BatchType]):
         seed: int,
         device: torch.device = CPU,
         distributed: DistributedContext = SINGLE_LEARNER,
+        *,
+        learns: bool = True,
+        last_action_inputs: Sequence[int] = (),
     ) -> None:
+        """Unless it `learns`, it has no optimizers. A process's first one takes 1.5 s, to import torch's compiler.
+
+        `last_action_inputs` are the positions, among the policy's numbers, of those that give earlier actions away.
+        """
         super().__init__()
         self.policy_spec = policy_spec
         self.settings = settings
         self.seed = seed
         self.device = device
         self.distributed = distributed
+        self.last_action_inputs = last_action_inputs
         self.generator = torch.Generator(device).manual_seed(seed + 1)
         self.updates = 0
-        self._optimizers: list[tuple[torch.optim.Optimizer, float]] = []  # each with its initial learning rate
+        self._optimizers: list[torch.optim.Optimizer] = []
+        self._logged: dict[str, Any] = {}
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)
             self.build()
         self.to(device)
-        self.make_optimizers()
+        self._training_mode = TrainingMode(self, self.policy.encoder) if policy_spec.code else None
+        self._hook_checks = HookChecks(self) if policy_spec.code else None
+        if learns:
+            self.make_optimizers()
+            if self._hook_checks and "encoder" in policy_spec.code:
+                self._hook_checks.watch_encoder(self.policy.encoder)
 
     @classmethod
     def check_env(
@@ -112,6 +154,10 @@ class Algorithm(nn.Module, abc.ABC, Generic[BatchType]):
         """The Q that the actor maximises, and its σ if the critics predict one. Each is (batch,)."""
 
     @property
+    def action_dim(self) -> int:
+        return self.policy_spec.space_spec.actions
+
+    @property
     def alpha(self) -> Tensor:
         """The weight of entropy in the return that Q estimates."""
         return torch.zeros((), device=self.device)
@@ -123,7 +169,7 @@ class Algorithm(nn.Module, abc.ABC, Generic[BatchType]):
 
     def start_from(self, policy: PolicyNetwork) -> None:
         """Takes the weights of a trained policy."""
-        self.policy.load_state_dict(policy.state_dict())
+        copy_policy(policy, self.policy)
 
     def accelerate(self) -> None:
         """Applies the `precision` and `compile` settings.
@@ -148,11 +194,64 @@ class Algorithm(nn.Module, abc.ABC, Generic[BatchType]):
         """One update, with learning rates annealed for a run that is `progress` (0 to 1) of the way through."""
         final = self.settings.final_lr_fraction
         fraction = final + (1 - final) * (1 + math.cos(math.pi * progress)) / 2
-        for optimizer, initial_rate in self._optimizers:
-            optimizer.param_groups[0]["lr"] = initial_rate * fraction
-        info = self.update(batch)
+        for optimizer in self._optimizers:
+            for group in optimizer.param_groups:
+                group["lr"] = group.setdefault("initial_lr", group["lr"]) * fraction
+        info = self._run_update(batch) if self._training_mode is None else self._update_with_user_code(batch)
         self.updates += 1
         return info
+
+    def log(self, name: str, value: float | Tensor) -> None:
+        """Adds a training metric, from any method that an update calls. Of a tensor, the mean is logged."""
+        self._logged[name] = value
+
+    def first_nan(self) -> str | None:
+        """The override or the encoder of the user's that first returned NaN or infinity, if one has."""
+        return self._hook_checks.first_nan() if self._hook_checks else None
+
+    def _run_update(self, batch: BatchType) -> UpdateInfo:
+        """`update`, and whatever must be done however a subclass has replaced that."""
+        return self.update(batch)
+
+    def _update_with_user_code(self, batch: BatchType) -> UpdateInfo:
+        assert self._training_mode is not None
+        with (
+            seeded(self.device, [self.seed, self.updates, self.distributed.rank]),
+            self._training_mode.active(with_encoder=not self.critic_is_warming_up),
+            reported(f"an update of {self.policy_spec.algo}"),
+        ):
+            info = self._checked_info(self._run_update(batch))
+        if self.distributed.size > 1:  # each learner's batch norm has seen only its share of the batch
+            buffers = [buffer for buffer in self.buffers() if buffer.is_floating_point()]
+            if buffers:
+                self.distributed.average(buffers)
+        return info
+
+    def _checked_info(self, returned: Any) -> UpdateInfo:
+        """What a user's `update` returned and logged, with each value as a tensor of one number."""
+        source = f"`update` of {self.policy_spec.algo}"
+        priority = getattr(self.settings, "priority", None)
+        if isinstance(returned, Mapping):
+            if priority is not None and priority.enabled:
+                raise UserCodeError(f"prioritized replay needs TD errors from {source}. Return an UpdateInfo.")
+            returned = UpdateInfo(dict(returned), torch.zeros(0))
+        if not isinstance(returned, UpdateInfo):
+            raise UserCodeError(
+                f"{source} returned {type(returned).__name__}. Return what `super().update(batch)` returns, or a "
+                "dict of values to log."
+            )
+        scalars = {}
+        for name, value in {**returned.scalars, **self._logged}.items():
+            if name in RUN_METRICS or not isinstance(name, str):
+                raise UserCodeError(f"{source} logs {name!r}, a name that the run uses itself. Choose another.")
+            try:
+                scalars[name] = torch.as_tensor(value).detach().float().mean()
+            except (TypeError, ValueError, RuntimeError):
+                raise UserCodeError(
+                    f"{source} logs a {type(value).__name__} as '{name}'. Log a number or a tensor."
+                ) from None
+        self._logged.clear()
+        return UpdateInfo(scalars, returned.errors.detach())
 
     def randn(self, count: int, *shape: int) -> Tensor:
         """Standard normal noise for `count` transitions.
@@ -165,7 +264,7 @@ class Algorithm(nn.Module, abc.ABC, Generic[BatchType]):
 
     def optimizer_step(self, optimizer: torch.optim.Optimizer, loss: Tensor, max_norm: float | None = None) -> None:
         """One step on `loss`, averaged over the learners. Only the optimizer's own gradients are computed."""
-        parameters = optimizer.param_groups[0]["params"]
+        parameters = [each for group in optimizer.param_groups for each in group["params"] if each.requires_grad]
         optimizer.zero_grad()
         loss.backward(inputs=parameters)
         self.distributed.average([parameter.grad for parameter in parameters if parameter.grad is not None])
@@ -174,15 +273,16 @@ class Algorithm(nn.Module, abc.ABC, Generic[BatchType]):
         optimizer.step()
 
     def adam(self, parameters: Iterable[Tensor], learning_rate: float) -> torch.optim.Optimizer:
-        """An optimizer that is annealed and stored with the algorithm."""
-        optimizer = torch.optim.Adam(parameters, learning_rate, fused=True)
-        self._optimizers.append((optimizer, learning_rate))
+        """An optimizer that is annealed and stored with the algorithm. It leaves out frozen parameters."""
+        trainable = [parameter for parameter in parameters if parameter.requires_grad]
+        optimizer = torch.optim.Adam(trainable, learning_rate, fused=True)
+        self._optimizers.append(optimizer)
         return optimizer
 
     def snapshot(self) -> dict[str, Tensor]:
         """Everything needed to resume exactly, on the CPU."""
         state = {f"networks.{name}": value for name, value in self.state_dict().items()}
-        for i, (optimizer, _) in enumerate(self._optimizers):
+        for i, optimizer in enumerate(self._optimizers):
             for parameter, parameter_state in optimizer.state_dict()["state"].items():
                 for name, value in parameter_state.items():
                     state[f"optimisers.{i}.{parameter}.{name}"] = value
@@ -193,8 +293,16 @@ class Algorithm(nn.Module, abc.ABC, Generic[BatchType]):
     def restore(self, arrays: Mapping[str, Tensor | np.ndarray]) -> None:
         """Loads a snapshot made on any device."""
         state = {name: torch.tensor(np.asarray(array)) for name, array in arrays.items()}
-        self.load_state_dict(_with_prefix(state, "networks."))
-        for i, (optimizer, _) in enumerate(self._optimizers):
+        try:
+            self.load_state_dict(_with_prefix(state, "networks."))
+        except RuntimeError as error:
+            if not self.policy_spec.code:
+                raise
+            raise UserCodeError(
+                f"the checkpoint does not fit the networks that your code builds now. {error}\n"
+                "Resume with the run's own copy of the code, or start a new run."
+            ) from None
+        for i, optimizer in enumerate(self._optimizers):
             optimizer_state: dict[int, dict[str, Tensor]] = {}
             for key, value in _with_prefix(state, f"optimisers.{i}.").items():
                 parameter, name = key.split(".")
@@ -218,9 +326,11 @@ def require_goals(key: str, env_name: str, space_spec: SpaceSpec) -> None:
 
 @torch.no_grad()
 def polyak_update(target: nn.Module, source: nn.Module, tau: float) -> None:
-    """θ′ ← (1 − τ)θ′ + τθ."""
+    """θ′ ← (1 − τ)θ′ + τθ. Buffers, such as batch norm's running statistics, are copied."""
     for target_parameter, parameter in zip(target.parameters(), source.parameters(), strict=True):
         target_parameter.lerp_(parameter, tau)
+    for target_buffer, buffer in zip(target.buffers(), source.buffers(), strict=True):
+        target_buffer.copy_(buffer)
 
 
 def _with_prefix(state: Mapping[str, Tensor], prefix: str) -> dict[str, Tensor]:

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from carla_rl.agents.algorithms.actor_critic import CriticLoss, SoftActorCritic, SoftConfig
+from carla_rl.agents.algorithms.actor_critic import CriticLoss
+from carla_rl.agents.algorithms.lagrangian import SoftLagrangian, SoftLagrangianConfig
 from carla_rl.agents.networks.critics import Critics
 from carla_rl.agents.replay.loader import Batch
 
@@ -17,8 +18,8 @@ HUBER_DELTA = 50.0
 EPSILON = 0.1  # keeps a small σ from blowing up the gradients
 
 
-class DSACConfig(SoftConfig):
-    """DSAC has no settings beyond its family's."""
+class DSACConfig(SoftLagrangianConfig):
+    """DSAC has no settings beyond its family's and the cost limit's."""
 
 
 def critic_losses(
@@ -40,7 +41,7 @@ def critic_losses(
     return q_gradient * q + sigma_gradient * sigma
 
 
-class DSAC(SoftActorCritic):
+class DSAC(SoftLagrangian):
     CONFIG = DSACConfig
     NUM_CRITICS = 2
     CRITIC_OUTPUTS = 2

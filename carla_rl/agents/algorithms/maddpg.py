@@ -76,12 +76,15 @@ class MADDPG(DeterministicActorCritic):
         q = self._own_q(self.critics, features, batch.action)
         return squared_error(q, batch.reward + batch.discount * next_q)
 
+    def actor_loss(self, features: Tensor, action: Tensor) -> Tensor:
+        return -self._own_q(self.critics, features, action)[0]
+
     def update_actor(self, features: Tensor) -> dict[str, Tensor]:
         """πᵢ = tanh u maximises Qᵢ(o₁…oₙ, a₁…πᵢ(oᵢ)…aₙ) − PRE_TANH_PENALTY·u²."""
         assert isinstance(self.policy.actor, (DeterministicActor, SeparateActors))
         u = self.policy.actor.unsquashed(self._own_features(features))
         penalty = PRE_TANH_PENALTY * u.square().mean()
-        loss = penalty - self._own_q(self.critics, features, u.tanh()).mean()
+        loss = penalty + self.actor_loss(features, u.tanh()).mean()
         self.optimizer_step(self.actor_optimizer, loss)
         return {"actor_loss": loss.detach()}
 

@@ -1,7 +1,9 @@
 """PPO (Schulman et al., arXiv:1707.06347). Its rollouts and advantages come from replay/rollout_loader.py.
 
-The policy is SAC's squashed Gaussian, so its actions are bounded and weights pass between the two kinds. The encoder
-learns from both the policy loss and the value loss.
+For a Box, the policy is SAC's squashed Gaussian, so its actions are bounded and weights pass between the two kinds. For
+a Discrete space it is categorical. The encoder learns from both the policy loss and the value loss.
+
+With a cost limit, the advantage is that of the reward less λ times that of the cost, before it is standardised.
 """
 
 from __future__ import annotations
@@ -9,9 +11,10 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from carla_rl.agents.algorithms.base import Algorithm, GoalRewardFactory, UpdateInfo
-from carla_rl.agents.config import AgentConfig
-from carla_rl.agents.networks.actors import GaussianActor, PolicyNetwork
+from carla_rl.agents.algorithms.base import GoalRewardFactory, UpdateInfo
+from carla_rl.agents.algorithms.lagrangian import Lagrangian
+from carla_rl.agents.cost_limit import CostLimitConfig
+from carla_rl.agents.networks.actors import PolicyNetwork, StochasticActor
 from carla_rl.agents.networks.critics import Critics
 from carla_rl.agents.networks.inputs import Inputs
 from carla_rl.agents.replay.buffer import ReplayBuffer
@@ -35,7 +38,7 @@ class PPOUpdateConfig(Settings):
     max_grad_norm: float = setting(1.0, "The gradient is clipped to this norm", gt=0)
 
 
-class PPOConfig(AgentConfig):
+class PPOConfig(CostLimitConfig):
     ROLLOUT_KEY = "agent.ppo.rollout_steps"
 
     ppo: PPOUpdateConfig = PPOUpdateConfig()
@@ -45,9 +48,10 @@ class PPOConfig(AgentConfig):
         return self.ppo.rollout_steps
 
 
-class PPO(Algorithm[Minibatch]):
+class PPO(Lagrangian[Minibatch]):
     CONFIG = PPOConfig
     ON_POLICY = True
+    DISCRETE_ACTIONS = True
     BUDGET_MULTIPLIER = 2
     FINE_TUNING_WARMUP_UPDATES = 48  # one round, by default: unlike Q, a state value needs no other actions
 
@@ -58,6 +62,8 @@ class PPO(Algorithm[Minibatch]):
         self.policy = PolicyNetwork(self.policy_spec)
         self.critics = Critics(1, self.policy.encoder.features_dim, 1, self.policy_spec.network)
         self.register_buffer("moments", torch.tensor([0.0, 1.0], dtype=torch.float64))
+        if self.is_constrained:
+            self.build_constraint(self.policy.encoder.features_dim)
 
     def make_optimizers(self) -> None:
         self.optimizer = self.adam(self.parameters(), self.settings.learning_rate)
@@ -65,11 +71,12 @@ class PPO(Algorithm[Minibatch]):
     def make_loader(
         self, replay: ReplayBuffer, make_goal_reward_fn: GoalRewardFactory, prefetch: bool
     ) -> RolloutLoader:
-        return RolloutLoader(replay, self, self.settings.ppo.epochs, self.settings.ppo.gae_lambda)
+        options = self.settings.ppo
+        return RolloutLoader(replay, self, options.epochs, options.gae_lambda, self if self.is_constrained else None)
 
     @property
-    def _actor(self) -> GaussianActor:
-        assert isinstance(self.policy.actor, GaussianActor)
+    def _actor(self) -> StochasticActor:
+        assert isinstance(self.policy.actor, StochasticActor)
         return self.policy.actor
 
     def _return_mean_and_std(self) -> tuple[Tensor, Tensor]:
@@ -92,6 +99,23 @@ class PPO(Algorithm[Minibatch]):
         features = self.policy.encoder(observation)
         return self._actor.log_prob(features, action), self.value(features)
 
+    def cost_value(self, observation: Inputs) -> Tensor:
+        """V_c, (batch,). Only with a cost limit."""
+        return self.cost_critic(self.policy.encoder(observation))
+
+    def episode_costs(self, batch: Minibatch) -> Tensor | None:
+        return batch.episode_costs
+
+    def _run_update(self, batch: Minibatch) -> UpdateInfo:
+        """The cost critic learns outside `update`, so that a subclass may replace that."""
+        if self.is_constrained:
+            assert batch.cost_target is not None
+            with torch.set_grad_enabled(not self.critic_is_warming_up):
+                features = self.policy.encoder(batch.observation)
+            losses, predicted = self.cost_critic.losses(features, None, batch.cost_target)
+            self.add_cost_critic_loss(self.optimizer, self.settings.ppo.value_coef * losses.mean(), predicted)
+        return super()._run_update(batch)
+
     @torch.no_grad()
     def update_return_statistics(self, returns: Tensor) -> None:
         """PopArt: keeps the critic's outputs of order 1 whatever the rewards, and its values as they were."""
@@ -104,13 +128,17 @@ class PPO(Algorithm[Minibatch]):
         self.critics.biases[-1].mul_(old_std).add_(old_mean - mean).div_(std)
 
     def update(self, batch: Minibatch) -> UpdateInfo:
+        loss, info = self.loss(batch)
+        self.optimizer_step(self.optimizer, loss, self.settings.ppo.max_grad_norm)
+        return info
+
+    def loss(self, batch: Minibatch) -> tuple[Tensor, UpdateInfo]:
         """L = −min(ρA, clip(ρ, 1 ± ε)A) + c_v·((V − G)/σ_G)² − c_H·H, with ρ = π(a)/π_old(a)."""
         options = self.settings.ppo
         with torch.set_grad_enabled(not self.critic_is_warming_up):
             features = self.policy.encoder(batch.observation)
             log_ratio = self._actor.log_prob(features, batch.action) - batch.log_prob
-            _, sampled_log_prob = self._actor.sample(features, self.randn(*batch.action.shape))
-            entropy = -sampled_log_prob.mean()
+            entropy = self._actor.entropy(features, self.randn(*batch.action.shape)).mean()
         ratio = log_ratio.clamp(max=MAX_LOG_RATIO).exp()
         value = self.value(features)
         clipped_ratio = ratio.clamp(1 - options.clip_range, 1 + options.clip_range)
@@ -118,7 +146,6 @@ class PPO(Algorithm[Minibatch]):
         _, return_std = self._return_mean_and_std()
         value_loss = ((value - batch.target) / return_std).square().mean()
         loss = actor_loss + options.value_coef * value_loss - options.entropy_coef * entropy
-        self.optimizer_step(self.optimizer, loss, options.max_grad_norm)
 
         errors = (value - batch.target).detach().abs()
         metrics = {
@@ -129,4 +156,4 @@ class PPO(Algorithm[Minibatch]):
             "kl": ratio - 1 - log_ratio,
             "clipped": (ratio != clipped_ratio).float(),
         }
-        return UpdateInfo({name: values.detach().mean() for name, values in metrics.items()}, errors)
+        return loss, UpdateInfo({name: values.detach().mean() for name, values in metrics.items()}, errors)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import abc
 import math
 
 import torch
@@ -15,6 +16,7 @@ from carla_rl.agents.policy.spec import PolicySpec
 
 LOG_STD_RANGE = (-5.0, 1.0)
 MAX_ACTION = 1 - 1e-6  # beyond this, tanh can no longer be inverted
+INITIAL_LOGIT_SCALE = 0.01  # a new categorical policy is all but uniform
 
 
 def _mlp(input_dim: int, output_dim: int, config: NetworkConfig) -> nn.Sequential:
@@ -60,7 +62,53 @@ class SeparateActors(nn.Module):
         return self.unsquashed(features).tanh()
 
 
-class GaussianActor(nn.Module):
+class StochasticActor(nn.Module, abc.ABC):
+    """A distribution over actions, each (batch, action_dim). Calling it gives the deterministic action."""
+
+    @abc.abstractmethod
+    def sample(self, features: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
+        """The action for this standard normal noise, (batch, action_dim), and its log probability."""
+
+    @abc.abstractmethod
+    def log_prob(self, features: Tensor, action: Tensor) -> Tensor:
+        """The log probability of given actions, (batch,)."""
+
+    def entropy(self, features: Tensor, noise: Tensor) -> Tensor:
+        """(batch,): exact where there is a closed form, and otherwise from the one sample that the noise gives."""
+        _, log_prob = self.sample(features, noise)
+        return -log_prob
+
+
+class CategoricalActor(StochasticActor):
+    """For a Discrete space. An action is one float: the index of the choice, from 0."""
+
+    def __init__(self, features_dim: int, choices: int, config: NetworkConfig) -> None:
+        super().__init__()
+        self.logits = _mlp(features_dim, choices, config)
+        with torch.no_grad():
+            for parameter in self.logits[-1].parameters():
+                parameter.mul_(INITIAL_LOGIT_SCALE)
+
+    def forward(self, features: Tensor) -> Tensor:
+        """The likeliest action."""
+        return self.logits(features).argmax(1, keepdim=True).float()
+
+    def sample(self, features: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
+        """By inverting the cumulative distribution, so that it takes the same noise as a Gaussian."""
+        log_probs = self.logits(features).log_softmax(1)
+        cumulative = log_probs.exp().cumsum(1)[:, :-1]
+        index = (cumulative <= torch.special.ndtr(noise)).sum(1, keepdim=True)
+        return index.float(), log_probs.gather(1, index)[:, 0]
+
+    def log_prob(self, features: Tensor, action: Tensor) -> Tensor:
+        return self.logits(features).log_softmax(1).gather(1, action.long())[:, 0]
+
+    def entropy(self, features: Tensor, noise: Tensor) -> Tensor:
+        log_probs = self.logits(features).log_softmax(1)
+        return -(log_probs.exp() * log_probs).sum(1)
+
+
+class GaussianActor(StochasticActor):
     """A Gaussian squashed by tanh into actions from -1 to 1."""
 
     def __init__(self, features_dim: int, action_dim: int, config: NetworkConfig) -> None:
@@ -79,7 +127,6 @@ class GaussianActor(nn.Module):
         return unsquashed.tanh(), _squashed_log_prob(unsquashed, noise, log_std)
 
     def log_prob(self, features: Tensor, action: Tensor) -> Tensor:
-        """The log probability of given actions, (batch,)."""
         mean, log_std = self._mean_and_log_std(features)
         unsquashed = action.clamp(-MAX_ACTION, MAX_ACTION).atanh()
         noise = (unsquashed - mean) / log_std.exp()
@@ -108,13 +155,15 @@ class PolicyNetwork(nn.Module):
         self.actor = _make_actor(policy_spec, self.encoder.features_dim)
 
     def forward(self, inputs: Inputs) -> Tensor:
-        """The deterministic action, (batch, action_dim), from -1 to 1."""
+        """The deterministic action, (batch, action_dim): from -1 to 1, or the index of a discrete one."""
         return self.actor(self.encoder(inputs))
 
 
 def _make_actor(policy_spec: PolicySpec, features_dim: int) -> nn.Module:
     action_dim = policy_spec.space_spec.actions
     config = policy_spec.network
+    if policy_spec.space_spec.discrete:
+        return CategoricalActor(features_dim, policy_spec.space_spec.choices, config)
     if config.separate:
         return SeparateActors(policy_spec.space_spec.agents, features_dim, action_dim, config)
     if policy_spec.deterministic:

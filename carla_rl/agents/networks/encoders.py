@@ -13,7 +13,9 @@ from carla_rl.agents.config import NetworkConfig
 from carla_rl.agents.distributed import DistributedContext
 from carla_rl.agents.networks import sparse_conv
 from carla_rl.agents.networks.inputs import Image, Inputs, unpack_on_cpu
+from carla_rl.agents.networks.set_encoder import SetEncoder
 from carla_rl.agents.networks.sparse_conv import PATCH_SIZE
+from carla_rl.agents.networks.user_encoder import UserEncoder
 from carla_rl.agents.policy.spec import PolicySpec
 from carla_rl.agents.spaces import ACHIEVED, DESIRED
 
@@ -126,20 +128,34 @@ def _goal_features(achieved: Tensor, desired: Tensor) -> Tensor:
 
 
 class Encoder(nn.Module):
-    """The feature extractor: each image's features, then any goal features, then the vector fields. `size` in all."""
+    """The feature extractor: each image's features, those of any set, any goal features, and the other vector fields.
+
+    With an encoder of the user's: its features, then any goal features, then any one-hot index of the agent.
+    """
 
     def __init__(self, policy_spec: PolicySpec) -> None:
         super().__init__()
         input_spec = policy_spec.inputs
         config = policy_spec.network
         observation = policy_spec.observation
+        self.custom = UserEncoder(policy_spec) if config.encoder else None
+        image_fields = () if config.encoder else input_spec.image_fields
         self.images = nn.ModuleList(
-            ImageEncoder(field.chw_shape, config, observation.history) for field in input_spec.image_fields
+            ImageEncoder(field.chw_shape, config, observation.history) for field in image_fields
         )
-        vector_dim = sum(field.packed_size for field in input_spec.vector_fields)
+        self._vector_fields = input_spec.vector_fields
+        set_shapes = [field.shape for field in policy_spec.space_spec.fields if field.role == "set"]
+        self._has_set = bool(set_shapes)
+        self.set_encoder: SetEncoder | None = None
+        if set_shapes and not config.encoder:
+            self.set_encoder = SetEncoder(set_shapes[0], config, observation.history)
+        vector_dim = sum(field.packed_size for field in input_spec.vector_fields if not field.role)
         # `normaliser`, in this spelling, is a state_dict key of stored policies.
         self.normaliser = RunningNormalizer(vector_dim) if observation.normalise else None
-        self.features_dim = len(self.images) * config.features + vector_dim
+        self.features_dim = (len(self.images) + len(set_shapes)) * config.features + vector_dim
+        self._index_dim = input_spec.agents if input_spec.agents > 1 else 0
+        if self.custom is not None:
+            self.features_dim = self.custom.features_dim + self._index_dim
         self._goal_offsets: tuple[int, int] | None = None
         if observation.goal_frame:
             self._goal_offsets = (input_spec.vector_offset(ACHIEVED), input_spec.vector_offset(DESIRED))
@@ -148,17 +164,41 @@ class Encoder(nn.Module):
     def update_normalizer(self, inputs: Inputs, distributed: DistributedContext) -> None:
         """Updates the normalizer's statistics with a training batch."""
         if self.normaliser is not None:
-            self.normaliser.update(inputs.numbers, distributed)
+            vectors, _ = self._split_off_set(inputs.numbers)
+            self.normaliser.update(vectors, distributed)
+
+    def _split_off_set(self, numbers: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+        """The plain vector fields, and by role the set and its mask. Their statistics would depend on the padding."""
+        if not self._has_set:
+            return numbers, {}
+        sizes = [field.packed_size for field in self._vector_fields]
+        pieces = list(zip(self._vector_fields, numbers.split(sizes, dim=1), strict=True))
+        plain = [piece for field, piece in pieces if not field.role]
+        return torch.cat(plain, dim=1), {field.role: piece for field, piece in pieces if field.role}
+
+    def _with_set(self, vectors: Tensor, by_role: dict[str, Tensor]) -> Tensor:
+        """The inverse of `_split_off_set`."""
+        if not self._has_set:
+            return vectors
+        plain = iter(vectors.split([field.packed_size for field in self._vector_fields if not field.role], dim=1))
+        return torch.cat([by_role[field.role] if field.role else next(plain) for field in self._vector_fields], dim=1)
 
     def forward(self, inputs: Inputs) -> Tensor:
-        parts = [encoder(image) for encoder, image in zip(self.images, inputs.images, strict=True)]
-        vectors = inputs.numbers
+        parts = [encoder(inputs.images[i]) for i, encoder in enumerate(self.images)]
+        vectors, by_role = self._split_off_set(inputs.numbers)
+        if self.set_encoder is not None:
+            parts.append(self.set_encoder(by_role["set"], by_role["mask"]))
         if self._goal_offsets is not None:
             achieved_start, desired_start = self._goal_offsets
-            achieved = vectors[:, achieved_start : achieved_start + POSE_DIM]
-            desired = vectors[:, desired_start : desired_start + POSE_DIM]
+            achieved = inputs.numbers[:, achieved_start : achieved_start + POSE_DIM]
+            desired = inputs.numbers[:, desired_start : desired_start + POSE_DIM]
             parts.append(_goal_features(achieved, desired))
         if self.normaliser is not None:
             vectors = self.normaliser(vectors)
-        parts.append(vectors)
+        if self.custom is None:
+            parts.append(vectors)
+        else:
+            parts.insert(0, self.custom(inputs.images, self._with_set(vectors, by_role)))
+            if self._index_dim:
+                parts.append(vectors[:, -self._index_dim :])
         return torch.cat(parts, dim=1)

@@ -28,7 +28,7 @@ class Inputs(NamedTuple):
     """A batch of observations on a device."""
 
     images: tuple[Image, ...]
-    numbers: torch.Tensor  # (n, size): the vector fields, concatenated
+    numbers: torch.Tensor  # (n, size): the vector fields, concatenated; a set and its mask are among them
 
 
 def to_device(array: np.ndarray, device: torch.device) -> torch.Tensor:
@@ -49,7 +49,7 @@ def to_inputs(space_spec: SpaceSpec, packed: Packed, device: torch.device) -> In
             images.append(unpack_on_device(field, to_device(packed[field.name], device)))
     batch_size = len(packed[space_spec.fields[0].name])
     vectors = [np.empty((batch_size, 0), np.float32)]  # so that there is something to concatenate
-    vectors += [packed[field.name] for field in space_spec.vector_fields]
+    vectors += [field.unpack_vector(packed[field.name]) for field in space_spec.vector_fields]
     return Inputs(tuple(images), to_device(np.concatenate(vectors, axis=1), device))
 
 

@@ -6,14 +6,14 @@ import numpy as np
 import torch
 
 from carla_rl.agents.config import ExplorationConfig
-from carla_rl.agents.networks.actors import GaussianActor, PolicyNetwork
+from carla_rl.agents.networks.actors import PolicyNetwork, StochasticActor
 from carla_rl.agents.networks.inputs import CPU, to_inputs
 from carla_rl.agents.policy.spec import PolicySpec
 from carla_rl.agents.spaces import Packed
 
 
 class Explorer:
-    """A stochastic policy is sampled; a deterministic one gets noise. Actions are from -1 to 1."""
+    """A stochastic policy is sampled; a deterministic one gets noise. Actions are as `to_env` takes them."""
 
     def __init__(self, policy_spec: PolicySpec, config: ExplorationConfig, worlds: int, seed: int) -> None:
         self._policy_spec = policy_spec
@@ -25,6 +25,9 @@ class Explorer:
 
     def random_actions(self) -> np.ndarray:
         """Uniform random actions, (worlds, action_dim)."""
+        space_spec = self._policy_spec.space_spec
+        if space_spec.discrete:
+            return torch.randint(space_spec.choices, self.noise_state.shape, generator=self.generator).float().numpy()
         uniform = torch.rand(self.noise_state.shape, generator=self.generator)
         return (2 * uniform - 1).numpy()
 
@@ -33,7 +36,7 @@ class Explorer:
         """Exploring actions, (worlds, action_dim). Added noise decays as `progress` goes from 0 to 1."""
         features = network.encoder(to_inputs(self._policy_spec.inputs, observations, CPU))
         noise = torch.randn(self.noise_state.shape, generator=self.generator)
-        if isinstance(network.actor, GaussianActor):
+        if isinstance(network.actor, StochasticActor):
             actions, _ = network.actor.sample(features, noise)
             return actions.numpy()
         config = self._config

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from carla_rl.agents.networks.inputs import Inputs
 from carla_rl.agents.policy.policy import Policy
-from carla_rl.agents.spaces import Field
+from carla_rl.agents.spaces import MAX_SET_STEPS, SET_STEPS, Field
 from carla_rl.errors import CarlaRLError, RunError
 
 FORMAT = 1
@@ -56,14 +56,20 @@ class _ExportedPolicy(nn.Module):
         for field, raw in zip(self._space_spec.fields, observation, strict=True):
             if field.is_image:
                 images.append(self._preprocess_image(field, raw))
-            else:
-                vectors.append(raw.reshape(-1, self._history * field.packed_size))
+                continue
+            if field.role:  # rounded, as in training
+                raw = (raw * SET_STEPS).round().clamp(-MAX_SET_STEPS, MAX_SET_STEPS) / SET_STEPS
+            vectors.append(raw.reshape(-1, self._history * field.packed_size))
         encoder = self.network.encoder
         if vectors:
             features = encoder(Inputs(tuple(images), torch.cat(vectors, dim=1)))
+        elif encoder.custom is not None:
+            features = encoder.custom(tuple(images), torch.zeros(0))
         else:
             image_features = [cnn(image) for cnn, image in zip(encoder.images, images, strict=True)]
             features = torch.cat(image_features, dim=1)
+        if self._space_spec.discrete:
+            return self.network.actor(features)[:, 0].long() + self._space_spec.start
         scaled = (self.high + self.low) / 2 + (self.high - self.low) / 2 * self.network.actor(features)
         return scaled.clamp(self.low, self.high).reshape(-1, *self._space_spec.action_shape)
 
@@ -76,7 +82,17 @@ def to_onnx(policy: Policy) -> bytes:
     except ImportError:
         raise CarlaRLError("export needs the `onnx` extra. Run: pip install onnx onnxruntime onnxscript") from None
 
-    model = _trace(policy)
+    try:
+        model = _trace(policy)
+    except Exception as error:
+        encoder = policy._policy_spec.network.encoder
+        if not encoder:
+            raise
+        cause = str(error.__cause__ or error).strip().partition("\n\n")[0]
+        raise CarlaRLError(
+            f"torch cannot export the encoder {encoder}. Its `forward` must not branch on a tensor's values, leave "
+            f"torch or fix the batch size.\n{cause}"
+        ) from None
     for node in model.graph.node:
         del node.metadata_props[:]  # stack traces, with this machine's paths
     model.metadata_props.add(key="carla_rl", value=json.dumps(_metadata(policy)))
@@ -103,7 +119,11 @@ def _trace(policy: Policy) -> Any:
     """The policy as an `onnx.ModelProto` that takes any batch size."""
     examples = _random_observations(policy, TRACE_BATCH_SIZE)
     batch = torch.export.Dim("batch")
-    with warnings.catch_warnings(), contextlib.redirect_stdout(io.StringIO()):
+    with (
+        warnings.catch_warnings(),
+        contextlib.redirect_stdout(io.StringIO()),
+        contextlib.redirect_stderr(io.StringIO()),
+    ):
         warnings.simplefilter("ignore")
         logging.getLogger("torch.onnx").setLevel(logging.ERROR)
         program: Any = torch.onnx.export(
@@ -134,7 +154,7 @@ def _check_actions(policy: Policy, session: Any) -> None:
     for field in space_spec.fields:
         frames = observations[field.name].reshape(-1, *field.shape)
         packed[field.name] = field.pack(frames).reshape(CHECK_BATCH_SIZE, -1)
-    largest_bound = np.abs([space_spec.low, space_spec.high]).max()
+    largest_bound = 1 if space_spec.discrete else np.abs([space_spec.low, space_spec.high]).max()
     error = np.abs(onnx_actions - policy._act_on_packed(packed)).max() / max(largest_bound, 1)
     if not error < TOLERANCE:  # true of NaN too
         raise RunError(

@@ -58,6 +58,14 @@ class Policy:
         actions = self._act_on_packed(packed)
         return actions[0] if single else actions
 
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """A user's encoder cannot be pickled by name, so it is built again from its code."""
+        if "encoder" not in self._policy_spec.code:
+            return super().__reduce_ex__(protocol)
+        data = encode_policy(self._network, self._policy_spec, self._notes)
+        state = {"_history": self._history, "_episode_start": self._episode_start}
+        return decode_policy_as, (data, "the policy", self._policy_spec), state
+
     def _stack_history(self, packed: Packed) -> Packed:
         """Adds the observations to the history and returns the stack. A new batch size starts a new history."""
         batch_size = len(next(iter(packed.values())))
@@ -75,7 +83,7 @@ class Policy:
         return self._policy_spec.space_spec.to_env(self._act(inputs).numpy())
 
     def _act(self, inputs: Inputs) -> torch.Tensor:
-        """Actions from -1 to 1. A subclass may choose them otherwise."""
+        """Actions as `to_env` takes them. A subclass may choose them otherwise."""
         return self._network(inputs)
 
 
@@ -85,22 +93,55 @@ def encode_policy(network: PolicyNetwork, policy_spec: PolicySpec, notes: Mappin
     return serialization.encode("policy", arrays, {**notes, **policy_spec.as_notes()})
 
 
-def decode_policy(data: bytes, source: str) -> Policy:
+def decode_policy(data: bytes, source: str, trust_code: bool = False, how_to_trust: str = "add --trust-code") -> Policy:
     """The policy in a policy file's bytes. `source` names the file in error messages."""
     arrays, notes = serialization.decode("policy", data, source)
+    policy_spec = read_policy_spec(notes, source)
+    if policy_spec.code and not trust_code:
+        names = " and ".join(policy_spec.code.values())
+        raise CarlaRLError(f"{source} names the code {names}. To allow it to run, {how_to_trust}.")
+    return _with_weights(policy_spec, arrays, notes, source)
+
+
+def decode_policy_as(data: bytes, source: str, policy_spec: PolicySpec) -> Policy:
+    """The file's weights, in the network of a spec that is known to be trusted. Runs no code from the file."""
+    arrays, notes = serialization.decode("policy", data, source)
+    return _with_weights(policy_spec, arrays, notes, source)
+
+
+def read_policy_spec(notes: Mapping[str, Any], source: str) -> PolicySpec:
     try:
-        policy_spec = PolicySpec.from_notes(notes)
+        return PolicySpec.from_notes(notes)
+    except (AttributeError, KeyError, TypeError, ValueError, CarlaRLError):
+        raise _damaged(source) from None
+
+
+def _with_weights(
+    policy_spec: PolicySpec, arrays: Mapping[str, np.ndarray], notes: Mapping[str, Any], source: str
+) -> Policy:
+    try:
         network = make_inference_network(policy_spec)
         load_weights(network, arrays)
-    except (KeyError, TypeError, ValueError, RuntimeError, CarlaRLError):
-        raise CarlaRLError(f"{source} is damaged: its weights do not fit its description. Copy it again.") from None
+    except (KeyError, TypeError, ValueError, RuntimeError, CarlaRLError) as error:
+        if "encoder" not in policy_spec.code:
+            raise _damaged(source) from None
+        if isinstance(error, CarlaRLError):
+            raise
+        raise CarlaRLError(
+            f"the weights of {source} do not fit {policy_spec.network.encoder}. Use the encoder as it was when the "
+            f"policy was trained. {error}"
+        ) from None
     return Policy(network, policy_spec, notes)
+
+
+def _damaged(source: str) -> CarlaRLError:
+    return CarlaRLError(f"{source} is damaged: its weights do not fit its description. Copy it again.")
 
 
 def make_inference_network(policy_spec: PolicySpec) -> PolicyNetwork:
     """A network for inference only, to load weights into."""
     with torch.random.fork_rng(devices=[]):  # initial weights must not use up the caller's random numbers
-        return PolicyNetwork(policy_spec).requires_grad_(False)
+        return PolicyNetwork(policy_spec).requires_grad_(False).eval()
 
 
 def load_weights(network: PolicyNetwork, arrays: Mapping[str, np.ndarray]) -> None:

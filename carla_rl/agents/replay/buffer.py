@@ -1,12 +1,14 @@
 """The replay buffer, in shared memory. Each actor writes its own shard, and each observation is stored once.
 
 A shard is a ring buffer of rows, with one cell in a row for each of the actor's worlds. A cell holds an observation.
-If it is `linked` to the cell in the row before, it also holds the action and reward that led from there to here, and
-as `version` the number of updates behind the policy that acted. The first observation of an episode is not linked, so
-no transition spans two episodes. A row exists once `head` has moved past it, so one that a killed actor left
-half-written is never read.
+If it is `linked` to the cell in the row before, it also holds the action, reward and cost that led from there to here,
+and as `version` the number of updates behind the policy that acted. It says whether the episode `ended` there, and has
+its `episode_cost` so far. The first observation of an episode is not linked, so no transition spans two episodes. A row
+exists once `head` has moved past it, so one that a killed actor left half-written is never read.
 
 Row numbers only grow. Row r is stored in slot r % rows.
+
+A run's data sets are one more shard. It is filled once, is never overwritten, and adds nothing to the count of steps.
 """
 
 from __future__ import annotations
@@ -22,11 +24,16 @@ from carla_rl.agents.shared_memory import SharedMemory
 from carla_rl.agents.spaces import Packed, SpaceSpec
 
 Rows = dict[str, np.ndarray]
-"""By name, each (rows, worlds, ...): `action`, `reward`, `terminated`, `linked`, `version` and `obs.<field>`.
+"""By name, each (rows, worlds, ...): `action`, `reward`, `terminated`, `linked`, `version`, `obs.<field>`, and
+the COST_COLUMNS.
 
 These are also the array names in a checkpoint's replay files."""
 
+COST_COLUMNS = ("cost", "episode_cost", "ended")
+"""Release 0.1.0 stored none of these. They are 0 in its rows."""
+
 MIN_ROWS = 8
+FIRST_SEARCH_ROWS = 512  # that are searched for the latest episodes, before going further back
 CACHE_LINE = 64  # bytes; each array of a shard is aligned to it
 
 
@@ -34,12 +41,13 @@ class Transitions(NamedTuple):
     """A batch of transitions. Each array has the batch axis first."""
 
     observation: Packed
-    action: np.ndarray  # from -1 to 1
+    action: np.ndarray  # from -1 to 1, or the index of a discrete one
     reward: np.ndarray  # the discounted sum over `span` steps
     terminated: np.ndarray
     next_observation: Packed
     span: np.ndarray  # the steps from one observation to the other
     others: Mapping[str, Any] = {}  # the other agents' steps, for centralized critics: see `JointSampler`
+    cost: np.ndarray | None = None  # summed as the reward is
 
 
 class TransitionSampler(Protocol):
@@ -69,12 +77,14 @@ class NStepSampler(NamedTuple):
         data = shard.data
         linked = shard.linked[row % rows, world]
         reward = data["reward"][row % rows, world]
+        cost = data["cost"][row % rows, world]
         in_episode = linked
         last_row = row
         for step in range(1, self.n_step):  # the cell after a termination or a truncation is not linked
             cells = ((row + step) % rows, world)
             in_episode = in_episode & (row + step < head) & shard.linked[cells]
             reward = reward + np.where(in_episode, self.gamma**step * data["reward"][cells], 0)
+            cost = cost + np.where(in_episode, self.gamma**step * data["cost"][cells], 0)
             last_row = last_row + in_episode
         observation, earliest_row = shard.observations(row - 1, world, self.steps_back)
         next_observation, _ = shard.observations(last_row, world, self.steps_back)
@@ -82,7 +92,7 @@ class NStepSampler(NamedTuple):
         terminated = data["terminated"][last_row % rows, world]
         span = last_row - row + 1
         valid = linked & (earliest_row >= shard.oldest)  # `oldest` is read last, since the actor goes on writing
-        return Transitions(observation, action, reward, terminated, next_observation, span), valid
+        return Transitions(observation, action, reward, terminated, next_observation, span, cost=cost), valid
 
 
 ONE_STEP = NStepSampler()
@@ -98,12 +108,31 @@ def _cell_dtypes(space_spec: SpaceSpec) -> dict[str, np.dtype[Any]]:
     dtypes["terminated"] = np.dtype(bool)
     dtypes["linked"] = np.dtype(bool)
     dtypes["version"] = np.dtype(np.int32)
+    dtypes["cost"] = np.dtype(np.float32)
+    dtypes["episode_cost"] = np.dtype(np.float32)
+    dtypes["ended"] = np.dtype(bool)
     return dtypes
 
 
 def transition_bytes(space_spec: SpaceSpec) -> int:
     """The memory that one transition takes."""
     return sum(dtype.itemsize for dtype in _cell_dtypes(space_spec).values())
+
+
+def _region_sizes(space_spec: SpaceSpec, rows: int, worlds: int) -> list[int]:
+    """Of a shard's bounds, its counts of steps, and each of its columns, in bytes."""
+    counter_bytes = np.dtype(np.int64).itemsize
+    column_sizes = [rows * worlds * dtype.itemsize for dtype in _cell_dtypes(space_spec).values()]
+    return [2 * counter_bytes, rows * counter_bytes, *column_sizes]
+
+
+def _padded(size: int) -> int:
+    return math.ceil(size / CACHE_LINE) * CACHE_LINE
+
+
+def shard_bytes(space_spec: SpaceSpec, rows: int, worlds: int) -> int:
+    """The size of a shard's `block`."""
+    return sum(map(_padded, _region_sizes(space_spec, rows, worlds)))
 
 
 class Shard:
@@ -115,11 +144,8 @@ class Shard:
         self.rows = rows
         self.worlds = worlds
         dtypes = _cell_dtypes(space_spec)
-        counter_bytes = np.dtype(np.int64).itemsize
-        sizes = [2 * counter_bytes, rows * counter_bytes]
-        sizes += [rows * worlds * dtype.itemsize for dtype in dtypes.values()]
-        padded_sizes = [math.ceil(size / CACHE_LINE) * CACHE_LINE for size in sizes]
-        *starts, total_size = itertools.accumulate(padded_sizes, initial=0)
+        sizes = _region_sizes(space_spec, rows, worlds)
+        *starts, total_size = itertools.accumulate(map(_padded, sizes), initial=0)
         self.block = SharedMemory(total_size) if block is None else block
         regions = [self.block.bytes[start : start + size] for start, size in zip(starts, sizes, strict=True)]
         self._bounds = regions[0].view(np.int64)  # the first row ever written, and the head
@@ -169,6 +195,23 @@ class Shard:
         on_policy = (self.data["version"] == version) & self.linked
         return rows, on_policy[rows % self.rows]
 
+    def latest_episode_costs(self, count: int) -> np.ndarray:
+        """The summed cost of each of the last `count` episodes that ended, or of all that it still holds.
+
+        Episodes that ended in one row are taken together, so there may be more.
+        """
+        head = self.head
+        oldest = self.oldest
+        depth = FIRST_SEARCH_ROWS
+        while True:
+            slots = np.arange(max(head - depth, oldest), head) % self.rows
+            row, world = np.divmod(np.flatnonzero(self.data["ended"][slots]), self.worlds)
+            if len(row) >= count or head - depth <= oldest:
+                break
+            depth *= 4
+        wanted = row >= (row[-count] if len(row) > count else 0)
+        return self.data["episode_cost"][slots[row[wanted]], world[wanted]]
+
     def begin_at(self, row: int) -> None:
         """Numbers an empty shard's rows from this one."""
         self._bounds[:] = row
@@ -185,10 +228,11 @@ class Shard:
         terminated: Any = False,
         linked: Any = False,
         version: int = 0,
+        **costs: Any,
     ) -> None:
-        """Writes one row. With only an observation, every world starts a new episode."""
+        """Writes one row. With only an observation, every world starts a new episode. `costs` are COST_COLUMNS."""
         row: dict[str, Any] = {f"obs.{name}": values for name, values in observation.items()}
-        row.update(action=action, reward=reward, terminated=terminated, linked=linked, version=version)
+        row.update(action=action, reward=reward, terminated=terminated, linked=linked, version=version, **costs)
         self._write(row)
 
     def extend(self, rows: Rows) -> None:
@@ -196,11 +240,22 @@ class Shard:
         for i in range(len(rows["linked"])):
             self._write({name: column[i] for name, column in rows.items()})
 
+    def fill(self, rows: Rows) -> None:
+        """As `extend`, but at once, for a shard that has room and that nobody reads yet. Missing columns stay 0."""
+        first = self.head
+        end = first + len(rows["linked"])
+        assert end < self.rows
+        steps = self.steps
+        for name in rows.keys() & self.data.keys():
+            self.data[name][first:end] = rows[name]
+        self._cumulative_steps[first:end] = steps + np.cumsum(rows["linked"].sum(1))
+        self._bounds[1] = end
+
     def _write(self, row: Mapping[str, Any]) -> None:
         slot = self.head % self.rows
         steps = self.steps
         for name, column in self.data.items():
-            column[slot] = row[name]
+            column[slot] = row.get(name, 0) if name in COST_COLUMNS else row[name]
         self._cumulative_steps[slot] = steps + np.count_nonzero(self.linked[slot])
         self._bounds[1] += 1  # last, since it publishes the row
 
@@ -239,28 +294,43 @@ class Shard:
 class ReplayBuffer:
     """About `capacity` transitions, in one shard for each of `actors` that step `worlds` worlds each."""
 
-    def __init__(self, space_spec: SpaceSpec, capacity: int, actors: int, worlds: int) -> None:
-        rows = max(math.ceil(capacity / (actors * worlds)), MIN_ROWS)
+    def __init__(
+        self, space_spec: SpaceSpec, capacity: int, actors: int, worlds: int, dataset: Shard | None = None
+    ) -> None:
+        """The transitions of `dataset` come on top of the `capacity`."""
+        rows = max(math.ceil(capacity / (max(actors, 1) * worlds)), MIN_ROWS)
         self.shards = [Shard(space_spec, rows, worlds) for _ in range(actors)]
+        self.dataset = dataset
+
+    @property
+    def sampled_shards(self) -> list[Shard]:
+        """The actors', and then that of the data sets."""
+        return self.shards if self.dataset is None else [*self.shards, self.dataset]
 
     @property
     def steps(self) -> int:
-        """How many transitions were ever written."""
+        """How many transitions the actors ever wrote."""
         return sum(shard.steps for shard in self.shards)
 
     @property
     def size(self) -> int:
         """How many transitions can be sampled."""
-        return sum(shard.size for shard in self.shards)
+        return sum(shard.size for shard in self.sampled_shards)
+
+    def latest_episode_costs(self, count: int) -> np.ndarray:
+        """The summed costs of about `count` of the latest episodes, equally many from each actor."""
+        from_each = math.ceil(count / len(self.shards))
+        return np.concatenate([shard.latest_episode_costs(from_each) for shard in self.shards])
 
     def sample(self, count: int, rng: np.random.Generator, sampler: TransitionSampler = ONE_STEP) -> Transitions:
         """Draws uniformly, with replacement. The buffer must not be empty."""
         parts = []
         missing = count
+        shards = self.sampled_shards
         while missing:
-            sizes = np.array([max(shard.size, 0) for shard in self.shards]) + 1e-9  # never a sum of zero
+            sizes = np.array([max(shard.size, 0) for shard in shards]) + 1e-9  # never a sum of zero
             shares = rng.multinomial(missing, sizes / sizes.sum())
-            for shard, share in zip(self.shards, shares, strict=True):
+            for shard, share in zip(shards, shares, strict=True):
                 if share:
                     part = shard.sample(share, rng, sampler)
                     parts.append(part)
@@ -278,6 +348,8 @@ def concatenate_transitions(parts: Sequence[Transitions], keep: np.ndarray | Non
 
 def _concatenate(pieces: Sequence[Any], keep: np.ndarray | None) -> Any:
     """Concatenates arrays, or nested mappings of arrays key by key."""
+    if pieces[0] is None:
+        return None
     if isinstance(pieces[0], Mapping):
         return {name: _concatenate([piece[name] for piece in pieces], keep) for name in pieces[0]}
     array = np.concatenate(pieces)

@@ -42,6 +42,7 @@ class HERSampler:
         slots = (row[:, None] + steps) % shard.rows
         achieved = achieved_goals[slots, world[:, None]]  # (batch, n_step, goal size)
         stored_rewards = shard.data["reward"][slots, world[:, None]]
+        stored_costs = shard.data["cost"][slots, world[:, None]]
         # After all other reads of the shard, since it checks that nothing was overwritten.
         original, valid = sampler.transitions_at(shard, row, world, rng)
 
@@ -71,6 +72,7 @@ class HERSampler:
             terminated=terminated,
             next_observation=original.next_observation | stacked_goal,
             span=step_mask.sum(axis=1),
+            cost=np.where(step_mask, stored_costs, 0) @ sampler.gamma**steps,
         )
         return relabelled, valid
 

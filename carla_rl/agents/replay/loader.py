@@ -60,6 +60,8 @@ class Batch(NamedTuple):
     next_observation: Inputs
     weight: Tensor  # the importance weight of prioritized replay
     others: OtherAgents | None = None
+    cost: Tensor | None = None  # of `info["cost"]`: summed over n steps as the reward is, and not scaled
+    episode_costs: Tensor | None = None  # with a cost limit: the summed cost of each of the latest episodes
 
     def tensors(self) -> list[Tensor]:
         return list(_tensors_in(self))
@@ -94,6 +96,7 @@ def to_batch(
         observation=to_inputs(space_spec, transitions.observation, device),
         next_observation=to_inputs(space_spec, transitions.next_observation, device),
         others=_other_agents(transitions.others, space_spec, device) if transitions.others else None,
+        cost=None if transitions.cost is None else as_float(transitions.cost),
     )
 
 
@@ -200,5 +203,8 @@ class BatchLoader:
             transitions, weight, indices = self.priorities.sample(self._batch_size, self.rng, self._sampler, progress)
         with torch.cuda.stream(self._stream) if self._stream else contextlib.nullcontext():
             batch = to_batch(transitions, self._space_spec, self._settings, self._device, weight)
+            if self._settings.cost_episodes:
+                episode_costs = self._replay.latest_episode_costs(self._settings.cost_episodes)
+                batch = batch._replace(episode_costs=to_device(episode_costs, self._device))
         ready = self._stream.record_event() if self._stream else None
         return _Sample(batch, indices, ready)

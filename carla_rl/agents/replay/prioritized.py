@@ -18,15 +18,19 @@ class PrioritizedReplay:
     """A sum tree with a leaf for each cell of the replay buffer. A new transition gets the highest priority so far."""
 
     def __init__(self, replay: ReplayBuffer, config: PriorityConfig) -> None:
-        self._replay = replay
+        self._shards = replay.sampled_shards
         self._config = config
-        self._rows = replay.shards[0].rows
-        self._worlds = replay.shards[0].worlds
-        self._shape = (len(replay.shards), self._rows, self._worlds)  # leaves are numbered in this order
+        self._rows = np.array([shard.rows for shard in self._shards])
+        self._worlds = np.array([shard.worlds for shard in self._shards])
+        self._offsets = np.cumsum([0, *(self._rows * self._worlds)])  # leaves are numbered by shard, slot and world
+        # Of the stored leaves. The actors' shards are all alike, and that of a data set is not.
+        self._shape: tuple[int, ...] = (int(self._offsets[-1]),)
+        if replay.dataset is None:
+            self._shape = (len(self._shards), self._shards[0].rows, self._shards[0].worlds)
         num_leaves = 1 << (math.prod(self._shape) - 1).bit_length()  # the next power of two
         self._tree = np.zeros(2 * num_leaves)  # node 1 is the root; node i has the children 2i and 2i + 1
         self._first_leaf = num_leaves
-        self._heads = np.zeros(len(replay.shards), np.int64)  # each shard's head when its rows were last added
+        self._heads = np.zeros(len(self._shards), np.int64)  # each shard's head when its rows were last added
         self._max_priority = np.ones(1)
 
     def sample(
@@ -44,13 +48,14 @@ class PrioritizedReplay:
             self._add_new_rows()
             total_priority = self._tree[1]
             leaves = _find_leaves(self._tree, rng.random(missing) * total_priority)
-            shards, slots, worlds = np.unravel_index(leaves, self._shape)
+            shards = np.searchsorted(self._offsets, leaves, side="right") - 1
+            slots, worlds = np.divmod(leaves - self._offsets[shards], self._worlds[shards])
             newest_rows = self._heads[shards] - 1
-            rows = newest_rows - (newest_rows - slots) % self._rows
+            rows = newest_rows - (newest_rows - slots) % self._rows[shards]
             drawn_cells = np.stack([leaves, shards, rows], axis=1)
             for index in np.unique(shards):
                 in_shard = np.flatnonzero(shards == index)
-                shard = self._replay.shards[index]
+                shard = self._shards[index]
                 transitions, valid = sampler.transitions_at(shard, rows[in_shard], worlds[in_shard], rng)
                 kept = in_shard[valid]
                 dropped = in_shard[~valid]
@@ -68,17 +73,17 @@ class PrioritizedReplay:
         """Sets the priorities of the cells that `sample` returned."""
         leaves, shards, rows = cells.T
         priorities = (np.abs(td_errors).astype(float) + EPSILON) ** self._config.alpha
-        not_overwritten = rows >= self._heads[shards] - self._rows
+        not_overwritten = rows >= self._heads[shards] - self._rows[shards]
         valid = not_overwritten & np.isfinite(priorities)
         _set_leaves(self._tree, leaves[valid], priorities[valid])
         self._max_priority[0] = priorities[valid].max(initial=self._max_priority[0])
 
     def _add_new_rows(self) -> None:
         """Gives the highest priority to the transitions that were written since the last call."""
-        for index, shard in enumerate(self._replay.shards):
+        for index, shard in enumerate(self._shards):
             head = shard.head
-            slots = np.arange(max(self._heads[index], shard.oldest), head) % self._rows
-            leaves = (index * self._rows + slots[:, None]) * self._worlds + np.arange(self._worlds)
+            slots = np.arange(max(self._heads[index], shard.oldest), head) % shard.rows
+            leaves = self._offsets[index] + slots[:, None] * shard.worlds + np.arange(shard.worlds)
             priorities = shard.linked[slots] * self._max_priority[0]
             _set_leaves(self._tree, leaves.ravel(), priorities.ravel())
             self._heads[index] = max(head, self._heads[index])
@@ -98,7 +103,7 @@ class PrioritizedReplay:
         if leaves is None or leaves.shape != self._shape:
             return
         heads = state["priorities.heads"]
-        if not all(shard.oldest < head <= shard.head for shard, head in zip(self._replay.shards, heads, strict=True)):
+        if not all(shard.oldest < head <= shard.head for shard, head in zip(self._shards, heads, strict=True)):
             return
         _set_leaves(self._tree, np.arange(leaves.size), leaves.ravel().copy())
         self._heads[:] = heads

@@ -27,6 +27,8 @@ class Minibatch(NamedTuple):
     log_prob: Tensor  # of the action, under the weights that chose it
     advantage: Tensor  # standardised over the rollout
     target: Tensor  # the λ-return
+    cost_target: Tensor | None = None  # with a cost limit: the same of the cost
+    episode_costs: Tensor | None = None  # and the summed cost of each of the latest episodes
 
 
 class _Rollout(NamedTuple):
@@ -37,6 +39,7 @@ class _Rollout(NamedTuple):
     log_prob: np.ndarray
     advantage: np.ndarray
     target: np.ndarray
+    cost_target: np.ndarray
 
 
 class OnPolicyAlgorithm(Protocol):
@@ -57,6 +60,14 @@ class OnPolicyAlgorithm(Protocol):
     def update_return_statistics(self, returns: Tensor) -> None: ...
 
 
+class CostModel(Protocol):
+    """What the loader uses of an algorithm with a cost limit."""
+
+    lagrange_multiplier: Tensor
+
+    def cost_value(self, observation: Inputs) -> Tensor: ...
+
+
 def compute_gae(
     reward: np.ndarray, values: np.ndarray, terminated: np.ndarray, valid: np.ndarray, gamma: float, gae_lambda: float
 ) -> np.ndarray:
@@ -75,7 +86,15 @@ def compute_gae(
 class RolloutLoader:
     """The on-policy `Loader`. A round is `epochs` passes over one rollout."""
 
-    def __init__(self, replay: ReplayBuffer, algorithm: OnPolicyAlgorithm, epochs: int, gae_lambda: float) -> None:
+    def __init__(
+        self,
+        replay: ReplayBuffer,
+        algorithm: OnPolicyAlgorithm,
+        epochs: int,
+        gae_lambda: float,
+        cost_model: CostModel | None = None,
+    ) -> None:
+        self._cost_model = cost_model
         self._replay = replay
         self._algorithm = algorithm
         self._settings = algorithm.settings
@@ -113,6 +132,9 @@ class RolloutLoader:
         distributed = algorithm.distributed
         rollout = self._read_rollout()
         algorithm.update_return_statistics(to_device(rollout.target, device))
+        episode_costs = None
+        if self._cost_model:
+            episode_costs = to_device(self._replay.latest_episode_costs(self._settings.cost_episodes), device)
 
         rng = np.random.default_rng([algorithm.seed, algorithm.updates])
         shape = (self._minibatches_per_epoch, distributed.size, self._settings.batch_size // distributed.size)
@@ -125,6 +147,8 @@ class RolloutLoader:
                     to_device(rollout.log_prob[indices], device),
                     to_device(rollout.advantage[indices], device),
                     to_device(rollout.target[indices], device),
+                    to_device(rollout.cost_target[indices], device) if self._cost_model else None,
+                    episode_costs,
                 )
         # Only after the round, or the ratios would compare two normalisations.
         samples = self._inputs(rollout.observation, order.ravel()[:NORMALISER_SAMPLES])
@@ -145,6 +169,7 @@ class RolloutLoader:
             log_prob=np.concatenate([part.log_prob for part in parts]),
             advantage=(advantage - advantage.mean()) / (advantage.std() + 1e-8),
             target=np.concatenate([part.target for part in parts]),
+            cost_target=np.concatenate([part.cost_target for part in parts]),
         )
 
     def _read_shard(self, shard: Shard) -> _Rollout | None:
@@ -170,14 +195,29 @@ class RolloutLoader:
         values[row, world] = state_values
 
         advantage = compute_gae(reward, values, terminated, valid, settings.gamma, self._gae_lambda)
+        target = advantage + values[:-1]
+        cost_target = np.zeros_like(target)
+        if self._cost_model:
+            cost = shard.data["cost"][rows % shard.rows]
+            cost_values = np.zeros_like(values)
+            cost_values[row, world] = self._cost_values(self._cost_model, observations, len(row))
+            cost_advantage = compute_gae(cost, cost_values, terminated, valid, settings.gamma, self._gae_lambda)
+            cost_target = cost_advantage + cost_values[:-1]
+            advantage = advantage - self._cost_model.lagrange_multiplier.item() * cost_advantage
         acted_on = begins_step[row, world]
         return _Rollout(
             observation={name: array[acted_on] for name, array in observations.items()},
             action=action[valid],
             log_prob=log_prob[acted_on],
             advantage=advantage[valid],
-            target=(advantage + values[:-1])[valid],
+            target=target[valid],
+            cost_target=cost_target[valid],
         )
+
+    @torch.no_grad()
+    def _cost_values(self, cost_model: CostModel, observations: Packed, count: int) -> np.ndarray:
+        chunks = [slice(first, first + CHUNK_SIZE) for first in range(0, count, CHUNK_SIZE)]
+        return torch.cat([cost_model.cost_value(self._inputs(observations, chunk)) for chunk in chunks]).cpu().numpy()
 
     @torch.no_grad()
     def _evaluate_actions(self, observations: Packed, actions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

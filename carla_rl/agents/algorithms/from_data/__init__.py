@@ -1,0 +1,1 @@
+"""The algorithms that learn from recorded data or from a teacher. `cloning` has what they share."""
