@@ -11,7 +11,6 @@ from gymnasium.vector import VectorEnv
 
 from carla_rl.agents.replay.her import GoalRewardFn
 from carla_rl.agents.spaces import SpaceSpec
-from carla_rl.env.actions import action_space
 from carla_rl.env.config.external_env import ExternalEnvConfig
 from carla_rl.env.config.files import read_task
 from carla_rl.env.config.task import TaskConfig, policy_io_settings
@@ -21,6 +20,9 @@ from carla_rl.sim.carla.address import ServerAddress
 
 Vector = VectorEnv[Any, Any, Any]
 
+ROUTES_TASK = "Drive"  # the default with --routes
+GENERATED_ONLY = {"types": (), "count": 1}  # its settings for generated routes, as a route file needs them
+
 
 @dataclasses.dataclass(frozen=True)
 class TaskEnvSpec:
@@ -29,6 +31,10 @@ class TaskEnvSpec:
     @property
     def name(self) -> str:
         return self.task.name
+
+    @property
+    def version(self) -> int:
+        return self.task.version
 
     @property
     def num_towns(self) -> int:
@@ -50,11 +56,15 @@ class TaskEnvSpec:
 
     def space_spec(self) -> SpaceSpec:
         observation = self.task.observation_builder(self.task)
-        space_spec = SpaceSpec.of(observation.space(), action_space(), observation.image_bits())
+        action_space = self.task.kind.action_set.space()
+        space_spec = SpaceSpec.of(observation.space(), action_space, observation.image_bits(), observation.set_roles())
         return dataclasses.replace(space_spec, agents=self.task.kind.num_agents)
 
     def goal_reward_fn(self) -> GoalRewardFn:
         return self.task.kind.judge_goals
+
+    def check_reports_cost(self) -> None:
+        """Every task does."""
 
     def seed(self, kind: SeedSet, seed: int, stream: int = 0) -> int:
         """The first seed of a stream of episodes."""
@@ -68,6 +78,7 @@ class TaskEnvSpec:
 @dataclasses.dataclass(frozen=True)
 class ExternalEnvSpec:
     env: ExternalEnvConfig
+    version = None  # it is part of the id
     num_towns = 1
 
     @property
@@ -88,6 +99,9 @@ class ExternalEnvSpec:
 
     def goal_reward_fn(self) -> GoalRewardFn:
         return self.env.goal_reward_fn()
+
+    def check_reports_cost(self) -> None:
+        self.env.check_reports_cost()
 
     def seed(self, kind: SeedSet, seed: int, stream: int = 0) -> int:
         """Below 2³¹, as many environments require. The three sets still share none."""

@@ -40,6 +40,7 @@ class RunPaths:
         self.metrics = path / "metrics.jsonl"
         self.evals = path / "evals.jsonl"
         self.tensorboard = path / "tensorboard"
+        self.loggers = path / "loggers"
         self.best = path / "policies" / "best.safetensors"
         self.last = path / "policies" / "last.safetensors"
         self.checkpoints = path / "checkpoints"

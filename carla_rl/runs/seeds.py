@@ -15,3 +15,8 @@ class SeedSet(enum.IntEnum):
     def first(self, seed: int, stream: int = 0) -> int:
         """The first of 2³² consecutive seeds. `seed` is below 2⁶⁴."""
         return (stream << 128) | (self.value << 96) | (seed << 32)
+
+    @staticmethod
+    def seed_of(first: int) -> int:
+        """The `seed` that gave this first one."""
+        return (first >> 32) % 2**64
