@@ -1,4 +1,4 @@
-"""The driving score of the CARLA Leaderboard, and the endings under which it is taken."""
+"""The driving score of the CARLA Leaderboard, and the endings under which a task without scenarios takes it."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ import numpy as np
 
 from carla_rl.env.state import EnvState, Infraction
 from carla_rl.runs.episode import LeaderboardResult
+from carla_rl.scenarios.runtime.criteria import Offence
 from carla_rl.sim.scene import STEP, BodyKind
 
 
@@ -18,12 +19,14 @@ class Penalty(NamedTuple):
     weight: float  # is added to the score's divisor in 2.1
 
 
-PENALTIES = {
-    Infraction.WALKER: Penalty(0.5, 1.0),
-    Infraction.VEHICLE: Penalty(0.6, 0.7),
-    Infraction.STATIC: Penalty(0.65, 0.6),
-    Infraction.RED_LIGHT: Penalty(0.7, 0.4),
-    Infraction.STOP_SIGN: Penalty(0.8, 0.25),
+PENALTIES: dict[int, Penalty] = {  # an Infraction has the number of its Offence
+    Offence.WALKER: Penalty(0.5, 1.0),
+    Offence.VEHICLE: Penalty(0.6, 0.7),
+    Offence.STATIC: Penalty(0.65, 0.6),
+    Offence.RED_LIGHT: Penalty(0.7, 0.4),
+    Offence.STOP_SIGN: Penalty(0.8, 0.25),
+    Offence.NOT_YIELDING: Penalty(0.7, 0.4),
+    Offence.SCENARIO_TIME_OUT: Penalty(0.7, 0.4),
 }
 MIN_SPEED_PENALTY = Penalty(0.7, 0.4)  # for standing still; in proportion for less
 
@@ -40,7 +43,7 @@ def time_limit(version: str, metres: np.ndarray) -> np.ndarray:
 
 
 def route_score(
-    version: str, completion: float, counts: Mapping[Infraction, int], slow: Sequence[float] = (), outside: float = 0.0
+    version: str, completion: float, counts: Mapping[int, int], slow: Sequence[float] = (), outside: float = 0.0
 ) -> float:
     """0 to 100. `completion`, `outside` (its lane) and each of `slow` (of the traffic's speed) are fractions."""
     if version == "1.0":
@@ -95,7 +98,7 @@ class LeaderboardScorer:
             self.running &= ~ended
 
     def result(self, world: int) -> LeaderboardResult:
-        counts = {kind: int(self._counts[world, kind]) for kind in Infraction}
+        counts: dict[int, int] = {kind: int(self._counts[world, kind]) for kind in Infraction}
         slow = [own / traffic for own, traffic in self._speed_sums[world].tolist() if own < traffic]
         completion = round(float(self._completion[world]), 9)
         outside = float(self._outside[world])

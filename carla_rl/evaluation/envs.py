@@ -20,11 +20,19 @@ class EvalEnvs:
     """Drives a set number of episodes, shared evenly among a task's towns."""
 
     def __init__(
-        self, task: TaskConfig, server: ServerAddress | None, episodes: int, heartbeat: Heartbeat = lambda **_: None
+        self,
+        task: TaskConfig,
+        server: ServerAddress | None,
+        episodes: int,
+        heartbeat: Heartbeat = lambda **_: None,
+        split: str = "test",
+        is_batched: bool = True,
     ) -> None:
         self._task = task
         self._server = server
         self._episodes = episodes
+        self._split = split
+        self._max_worlds = MAX_WORLDS if is_batched and not server else 1
         self._heartbeat = heartbeat
         self._env: DrivingVectorEnv | None = None
         self._town = 0  # of `_env`
@@ -34,8 +42,10 @@ class EvalEnvs:
         if self._env is None or self._town != town:
             self.close()
             self._heartbeat(connecting=True)
-            worlds = 1 if self._server else min(len(self._episode_numbers(town)), MAX_WORLDS)
-            self._env = make_vector_env(self._task, town, self._server, worlds * self._task.kind.num_agents, "eval")
+            worlds = min(len(self._episode_numbers(town)), self._max_worlds)
+            self._env = make_vector_env(
+                self._task, town, self._server, worlds * self._task.kind.num_agents, self._split
+            )
             self._town = town
         return self._env
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import csv
 import dataclasses
 import hashlib
@@ -12,14 +13,19 @@ import shlex
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from carla_rl.evaluation.metrics import FORMAT
+from carla_rl.evaluation.record import FORMAT as RECORD_FORMAT
+from carla_rl.evaluation.record import RECORD, SCORES
 from carla_rl.evaluation.suites import EvalResult
-from carla_rl.files import check_output, make_output_folder, write_output
+from carla_rl.files import can_create_in, check_output, make_output_folder, write_output
 from carla_rl.runs.folder import RunPaths
 
-SCORES = "scores.json"
+if TYPE_CHECKING:
+    from carla_rl.evaluation.routes.suite import RouteResult
+
+RESULTS = "results.json"
 TABLE = "episodes.csv"
 
 
@@ -40,21 +46,24 @@ class Outputs:
             make_output_folder(self._video_folder)
         if self.out:
             check_output(self.out / SCORES)
+            check_output(self.out / RECORD)
             check_output(self.out / TABLE)
+            check_output(self.out / RESULTS)
         if self.videos:
             check_output(self._video_folder / "*.mp4")
         if self.csv_file:
             check_output(self.csv_file)
 
+    def write_record(self, record: dict[str, Any]) -> None:
+        assert self.out is not None
+        text = json.dumps({"format": RECORD_FORMAT, **record}, indent=2)
+        write_output(self.out / RECORD, f"{text}\n".encode())
+
     def write(
         self, result: EvalResult, driver: str, seed: int, about: dict[str, Any], say: Callable[[str], None]
     ) -> None:
         """`driver` begins the files' names."""
-        if self.out:
-            scores = json.dumps({"format": FORMAT, **result.scores}, indent=2)
-            write_output(self.out / SCORES, f"{scores}\n".encode())
-            write_output(self.out / TABLE, _as_csv(result.rows()))
-
+        self._write_scores(result)
         name = _file_stem(driver, seed, about, result.scores)
         folder = self.out or self.run
         if folder is not None:
@@ -66,15 +75,60 @@ class Outputs:
         if self.csv_file:  # after the episodes, since a pipe may wait for its reader or lose it
             write_output(self.csv_file, _as_csv(result.rows()))
         if self.videos:
-            for path in self._record_videos(result, name, about["caption"]):
+            for path in self._record_videos(
+                lambda stem: result.record_videos(self.videos, stem, about["caption"]), name
+            ):
                 say(f"Wrote {path}")
 
-    def _record_videos(self, result: EvalResult, name: str, caption: str) -> list[Path]:
+    def episodes_folder(self, stack: contextlib.ExitStack, say: Callable[[str], None]) -> Path | None:
+        """For an evaluation that stores its episodes as it goes. One that only videos need lasts as long as `stack`."""
+        folder = self.out or self.run
+        if folder is not None and can_create_in(RunPaths(folder).episodes):
+            return RunPaths(folder).episodes
+        if folder is not None:
+            say(f"The episodes will not be stored in {folder}, which cannot be written. Give --out another folder.")
+        return Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="carla_rl-"))) if self.videos else None
+
+    def write_routes(
+        self, result: RouteResult, driver: str, seed: int, about: dict[str, Any], say: Callable[[str], None]
+    ) -> None:
+        """As `write`, for a result that was given `episodes_folder`."""
+        self._write_scores(result)
+        results = result.results()
+        if self.out and results:
+            write_output(self.out / RESULTS, f"{json.dumps(results, indent=4)}\n".encode())
+
+        # The name stays the same when a finished evaluation is run again, even if its route files have moved.
+        name = _file_stem(driver, seed, {"caption": about["caption"]}, result.scores | {"warnings": []})
+        archive = result.store(name, about) if result.episodes_folder else None
+        folder = self.out or self.run
+        if archive and folder and archive.path.parent == RunPaths(folder).episodes:
+            say(f"See the episodes with: python -m carla_rl.review {shlex.quote(str(folder))}")
+        elif result.episodes_folder and not archive:
+            say(f"The episodes have been deleted. To drive them again, delete {result.journal.folder}.")
+        if self.csv_file:
+            write_output(self.csv_file, _as_csv(result.rows()))
+        if self.videos and archive:
+            from carla_rl.evaluation.video.driving import record_stored
+
+            for path in self._record_videos(
+                lambda stem: record_stored(archive, self.videos, stem, about["caption"]), name
+            ):
+                say(f"Wrote {path}")
+
+    def _write_scores(self, result: EvalResult | RouteResult) -> None:
+        if self.out:
+            scores = json.dumps({"format": FORMAT, **result.scores}, indent=2)
+            write_output(self.out / SCORES, f"{scores}\n".encode())
+            write_output(self.out / TABLE, _as_csv(result.rows()))
+
+    def _record_videos(self, record: Callable[[Path], list[Path]], name: str) -> list[Path]:
+        """`record` takes the start of the files' paths."""
         if not (self.out and any(self.out.glob(f"{name}-*.mp4"))):
-            return result.record_videos(self.videos, self._video_folder / name, caption)
+            return record(self._video_folder / name)
         # The encoder replaces a file, and one that is already in the user's folder is to be written in place.
         with tempfile.TemporaryDirectory() as scratch:
-            videos = result.record_videos(self.videos, Path(scratch, name), caption)
+            videos = record(Path(scratch, name))
             for video in videos:
                 write_output(self.out / video.name, video.read_bytes())
         return [self.out / video.name for video in videos]

@@ -12,13 +12,13 @@ from carla_rl.env import termination
 from carla_rl.env.gym_env import DrivingVectorEnv
 from carla_rl.evaluation.driving_score import LeaderboardScorer
 from carla_rl.evaluation.recorder import EpisodeRecorder
+from carla_rl.evaluation.routes.driving import FULL_BRAKE, act, drive_routes, drives_in_split
 from carla_rl.runs.episode import Episode
 
 Driver = Callable[[Any], np.ndarray]
 """Maps a batch of observations to a batch of actions. One with a critic then has its estimates in `q_values`."""
 
 MAX_EPISODES_WITH_IMAGES = 10  # in each town; the worst keep theirs
-FULL_BRAKE = (-1.0, 0.0)
 
 
 def drive(
@@ -32,8 +32,15 @@ def drive(
     """Drives exactly one episode for each number, seeded `first_seed + number`. Calls `heartbeat` at every step.
 
     With a version of the Leaderboard, each drive goes on past its episode's end, until those rules end it too.
+    A task with scenarios has those endings itself, and takes the version from its setting `drive.leaderboard`.
     """
     episodes: list[Episode] = []
+    if env.core.scenarios:
+        assert leaderboard is None
+        for episode in drive_routes(env, driver, iter(drives_in_split(env, first_seed, numbers)), heartbeat):
+            episodes.append(episode)
+            _drop_surplus_images(episodes)
+        return sorted(episodes, key=lambda episode: episode.number)
     at_once = env.num_envs // env.core.kind.num_agents
     for first in range(0, len(numbers), at_once):
         episodes += _drive_batch(env, driver, first_seed, numbers[first : first + at_once], heartbeat, leaderboard)
@@ -69,10 +76,11 @@ def _drive_batch(
     running = wanted
     while True:
         heartbeat()
-        actions = driver(observation)
+        going_on = running & (core.state.ending == 0)
+        driven = going_on | (wanted & scorer.running) if scorer else going_on
+        actions = act(env, driver, observation, driven)
         recorder.add(running, getattr(driver, "q_values", {}))
-        running = running & (core.state.ending == 0)
-        driven = running | (wanted & scorer.running) if scorer else running
+        running = going_on
         if not driven.any():
             break
         core.step(np.where(driven[:, None], actions, FULL_BRAKE))
@@ -91,18 +99,19 @@ def _drive_batch(
 def _merge_agents(agents: Sequence[Episode]) -> Episode:
     """A shared episode as the car saw it that failed, or else came last. It succeeds if all do, and pays their mean."""
 
-    def interest(episode: Episode) -> tuple[int, bool, bool]:
-        return len(episode.rewards), episode.states.ending[-1] != termination.HALTED, not episode.success
+    def interest(episode: Episode) -> tuple[bool, bool, int]:
+        at_fault = not episode.success and episode.states.ending[-1] != termination.HALTED
+        return at_fault, not episode.success, len(episode.rewards)
 
     cars = [episode for episode in agents if episode.states.agent_id[0]]
     shown = max(cars, key=interest)
-    terms = {name: np.zeros(len(shown.rewards)) for name in shown.terms}
+    terms = {name: np.zeros(max(len(car.rewards) for car in cars)) for name in shown.terms}
     for car in cars:
         for name, term in car.terms.items():
             terms[name][: len(term)] += term / len(cars)
     success = all(car.success for car in cars)
     other_views = [_with_shared_result(car, success, terms) for car in cars if car is not shown]
-    return dataclasses.replace(shown, success=success, terms=terms, other_views=other_views)
+    return dataclasses.replace(_with_shared_result(shown, success, terms), other_views=other_views)
 
 
 def _with_shared_result(car: Episode, success: bool, terms: Mapping[str, np.ndarray]) -> Episode:

@@ -42,15 +42,28 @@ class EvalResult:
     ]  # takes how many, the start of the files' paths, and a caption
     episodes: Sequence[Episode] = ()  # of a driving task
 
+    @property
+    def towns(self) -> dict[str, str]:
+        """The digest of each, by name."""
+        return {episode.town.name: episode.town.digest for episode in self.episodes}
+
     def store(self, path: Path, about: Mapping[str, Any], heartbeat: Callable[[], None] = lambda: None) -> None:
         """`about` has a `caption` and the `first_seed`, the EnvSpec's notes, and in training the `step`."""
         episode_archive.store(path, {**about, "scores": self.scores}, self.rows(), self.episodes, heartbeat)
 
 
 class TaskEvalSuite:
-    def __init__(self, task: TaskConfig, server: ServerAddress | None, episodes: int, heartbeat: Heartbeat) -> None:
+    def __init__(
+        self,
+        task: TaskConfig,
+        server: ServerAddress | None,
+        episodes: int,
+        heartbeat: Heartbeat,
+        split: str,
+        is_batched: bool,
+    ) -> None:
         self._task = task
-        self._envs = EvalEnvs(task, server, episodes, heartbeat)
+        self._envs = EvalEnvs(task, server, episodes, heartbeat, split, is_batched)
         self._heartbeat = heartbeat
 
     def vector_env(self) -> Vector:
@@ -69,10 +82,13 @@ class TaskEvalSuite:
             return record(episodes, count, stem, caption, self._heartbeat)
 
         rules = self._task.model_dump(mode="json", exclude=_NOT_HASHED, exclude_defaults=True)
+        if self._task.obs == TaskConfig.model_fields["obs"].default:
+            rules.pop("obs", None)  # pydantic keeps the default of a field that has its own serializer
         towns = [episode.town.digest for episode in episodes]
+        measures = [metrics.measure(episode) for episode in episodes]
         return EvalResult(
-            metrics.summarise(episodes),
-            lambda: [metrics.row(episode) for episode in episodes],
+            metrics.summarise_measures(episodes[0].task, measures),
+            lambda: [each["row"] for each in measures],
             sum(len(episode.rewards) - 1 for episode in episodes),
             _hash(TaskConfig.with_former_names(rules), episodes[0].simulator, towns),
             record_videos,
@@ -123,10 +139,16 @@ class ExternalEvalSuite:
 
 
 def make_suite(
-    env_spec: EnvSpec, server: ServerAddress | None, episodes: int, heartbeat: Heartbeat
+    env_spec: EnvSpec,
+    server: ServerAddress | None,
+    episodes: int,
+    heartbeat: Heartbeat,
+    split: str = "test",
+    is_batched: bool = True,
 ) -> TaskEvalSuite | ExternalEvalSuite:
+    """Unless the driver `is_batched`, the episodes run one after another."""
     if isinstance(env_spec, TaskEnvSpec):
-        return TaskEvalSuite(env_spec.task, server, episodes, heartbeat)
+        return TaskEvalSuite(env_spec.task, server, episodes, heartbeat, split, is_batched)
     return ExternalEvalSuite(env_spec.env, episodes, heartbeat)
 
 

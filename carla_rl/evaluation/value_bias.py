@@ -11,7 +11,7 @@ from gymnasium.vector import VectorEnv
 
 from carla_rl.agents.algorithms.base import Algorithm
 from carla_rl.agents.config import AgentConfig
-from carla_rl.agents.networks.actors import GaussianActor
+from carla_rl.agents.networks.actors import StochasticActor
 from carla_rl.agents.networks.inputs import CPU, Inputs, to_inputs
 from carla_rl.agents.policy.history import History
 from carla_rl.agents.policy.policy import Policy
@@ -87,7 +87,7 @@ def _run_episodes(
     while True:
         heartbeat()
         features = algorithm.policy.encoder(to_inputs(policy_spec.inputs, history.stacked(), CPU))
-        if isinstance(actor, GaussianActor):
+        if isinstance(actor, StochasticActor):
             noise = torch.randn(num_envs, space_spec.actions, generator=generator)
             action, log_prob = actor.sample(features, noise)
         else:

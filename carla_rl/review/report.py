@@ -20,7 +20,7 @@ from carla_rl.runs.folder import RunPaths
 PAGE_FOLDER = Path(__file__).with_name("page")
 SCRIPTS = (
     *("dom", "data", "route", "names", "plots", "drawing"),
-    *("overview", "episodes", "map", "playhead", "traces", "video", "player", "app"),
+    *("overview", "episodes", "scenarios", "map", "timeline", "playhead", "traces", "video", "player", "app"),
 )
 """The page's scripts. They are joined in this order, and share one scope."""
 
@@ -43,7 +43,11 @@ def plotly_js_path() -> Path:
 
 
 def page_script() -> str:
-    return "\n".join((PAGE_FOLDER / f"{name}.js").read_text("utf-8") for name in SCRIPTS)
+    """The first script stays first, since it turns on strict mode."""
+    from carla_rl.review import town_views, views
+
+    first, *others = [(PAGE_FOLDER / f"{name}.js").read_text("utf-8") for name in SCRIPTS]
+    return "\n".join([first, f"const LOOKS = {views.as_json(town_views.looks())};", *others])
 
 
 def page_html(script_tags: str) -> str:
@@ -102,6 +106,7 @@ class _ReportData:
                 if self._add_gallery(archive) and archive.about["towns"]:
                     archives.append(archive)
         if archives:
+            self._add_towns(archives)
             self._add_failures(archives)
             self._add_successes(archives)
             self._add_other_views()
@@ -116,9 +121,15 @@ class _ReportData:
         self._responses[f"gallery/0/{archive.name}"] = views.gallery(self._reader, archive)
         self._num_rows += len(archive.rows)
         for key in archive.about["towns"]:
-            if f"town/0/{key}" not in self._responses:
-                self._responses[f"town/0/{key}"] = views.town_view(archive.town(key))
+            archive.town(key)  # raises if it is damaged
         return True
+
+    def _add_towns(self, archives: Sequence[EpisodeArchive]) -> None:
+        from carla_rl.review.town_views import town_view
+
+        for key in {key for archive in archives for key in archive.about["towns"]}:
+            in_town = [archive for archive in archives if key in archive.about["towns"]]
+            self._responses[f"town/0/{key}"] = town_view(in_town, key)
 
     def _add_failures(self, archives: Sequence[EpisodeArchive]) -> None:
         """Each evaluation's worst come first, so that no evaluation takes all the room."""

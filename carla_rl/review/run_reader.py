@@ -15,6 +15,7 @@ from typing import Any, NamedTuple, TypeVar
 from carla_rl.env.tasks import TASK_KINDS
 from carla_rl.errors import CarlaRLError
 from carla_rl.evaluation import metrics
+from carla_rl.evaluation.record import RECORD, read_record
 from carla_rl.files import check_format
 from carla_rl.former_names import with_current_names, with_former_names
 from carla_rl.runs import folder
@@ -31,14 +32,15 @@ HEARTBEAT_TIMEOUT = 60.0  # s; a trainer rewrites run.json every few seconds
 FAST_READ_SECONDS = 0.05
 READ_BACKOFF_FACTOR = 20
 
-IGNORED_SETTINGS = ("seed", "servers", "device", "gpus", "ray", "timeouts", "faults", "checkpoint")
-"""Runs that differ only in these are repeats of one experiment."""
+IGNORED_SETTINGS = ("name", "seed", "servers", "device", "gpus", "ray", "logger", "timeouts", "faults", "checkpoint")
+"""Runs of one name that differ only in these are repeats of one experiment."""
 
 _KIND_TABLES = with_former_names(dict.fromkeys(TASK_KINDS), "task")
 STARTS = ("routes", "listed", "spawn", "traffic", "target_speed", "max_steps", *_KIND_TABLES)
 """The task settings that, with a seed, determine an episode. They are named as an episode archive stores them."""
 
 MAIN_SCORES = ("task", "town", "simulator", "episodes", "success_rate", "return_mean")
+SCENARIO_SCORES = ("routes", "abilities", "skipped")
 
 Curves = dict[str, list[float | None]]
 """A column of values for each metric, with None where a row lacks it."""
@@ -103,7 +105,8 @@ class RunReader:
         if not record and not config:
             result = self._result(list(archives.values()), problems)
         if result:
-            record = {"status": "evaluated", "task": result["task"]}
+            about = self._read(self.paths.path / RECORD, read_record, problems) or {}
+            record = {"status": "evaluated", "task": result["task"], "name": about.get("name", "")}
             settings = result.get("settings", {})
         return {
             "id": self.id,
@@ -225,7 +228,8 @@ def _read_scores(path: Path) -> dict[str, Any]:
 
 
 def _main_scores(scores: Mapping[str, Any]) -> dict[str, Any]:
-    return {**{key: scores[key] for key in MAIN_SCORES}, "driving_score": scores.get("driving_score")}
+    optional = {key: scores.get(key) for key in ("driving_score", "task_version")}
+    return {key: scores[key] for key in MAIN_SCORES} | optional
 
 
 def _read_config(path: Path) -> dict[str, Any]:
@@ -246,6 +250,8 @@ def _summarize(archive: EpisodeArchive) -> dict[str, Any]:
         summary[key] = about[key]
     if summary["step"] is None:
         summary["settings"] = _test_settings(archive)
+    if "by_scenario" in about["scores"]:
+        summary["scenarios"] = {key: about["scores"][key] for key in SCENARIO_SCORES}
     return summary | _main_scores(about["scores"])
 
 
@@ -269,7 +275,7 @@ def _test_settings(archive: EpisodeArchive) -> dict[str, Any]:
 
 def _starts_hash(stored_task: Mapping[str, Any]) -> str:
     """Equal for two evaluations in which the same seed gives the same episode."""
-    values = [stored_task.get(key) for key in STARTS]
+    values = [stored_task.get("version") or 0, *(stored_task.get(key) for key in STARTS)]
     return hashlib.sha256(json.dumps(values).encode()).hexdigest()[:8]
 
 
@@ -294,7 +300,7 @@ def _read_curves(path: Path, max_points: int | None = None) -> Curves:
 
 
 def _finite_metrics(row: Mapping[str, Any]) -> dict[str, float]:
-    flat = _flatten({key: value for key, value in row.items() if key != "by_town"})
+    flat = _flatten({key: value for key, value in row.items() if key not in ("by_town", "by_scenario")})
     return {name: value for name, value in flat.items() if isinstance(value, (int, float)) and math.isfinite(value)}
 
 

@@ -24,6 +24,7 @@ from carla_rl.evaluation.video.frames import frames
 from carla_rl.rendering.video import encode
 from carla_rl.review import report, views
 from carla_rl.review.run_reader import RunReader, short_paths
+from carla_rl.review.town_views import town_view
 from carla_rl.runs.episode import Episode
 from carla_rl.runs.episode_archive import EpisodeArchive
 
@@ -94,10 +95,10 @@ class ReviewServer:
 
     def _get_town(self, request: Request) -> Response:
         key = request.path_params["key"]
-        for archive in self._reader(request).archives().values():
-            if key in archive.about["towns"]:
-                return _json_response(views.town_view(archive.town(key)))
-        raise HTTPException(404, NOT_FOUND)
+        archives = [archive for archive in self._reader(request).archives().values() if key in archive.about["towns"]]
+        if not archives:
+            raise HTTPException(404, NOT_FOUND)
+        return _json_response(town_view(archives, key))
 
     def _get_trace(self, request: Request) -> Response:
         return _json_response(views.trace(self._episode(request)))

@@ -9,13 +9,16 @@ from typing import Any
 import numpy as np
 
 from carla_rl.env.config.files import load_task
+from carla_rl.env.config.task import TaskConfig
 from carla_rl.env.registration import shipped_tasks
+from carla_rl.env.tasks.drive.config import DriveConfig
 from carla_rl.errors import CarlaRLError
 from carla_rl.rendering.scene import ROUTE
 from carla_rl.rendering.town import Camera, draw_polylines, draw_town, fill_polygons
 from carla_rl.rendering.widgets import MUTED, draw_text
 from carla_rl.roads.shapes import boxes
 from carla_rl.roads.town import Signal, Town
+from carla_rl.scenarios.generator import types_in
 
 MAP_SIDE = 1600
 MIN_TICK_PIXELS = 110
@@ -23,7 +26,9 @@ MIN_TICK_PIXELS = 110
 
 def summarise_town(town: Town) -> dict[str, Any]:
     lanes = town.lanes[town.driving_lanes]
-    stops = town.stop_lines
+    signals = town.signals
+    tasks = {name: load_task(name) for name in shipped_tasks()}
+    limits = np.concatenate([signals["limit"], town.speed_limits["recorded"]])
     return {
         "name": town.name,
         "hash": town.digest,
@@ -31,16 +36,24 @@ def summarise_town(town: Town) -> dict[str, Any]:
         "lane_km": float(lanes["length"].sum() / 1000),
         "dead_ends": sum(not town.successors[lane] for lane in town.driving_lanes),
         "junctions": len(set(lanes["junction"]) - {-1}),
-        "lights": len(set(stops["signal"][stops["kind"] == Signal.LIGHT])),
-        "stop_signs": len(set(stops["signal"][stops["kind"] == Signal.STOP_SIGN])),
+        "lights": int((signals["kind"] == Signal.LIGHT).sum()),
+        "stop_signs": int((signals["kind"] == Signal.STOP_SIGN).sum()),
+        "painted_stops": int(signals["is_painted"].sum()),
+        "yield_signs": int((signals["kind"] == Signal.YIELD_SIGN).sum()),
+        "speed_signs": int((signals["kind"] == Signal.SPEED_SIGN).sum()),
+        "speed_limits": sorted({round(limit * 3.6) for limit in np.unique(limits[limits > 0]).tolist()}),  # km/h
+        "crosswalks": len(town.crosswalks),
         "low": [float(town.points[axis].min()) for axis in "xyz"],
         "high": [float(town.points[axis].max()) for axis in "xyz"],
-        "routes": {task: _count_routes(task, town) for task in shipped_tasks()},
+        "routes": {
+            name: _count_routes(task, town) for name, task in tasks.items() if not isinstance(task, DriveConfig)
+        },
+        "scenario_types": types_in(town),  # Drive has no end of routes
+        "warnings": town.warnings.tolist(),
     }
 
 
-def _count_routes(name: str, town: Town) -> int:
-    task = load_task(name)
+def _count_routes(task: TaskConfig, town: Town) -> int:
     try:
         return len(task.kind.make_routes(town).lengths)
     except CarlaRLError:
@@ -50,7 +63,7 @@ def _count_routes(name: str, town: Town) -> int:
 def draw_map(town: Town) -> np.ndarray:
     """Arrows show which way each lane runs; the ticks are CARLA's x and y."""
     camera = Camera.fit(town, MAP_SIDE, margin=70)
-    image = draw_town(town, camera)
+    image = draw_town(town, camera, details=True)
     _draw_arrows(image, camera, town)
     for pixel, x in _ticks(camera.x, camera.width, camera.scale):
         draw_polylines(image, np.array([[(pixel, 0), (pixel, 8)]]), MUTED, 1)

@@ -22,7 +22,7 @@ def scores(capsys, *arguments):
 
 def test_the_figures_are_those_of_the_test_episodes_driven_one_by_one(capsys):
     result = scores(capsys, "expert", "--task", "Curve", "--episodes", 7, "--seed", 3)
-    env = gym.make("CarlaRL/Curve-v0", mode="eval")
+    env = gym.make("CarlaRL/Curve-v1", mode="test")
     episodes = [support.drive(env, carla_rl.Expert(env), SeedSet.TEST.first(3) + i) for i in range(7)]
     settled = [info for _, _, infos in episodes for info in infos[41:]]
     figures = {
@@ -41,9 +41,10 @@ def test_the_figures_are_those_of_the_test_episodes_driven_one_by_one(capsys):
     figures["jerk"] = pytest.approx(np.concatenate(jerks).mean(), 1e-3)
     figures["lateral_acceleration"] = pytest.approx(np.abs(np.concatenate(felt)[:, 1]).mean(), 1e-3)
     assert {key: result[key] for key in figures} == figures
-    assert result == {"task": "Curve", "town": "Grid", "simulator": "builtin", **result["by_town"]["Grid"]} | {
-        "by_town": result["by_town"]
-    }
+    in_grid = result.pop("by_town")["Grid"]
+    assert in_grid.pop("route_split")["apart"]
+    about = {"task": "Curve", "task_version": 1, "town": "Grid", "simulator": "builtin"}
+    assert result == about | in_grid | {"warnings": [], "routes_apart": True}
 
 
 @pytest.mark.parametrize("episodes", [1, 203])
@@ -101,8 +102,8 @@ def test_damaged_and_unrelated_policy_files_are_told_apart(finished_run, tmp_pat
     arrays, notes = serialization.decode("policy", good, "")
     torch.save({"a": torch.zeros(1)}, tmp_path / "pickled")
     with monkeypatch.context() as patch:
-        patch.setitem(serialization.FORMATS, "policy", 2)
-        newer = serialization.encode("policy", arrays, notes)
+        patch.setitem(serialization.FORMATS, "policy", 3)
+        newer = serialization.encode("policy", arrays, {**notes, "code": {}})
     cases = {
         b"": "damaged or cut short",
         good[:100]: "damaged or cut short",
@@ -113,7 +114,7 @@ def test_damaged_and_unrelated_policy_files_are_told_apart(finished_run, tmp_pat
         (tmp_path / "pickled").read_bytes(): "not a carla_rl policy",
         safetensors.numpy.save(arrays): "not a carla_rl policy",
         serialization.encode("learner", arrays, notes): "not a carla_rl policy",
-        newer: "format version 2.*Upgrade carla_rl",
+        newer: "format version 3.*Upgrade carla_rl",
     }
     for data, message in cases.items():
         (tmp_path / "policy.safetensors").write_bytes(data)

@@ -26,7 +26,7 @@ def test_it_is_small_and_was_trained_on_the_shipped_task(name):
     assert shipped_policies()[name].stat().st_size < 2e6
     trained_on = load_policy(name.lower()).task
     assert load_task(name, trained_on) == load_task(
-        name, {"obs": trained_on["obs"], "budget_multiplier": trained_on["effort"]}
+        f"{name}-v{trained_on.get('version', 0)}", {"obs": trained_on["obs"], "budget_multiplier": trained_on["effort"]}
     )
     assert any(row[0] == name for row in ROWS)
 
@@ -45,14 +45,19 @@ def test_it_scores_as_its_card_says(name, town, success, earned, real_map, capsy
 
 
 def test_scoring_a_policy_leaves_the_other_cores_to_the_servers():
+    threads_in_use = set()
+    hook = torch.nn.modules.module.register_module_forward_hook(lambda *_: threads_in_use.add(torch.get_num_threads()))
     torch.set_num_threads(2)
     try:
         evaluate.main(["Straight", "--episodes", "1"])
-        assert torch.get_num_threads() == 1
+        assert threads_in_use == {1}
+        assert torch.get_num_threads() == 2
     finally:
+        hook.remove()
         torch.set_num_threads(1)
 
 
+@pytest.mark.slow
 def test_a_new_user_gets_videos_and_can_train_on_from_one(tmp_path):
     support.command("evaluate", "Straight", "--episodes", 3, "--videos", 1, cwd=tmp_path)
     assert len(list(tmp_path.glob("videos/*success.mp4"))) == 1

@@ -102,6 +102,7 @@ def test_the_drive_goes_on_for_the_score_and_each_episode_has_its_row(tmp_path, 
     assert result["route_completion"] == pytest.approx(column("route_completion").mean())
     assert result["route_completion"] < 0.8
     assert result["infractions_per_km"] == pytest.approx(1000 * column("red_light").sum() / column("metres").sum())
+    assert result["intervals"].pop("cost") == [1, 1]  # each episode ends with its first costly step
     for key, (low, high) in result["intervals"].items():
         assert low <= result[key] < high
 

@@ -11,6 +11,9 @@ import support
 from playwright.sync_api import expect
 from release_facts import STORED
 
+from carla_rl.review.report import write_report
+from carla_rl.runs.folder import RunPaths
+
 pytestmark = pytest.mark.slow
 EVALUATION = "step-000000200"
 LEGEND = "span.bar > span:has(.dot)"
@@ -109,6 +112,23 @@ def test_runs_are_named_by_what_differs(page, stored_dsac, review):
     expect(page.locator(LEGEND)).to_have_text([f"follow, dsac, minutes{text} (2 seeds)" for text in (" unset", "=5")])
 
 
+def test_a_name_labels_a_run_and_groups_its_seeds(page, stored_dsac, review):
+    def named(folder, name, **options):
+        run = stored_dsac(folder, current_form=True, **options)
+        record = json.loads((run / "run.json").read_text())
+        (run / "run.json").write_text(json.dumps({**record, "name": name}))
+        return run
+
+    ours = [named(f"a{seed}", "Ours <b>", seed=seed, batch_size=16) for seed in (0, 1)]
+    page.goto(review(*ours, named("b", "Twin", batch_size=16), named("c", "Base", batch_size=32)))
+    expect(page.locator(LEGEND)).to_have_text(["Ours <b> (2 seeds)", "Twin", "Base"])
+    expect(page.locator(".tables")).to_contain_text("Ours <b> (seed 1)")
+
+    write_report(RunPaths(ours[0]))
+    page.goto((ours[0] / "report.html").as_uri())
+    expect(page.locator("#heading")).to_contain_text("Ours <b>")
+
+
 def test_nine_runs_of_one_name_have_their_own_curves_colours_and_videos(page, stored_dsac, review):
     sizes = range(101, 110)
     address = review(*(stored_dsac(f"bs{size}/seed0", current_form=True, batch_size=size) for size in sizes))
@@ -198,3 +218,13 @@ def test_the_mean_is_of_the_seeds_that_reach_each_point(page, stored_dsac, revie
     expect(page.locator(".gallery a")).to_have_count(2)
     page.go_back()
     assert plot.evaluate("plot => plot.layout.xaxis.range") == [10_000, 12_000]
+
+
+def test_a_value_that_the_users_algorithm_logs_gets_a_chart(page, stored_dsac, review, tmp_path):
+    stored_dsac("runs/m", current_form=True)
+    metrics = tmp_path / "runs" / "m" / "metrics.jsonl"
+    rows = [{**json.loads(line), "risk": 0.25} for line in metrics.read_text().splitlines()]
+    metrics.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    page.goto(review(tmp_path / "runs"))
+    expect(page.get_by_text(re.compile("^Logged: "))).to_have_text(["Logged: risk"])
+    assert "0.25" in exported_rows(page, "Logged: risk")[0].values()

@@ -115,10 +115,12 @@ def test_seeds_are_grouped_with_intervals_and_exported(page, seeds, review, tmp_
         download.value.save_as(tmp_path / file_type)
     with (tmp_path / "CSV").open() as file:
         last = [row for row in csv.DictReader(file) if row["low"]][-1]
-    returns = [read_rows(run / "evals.jsonl")[-1]["return_mean"] for run in seeds]
+    curves = [[(row["step"], row["return_mean"]) for row in read_rows(run / "evals.jsonl")] for run in seeds]
+    step = min(curve[-1][0] for curve in curves)  # the runs end a few steps apart
+    returns = [np.interp(step, *np.transpose(curve)) for curve in curves]
     assert last["curve"] == f"{MARKUP}</script>, dsac (2 seeds)"
-    assert float(last["value"]) == pytest.approx(np.mean(returns), abs=0.1)
-    assert float(last["high"]) - float(last["value"]) == pytest.approx(12.706 * np.ptp(returns) / 2, abs=0.5)
+    assert float(last["value"]) == pytest.approx(np.mean(returns), abs=0.001)
+    assert float(last["high"]) - float(last["value"]) == pytest.approx(12.706 * np.ptp(returns) / 2, abs=0.01)
     assert MARKUP in "".join(ET.parse(tmp_path / "SVG").getroot().itertext())
     assert Image.open(tmp_path / "PNG").size == (1920, 1260)
 
@@ -220,7 +222,13 @@ def test_a_folder_of_evaluate_shows_its_result_and_compares_the_same_car(page, c
     address = review(crossing)
     page.goto(address)
     expect(page.locator("#heading")).to_contain_text("evaluated")
-    shown = ["Crossing in Grid", f"{scores['success_rate'] + 1e-9:.0%}", f"{scores['return_mean']:.1f}", "8", "builtin"]
+    shown = [
+        "Crossing-v1 in Grid",
+        f"{scores['success_rate'] + 1e-9:.0%}",
+        f"{scores['return_mean']:.1f}",
+        "8",
+        "builtin",
+    ]
     expect(page.locator(".tiles b")).to_have_text(shown)
 
     expert, heedless = map(EpisodeArchive, sorted(crossing.glob("episodes/*.zip")))

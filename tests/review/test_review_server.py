@@ -123,7 +123,7 @@ def test_a_folder_of_evaluate_has_its_latest_result_even_without_episodes(crossi
     scores = json.loads((out / "scores.json").read_text())
     next(out.glob("episodes/expert-*.zip")).touch()  # as copying may
     overview = RunReader(out).overview()
-    assert overview["record"] == {"status": "evaluated", "task": "Crossing"}
+    assert overview["record"] == {"status": "evaluated", "task": "Crossing", "name": ""}
     assert overview["result"]["caption"] == "Heedless of traffic"
     shutil.rmtree(out / "episodes")
     assert RunReader(out).overview()["result"]["return_mean"] == scores["return_mean"]

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Iterator
 
 import numpy as np
 
+from carla_rl.env.config.task import versioned_name
 from carla_rl.env.obs.camera import camera_images
 from carla_rl.env.render import draw_scene
 from carla_rl.env.state import EnvState
@@ -14,7 +16,19 @@ from carla_rl.evaluation.metrics import distance_driven
 from carla_rl.evaluation.video.observation import CHANNEL_COLOURS, draw_observation
 from carla_rl.rendering.scene import ROUTE, TRAIL
 from carla_rl.rendering.town import Camera, draw_polylines, draw_town, fill_circle
-from carla_rl.rendering.widgets import BAD, DIVIDER, GOOD, MUTED, PANEL, TEXT, Chart, draw_gauge, draw_text, fill_rect
+from carla_rl.rendering.widgets import (
+    BAD,
+    DIVIDER,
+    GOOD,
+    MUTED,
+    PANEL,
+    TEXT,
+    Chart,
+    draw_gauge,
+    draw_text,
+    fill_rect,
+    text_width,
+)
 from carla_rl.roads.graph import SPACING
 from carla_rl.runs.episode import Episode
 from carla_rl.sim.config import CHASE
@@ -32,6 +46,14 @@ VIEW_SIDE = 256
 GAUGE_LEFT = LEFT + VIEW_SIDE + 20
 PEDAL_TOP = VIEW_TOP
 STEERING_TOP = VIEW_TOP + 76
+LEGEND_BOTTOM = 350  # the top of its last row
+LEGEND_HEIGHT = 120  # the most from its first row to its last
+LEGEND_PITCH = 22
+MAP_SIDE = 168
+MAP_MARGIN = 8
+
+MAX_WHOLE_MAP = 800.0  # the inset map shows all of a town that fits this many metres
+ROUTE_PADDING = 120.0  # and otherwise this much more than the route
 
 HOLD = 10  # how many times the last frame is shown, so that the ending can be read
 TRAIL_STEPS = 150
@@ -45,9 +67,24 @@ ENDING_CAPTIONS = {
     "off_route": "left the route",
     "red_light": "ran a red light",
     "stop_sign": "ran a stop sign",
+    "right_of_way": "did not give way",
+    "speeding": "drove too fast",
     "collision": "collision",
     "halted": "another car failed",
+    "not_yielding": "did not make way",
+    "scenario_time_out": "a scenario timed out",
+    "too_slow": "too slow",
+    "too_fast": "too fast",
 }
+INFRACTION_CAPTIONS = {
+    "vehicle": "hit a vehicle",
+    "walker": "hit a walker",
+    "static": "hit an object",
+    "contact": "touched something",
+    "outside_lanes": "left its lanes",
+}
+"""Those that are no ending."""
+INFRACTION_STEPS = 25  # for which one is named
 
 
 def frames(episode: Episode, caption: str) -> Iterator[np.ndarray]:
@@ -73,7 +110,7 @@ def _charts(episode: Episode) -> list[Chart]:
     zero = np.zeros(2)
     if task.kind.tracks_route:
         top_speed = 5 * math.ceil(max(frenet["speed"].max(), task.target_speed + 1) / 5)
-        bound = task.endings.max_offset
+        bound = episode.lateral_bound
         speed = Chart(boxes[0], "Speed against target, m/s", frenet["speed"], frenet["target"], (0, top_speed), SPEED)
         position = Chart(boxes[1], "Lane offset, m (up is right)", frenet["lateral"], zero, (-bound, bound), TRAIL)
     else:
@@ -98,26 +135,32 @@ class _Dashboard:
         self._is_redrawn = episode.simulator != "builtin" and not episode.images  # a server's images were not kept
         self._charts = _charts(episode)
         self._background = self._draw_background(caption)
-        self._map_camera = Camera.fit(episode.town, 168, margin=8)
-        self._map = self._draw_map()
+        self._map_camera, self._map = self._draw_map()
 
-    def _draw_map(self) -> np.ndarray:
+    def _draw_map(self) -> tuple[Camera, np.ndarray]:
+        """The whole of a small town, and of a large one the part around the route."""
         states = self._episode.states
         frenet = states.frenet[0]
         start = frenet["first"] + max(int(frenet["start"] / SPACING), 0)
         goal = frenet["first"] + round(frenet["goal"] / SPACING)
         route = states.route_set.points[start : goal + 1]
-        image = draw_town(self._episode.town, self._map_camera)
-        draw_polylines(image, self._map_camera.pixels(np.stack([route["x"], route["y"]], 1))[None], ROUTE, 2)
-        return image
+        town = self._episode.town
+        camera = Camera.fit(town, MAP_SIDE, MAP_MARGIN)
+        if MAP_SIDE / camera.scale > MAX_WHOLE_MAP:
+            camera = Camera.fit_points(route, MAP_SIDE, MAP_MARGIN, ROUTE_PADDING)
+            camera = dataclasses.replace(camera, width=MAP_SIDE, height=MAP_SIDE)
+        image = draw_town(town, camera)
+        draw_polylines(image, camera.pixels(np.stack([route["x"], route["y"]], 1))[None], ROUTE, 2)
+        return camera, image
 
     def _draw_background(self, caption: str) -> np.ndarray:
         """All that is the same in every frame."""
         episode = self._episode
         image = np.empty((HEIGHT, WIDTH, 3), np.uint8)
         fill_rect(image, (0, 0, WIDTH, HEIGHT), PANEL)
+        task_name = versioned_name(self._task.name, self._task.version)
         car = f", car {episode.car}" if episode.car else ""
-        draw_text(image, LEFT, 16, f"{self._task.name} in {episode.town.name}{car}", 28)
+        draw_text(image, LEFT, 16, f"{task_name} in {episode.town.name}{car}", 28)
         draw_text(
             image,
             LEFT,
@@ -126,7 +169,7 @@ class _Dashboard:
             14,
             MUTED,
         )
-        view_is_redrawn = self._is_redrawn and self._task.observation_builder.uses_camera
+        view_is_redrawn = self._is_redrawn and bool(self._task.sensors())
         title = "The policy's view, redrawn" if view_is_redrawn else "What the policy sees"
         draw_text(image, LEFT, VIEW_TOP - 21, title, 14, MUTED)
 
@@ -145,13 +188,17 @@ class _Dashboard:
     def _draw_legend(self, image: np.ndarray) -> None:
         counts = self._kind.actor_counts()
         names = ["route", "trail", "markings", "road"]
-        if counts.cars > 1:
+        if counts.cars > 1 or counts.scripted:
             names.append("vehicles")
-        if counts.walkers:
+        if counts.walkers or counts.scripted:
             names.append("walkers")
-        for row, name in enumerate(names, 6 - len(names)):
-            fill_rect(image, (GAUGE_LEFT, 240 + 22 * row, 12, 12), CHANNEL_COLOURS.get(name, TRAIL))
-            draw_text(image, GAUGE_LEFT + 20, 237 + 22 * row, name, 14, MUTED)
+        if counts.scripted:
+            names += ["emergency", "props", "debris"]
+        pitch = min(LEGEND_PITCH, LEGEND_HEIGHT // (len(names) - 1))
+        for row, name in enumerate(reversed(names)):
+            y = LEGEND_BOTTOM - pitch * row
+            fill_rect(image, (GAUGE_LEFT, y, 12, 12), CHANNEL_COLOURS.get(name, TRAIL))
+            draw_text(image, GAUGE_LEFT + 20, y - 3, name, 14, MUTED)
 
     def draw(self, step: int) -> np.ndarray:
         image = self._background.copy()
@@ -159,7 +206,8 @@ class _Dashboard:
         self._draw_scene(image, state, step)
         self._draw_speedometer(image, state, step)
         self._draw_inset_map(image, state)
-        draw_observation(image, LEFT, VIEW_TOP, VIEW_SIDE, self._observe(state), self._task.view)
+        self._draw_scenarios(image, step)
+        draw_observation(image, LEFT, VIEW_TOP, VIEW_SIDE, self._observe(state), self._task)
         self._draw_gauges(image, state)
         self._draw_charts(image, state, step)
         return image
@@ -194,6 +242,22 @@ class _Dashboard:
         fill_circle(inset, self._map_camera.pixels(np.array([ego["x"], ego["y"]])), 4, TRAIL)
         image[HEIGHT - 20 - height : HEIGHT - 20, 20 : 20 + width] = inset
 
+    def _draw_scenarios(self, image: np.ndarray, step: int) -> None:
+        """From the bottom right corner up: those that are running, and any infraction of the last few seconds."""
+        log = self._episode.route_log
+        if log is None:
+            return
+        lines = [(name, TEXT) for name in log.running_at(step)]
+        if len(log.scenarios) == 1 and not lines:
+            lines.append((log.scenarios[0].type, MUTED))
+        recent = [event for event in log.events if event.is_infraction and 0 <= step - event.step < INFRACTION_STEPS]
+        lines += [({**ENDING_CAPTIONS, **INFRACTION_CAPTIONS}[event.kind], BAD) for event in recent]
+        for row, (text, colour) in enumerate(lines):
+            top = HEIGHT - 54 - 38 * row
+            width = text_width(text, 20)
+            fill_rect(image, (SCENE - 44 - width, top, width + 24, 34), PANEL, 0.82)
+            draw_text(image, SCENE - 32, top + 4, text, 20, colour, align=1)
+
     def _draw_gauges(self, image: np.ndarray, state: EnvState) -> None:
         pedal, steer = state.action[0]
         pedal_colour = GOOD if pedal > 0 else BAD
@@ -212,8 +276,10 @@ class _Dashboard:
     def draw_ending(self, image: np.ndarray) -> None:
         episode = self._episode
         reason = {**ENDING_CAPTIONS, **self._kind.ending_captions}[episode.cause]
-        if not episode.success and episode.ending in ("goal", "time_limit"):
-            reason = "too slow"
+        if episode.route_log and episode.failure_reason:  # it may have driven on after its fault
+            reason = "ran out of time" if episode.ending == "time_limit" else ENDING_CAPTIONS[episode.failure_reason]
+        elif not episode.success and episode.ending in ("goal", "time_limit"):
+            reason = "too fast" if episode.failure_reason == "too_fast" else "too slow"
         colour = GOOD if episode.success else BAD
         fill_rect(image, (240, 20, 540, 96), PANEL, 0.88)
         fill_rect(image, (240, 20, 6, 96), colour)

@@ -2,11 +2,12 @@
 
 /**
  * render(root, route, signal) fills `root`, and `signal` aborts when the user leaves the view.
- * It may return a function, which is called whenever `runs` has changed.
+ * It may return a function, which is called whenever `runs` has changed. A view has a tab unless isOffered() is false.
  */
 const VIEWS = {
   overview: { title: "Overview", render: renderOverview },
   episodes: { title: "Episodes", render: renderGallery },
+  scenarios: { title: "Scenarios", render: renderScenarios, isOffered: () => runs.some(hasScenarios) },
   map: { title: "Failure map", render: renderFailureMap },
   player: { title: "Player", render: renderPlayer },
 };
@@ -29,16 +30,22 @@ function showNotices(error) {
   setChildren(document.getElementById("notices"), notices.map((text) => el("p", {}, text)));
 }
 
-function showTabs(currentView) {
-  const tabs = Object.entries(VIEWS).map(([view, { title }]) => {
-    const attributes = { href: linkTo({ view }), "aria-current": view === currentView ? "page" : null };
+function currentView(route) {
+  return Object.hasOwn(VIEWS, route.view) ? route.view : "overview";
+}
+
+function showTabs(shown) {
+  const hasTab = ([view, { isOffered }]) => view === shown || !isOffered || isOffered();
+  const offered = Object.entries(VIEWS).filter(hasTab);
+  const tabs = offered.map(([view, { title }]) => {
+    const attributes = { href: linkTo({ view }), "aria-current": view === shown ? "page" : null };
     return el("a", attributes, title);
   });
   setChildren(document.getElementById("tabs"), tabs);
 }
 
 function showHeading() {
-  const title = runs.length > 1 ? `${runs.length} runs` : runs[0].name;
+  const title = runs.length > 1 ? `${runs.length} runs` : givenName(runs[0]) || runs[0].name;
   document.title = `${title} · carla_rl`;
   const status = runs.length === 1 && statusBadge(runs[0].record);
   setChildren(document.getElementById("heading"), el("span", {}, title), status);
@@ -54,7 +61,7 @@ async function renderRoute() {
 
   const { signal } = viewAbortController;
   const route = currentRoute();
-  const view = Object.hasOwn(VIEWS, route.view) ? route.view : "overview";
+  const view = currentView(route);
   const root = document.getElementById("view");
   for (const plot of root.querySelectorAll(".js-plotly-plot")) Plotly.purge(plot);
   showTabs(view);
@@ -94,6 +101,7 @@ async function refreshRuns(isFirstLoad) {
   showHeading();
   if (isFirstLoad) renderRoute();
   else refreshView();
+  if (!isFirstLoad) showTabs(currentView(currentRoute())); // a first evaluation may have brought another
 }
 
 /** A hidden tab does not poll once it has loaded. */

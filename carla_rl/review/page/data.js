@@ -30,8 +30,14 @@ const OUTCOME_COLOURS = {
   off_route: COLOURS.orange,
   red_light: COLOURS.pink,
   stop_sign: COLOURS.teal,
+  right_of_way: COLOURS.blue,
   blocked: COLOURS.yellow,
   too_slow: COLOURS.purple,
+  too_fast: COLOURS.lime,
+  speeding: COLOURS.salmon,
+  not_yielding: COLOURS.blue,
+  scenario_time_out: "#fde68a",
+  time_limit: COLOURS.grey,
 };
 
 /** The latest response of /api/runs, with the names that `nameRuns` adds. */
@@ -51,9 +57,14 @@ function outcomeColour(outcome) {
   return OUTCOME_COLOURS[outcome] ?? COLOURS.blue;
 }
 
-/** Of a row or a trace. An episode that ran its course without succeeding was too slow. */
+/**
+ * Of a row or a trace. An episode that ran its course without succeeding was too slow, or else too fast.
+ * But one with scenarios may have driven on after its fault.
+ */
 function outcomeOf(episode) {
   if (episode.success) return "success";
+  if (episode.route_id != null) return episode.failure_reason;
+  if (episode.failure_reason === "too_fast") return "too_fast";
   if (episode.ending === "red_light" && episode.stop_sign) return "stop_sign";
   if (episode.ending === "halted") return "another_car_failed";
   return ["goal", "time_limit"].includes(episode.ending) ? "too_slow" : episode.ending;
@@ -107,8 +118,19 @@ function fetchCached(path, version = "") {
   return responseCache.get(key);
 }
 
-function fetchTown(run, townKey) {
-  return fetchCached(["town", apiKey(run), townKey]);
+/** The version in which each town was last asked for, by its API path. */
+const townVersions = new Map();
+
+/** A large town is partial: it has details only where the run's episodes drove, so new episodes outdate it. */
+async function fetchTown(run, townKey) {
+  const path = ["town", apiKey(run), townKey];
+  const key = path.join("/");
+  const version = run.evaluations.map((evaluation) => evaluation.stamp).join();
+  if (!townVersions.has(key)) townVersions.set(key, version);
+  const town = await fetchCached(path, townVersions.get(key));
+  if (!town.is_partial) return town;
+  townVersions.set(key, version);
+  return fetchCached(path, version);
 }
 
 /** The rows of some evaluations of a run. Each gains an `evaluation` field. */

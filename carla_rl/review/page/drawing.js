@@ -2,25 +2,31 @@
 //
 // A camera is { x, y, scale, up }: the point at the centre, pixels per metre, and the heading that points to the top.
 // A polyline is a flat array: x, y, x, y...
+// LOOKS is Python's `town_views.looks()`, which `report.page_script` defines.
 
 const GROUND_COLOUR = "#162224";
 const WHITE_MARKING_COLOUR = "#dee2e8aa";
 const YELLOW_MARKING_COLOUR = "#f0c85acc";
+const PAINT_COLOUR = "#969ca8";
 const SIGN_WHITE = "#f0f4f8";
 const EGO_COLOUR = "#eef2f7";
 const CAR_WINDOW_COLOUR = "#1e293b";
 
-/** In drawing order. `kind` is a value of Python's Surface. */
+/** In drawing order. `kind` is a value of Python's Surface, or a kind of paved lane. */
 const SURFACES = [
   { kind: 2, colour: "#4b5462" }, // sidewalk
   { kind: 1, colour: "#3a404c" }, // shoulder
+  { kind: 3, colour: "#344262" }, // parking
+  { kind: 4, colour: "#30584a" }, // bike lane
   { kind: 0, colour: "#2e333e" }, // driving lane
 ];
 /** By value of Python's Light: red, yellow, green, off. */
 const LIGHT_COLOURS = ["#f85252", COLOURS.yellow, COLOURS.green, "#969ca8"];
 const LIGHT_RED = 0;
 const LIGHT_OFF = 3;
+const CAR_KIND = 1;
 const WALKER_KIND = 2;
+const DEBRIS_KIND = 7;
 
 const CULLING_MARGIN = 5;
 const LANE_OVERLAP = 0.15; // hides the seam between two lanes
@@ -146,6 +152,18 @@ function drawMarkings(context, town) {
   strokePolylines(context, yellow, YELLOW_MARKING_COLOUR, MARKING_WIDTH);
 }
 
+/** Crosswalks' stripes and yield lines' teeth, each a polyline around it. */
+function drawPaint(context, town) {
+  const { x, y, radius } = context.camera;
+  context.fillStyle = PAINT_COLOUR;
+  for (const outline of town.paint) {
+    if (Math.hypot(outline[0] - x, outline[1] - y) >= radius) continue;
+    context.beginPath();
+    for (let i = 0; i < outline.length; i += 2) context.lineTo(outline[i], outline[i + 1]);
+    context.fill();
+  }
+}
+
 function fillOctagon(context, x, y, radius, colour) {
   context.fillStyle = colour;
   context.beginPath();
@@ -158,7 +176,8 @@ function fillOctagon(context, x, y, radius, colour) {
 
 /** A light's line has its colour. A stop sign's is white, with an octagon at the lane's right edge. */
 function drawStopLines(context, town, lightStates) {
-  town.stops.forEach(([x, y, yaw, width, isSign], i) => {
+  town.stops.forEach(([x, y, yaw, width, isSign, i]) => {
+    if (Math.hypot(x - context.camera.x, y - context.camera.y) >= context.camera.radius) return;
     const dx = (Math.sin(yaw) * width) / 2;
     const dy = (-Math.cos(yaw) * width) / 2;
     const unknownState = isSign ? LIGHT_RED : LIGHT_OFF;
@@ -174,6 +193,7 @@ function drawStopLines(context, town, lightStates) {
 function drawTown(context, town, lightStates = null) {
   drawLanes(context, town);
   if (context.camera.scale < MARKINGS_MIN_SCALE) return;
+  drawPaint(context, town);
   drawMarkings(context, town);
   drawStopLines(context, town, lightStates);
 }
@@ -192,11 +212,32 @@ function drawCar(context, [x, y, yaw], [halfLength, halfWidth], colour) {
   context.restore();
 }
 
-/** Each is [x, y, yaw, kind]. The ego comes first, and is drawn on top. */
-function drawRoadUsers(context, town, roadUsers) {
-  for (let i = roadUsers.length - 1; i >= 0; i--) {
-    const [x, y, yaw, kind] = roadUsers[i];
-    if (kind === WALKER_KIND) fillCircles(context, [[x, y]], COLOURS.pink, WALKER_RADIUS);
-    else drawCar(context, [x, y, yaw], town.car_extents, i === 0 ? EGO_COLOUR : COLOURS.blue);
+/** Each part is [back, front, left, right, colour], in fractions of the half length and half width. */
+function drawParts(context, [x, y, yaw], [halfLength, halfWidth], parts) {
+  context.save();
+  context.translate(x, y);
+  context.rotate(yaw);
+  context.scale(halfLength, halfWidth);
+  for (const [back, front, left, right, colour] of parts) {
+    context.fillStyle = colour;
+    context.fillRect(back, left, front - back, right - left);
   }
+  context.restore();
+}
+
+/** A body with no size and model is drawn as the first model of its kind. */
+function drawBody(context, [x, y, yaw, kind, halfLength, halfWidth, model], carColour) {
+  const look = LOOKS[model] ?? LOOKS.find((each) => each.kind === kind) ?? LOOKS[0];
+  const extents = halfLength ? [halfLength, halfWidth] : look.extents;
+  if (kind === WALKER_KIND) fillCircles(context, [[x, y]], COLOURS.pink, WALKER_RADIUS);
+  else if (look.kind === CAR_KIND) drawCar(context, [x, y, yaw], extents, carColour);
+  else drawParts(context, [x, y, yaw], extents, look.parts);
+}
+
+/** Each is [x, y, yaw, kind], and perhaps its half length, half width and model. The ego is first, and on top. */
+function drawRoadUsers(context, [ego, ...others]) {
+  const debris = others.filter(([, , , kind]) => kind === DEBRIS_KIND);
+  const standing = others.filter(([, , , kind]) => kind !== DEBRIS_KIND).reverse();
+  for (const body of [...debris, ...standing]) drawBody(context, body, COLOURS.blue);
+  drawBody(context, ego, EGO_COLOUR);
 }

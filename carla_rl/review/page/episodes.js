@@ -1,6 +1,6 @@
 // Selecting episodes by the route, which the map and the player do too, and the gallery of thumbnails.
 //
-// The route's `run` and `evaluation` select the episodes, `ending` filters them, and `order` sorts them.
+// The route's `run` and `evaluation` select the episodes, `ending` and `scenario` filter them, and `order` sorts them.
 
 const GALLERY_PAGE_SIZE = 48;
 const ALL_EVALUATIONS = "all";
@@ -71,7 +71,12 @@ async function selectEpisodes(route, signal) {
   const unsortedRows = await fetchRows(run, selected);
   signal.throwIfAborted();
   const order = Object.hasOwn(SORT_ORDERS, route.order) ? route.order : "worst";
-  const allRows = unsortedRows.toSorted(SORT_ORDERS[order]);
+  const rowsByScenario = groupByScenario(unsortedRows);
+  if (route.scenario && unsortedRows.length > 0 && !rowsByScenario.has(route.scenario)) {
+    addRouteNotice(`No episode here has the scenario "${route.scenario}", so all are listed.`);
+    completeRoute(route, { scenario: null });
+  }
+  const allRows = (rowsByScenario.get(route.scenario) ?? unsortedRows).toSorted(SORT_ORDERS[order]);
   const rowsByOutcome = groupBy(allRows, outcomeOf);
   if (route.ending && allRows.length > 0 && !rowsByOutcome.has(route.ending)) {
     addRouteNotice(`No episode here has the ending "${formatName(route.ending)}", so all are listed.`);
@@ -83,6 +88,7 @@ async function selectEpisodes(route, signal) {
   if (runs.length > 1) controls.append(runDropdown(run));
   if (available.length > 0) {
     controls.append(el("span.evaluations", {}, evaluationDropdown(route)));
+    if (rowsByScenario.size > 0) controls.append(scenarioDropdown(rowsByScenario, route.scenario));
     controls.append(...outcomeFilterButtons(rowsByOutcome, allRows.length, route.ending ?? null));
   }
   return { run, evaluationName, allRows, rows, controls };
@@ -110,7 +116,7 @@ function watchEvaluations(route) {
   };
 }
 
-/** A success is shown as a whole, and a failure close up. A row's `end` has the road users at its last time step. */
+/** A success is shown as a whole, and a failure close up. A row's `end` has the road users where it went wrong. */
 async function drawThumbnail(canvas, run, row) {
   const town = await fetchTown(run, row.place);
   const camera = row.success
@@ -119,7 +125,7 @@ async function drawThumbnail(canvas, run, row) {
   const context = beginFrame(canvas, camera);
   drawTown(context, town);
   strokePolylines(context, [row.path], outcomeColour(outcomeOf(row)), 2 / camera.scale);
-  drawRoadUsers(context, town, row.end);
+  drawRoadUsers(context, row.end);
 }
 
 /** Where an episode is from: its evaluation if several are shown, and else its town. */
@@ -153,6 +159,7 @@ function episodeCard(selection, row, canvas) {
     canvas,
     el("p", {}, outcomeLabel, span(`return ${formatNumber(row.return, 1)}`)),
     el("p", {}, span(`#${row.episode} ${episodeOrigin(selection, row)}`), details && span(details)),
+    row.scenario_type && el("p.scenario", { title: row.scenario_type }, span(row.scenario_type)),
   ]);
   markIfUnplayable(element, selection.run, row);
   return element;

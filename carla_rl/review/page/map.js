@@ -5,6 +5,10 @@ const MARKER_OUTLINE_COLOUR = "#0b0f16";
 const MAX_MAP_SCALE = 60;
 const ZOOM_PER_WHEEL_UNIT = 1.002;
 
+// In metres
+const TOWN_MARGIN = 20;
+const PARTIAL_TOWN_MARGIN = 100; // around the episodes, which are all that is shown of a large town at first
+
 // In pixels
 const HOVER_RADIUS = 12;
 const SUCCESS_HOVER_PENALTY = 4; // a failure wins over a success that is a little nearer
@@ -24,9 +28,11 @@ class FailureMap {
     this.describe = describe;
     this.onSelect = onSelect;
     this.townKey = rows[0].place;
-    const wholeTown = fitCamera(canvas, town.bounds, { marginX: 20, marginY: 20 });
-    this.minScale = wholeTown.scale / 2;
-    this.camera = mapCameras.get(this.townKey) ?? wholeTown;
+    const bounds = town.is_partial ? polylineBounds(rows.flatMap((row) => row.path)) : town.bounds;
+    const margin = town.is_partial ? PARTIAL_TOWN_MARGIN : TOWN_MARGIN;
+    const fitted = fitCamera(canvas, bounds, { marginX: margin, marginY: margin });
+    this.minScale = Math.min(fitted.scale, fitCamera(canvas, town.bounds, { marginX: 0, marginY: 0 }).scale) / 2;
+    this.camera = mapCameras.get(this.townKey) ?? fitted;
     this.dragDistance = null; // in pixels; null while no button is down
     this.drawRequested = false;
 

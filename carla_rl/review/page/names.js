@@ -9,8 +9,14 @@ function differInSetting(a, b, key) {
   const valueA = a.settings[key] ?? null;
   const valueB = b.settings[key] ?? null;
   if (valueA === valueB) return false;
+  if (key === "agent.cost_limit") return true; // it is missing from every run without a limit
   if (key.startsWith("agent.") && (valueA === null || valueB === null)) return false;
   return JSON.stringify(valueA) !== JSON.stringify(valueB);
+}
+
+/** Such as Straight-v1, of a run's record or a result. Release 0.1.0 stored no version. */
+function versionedTask({ task, task_version: version }) {
+  return version == null ? task : `${task}-v${version}`;
 }
 
 /** Of two runs, or of two tests. */
@@ -54,19 +60,34 @@ function runDifferences(run, allRuns) {
   return run.record.task ? describeDifferences(run.settings, keyLists) : [];
 }
 
-/** A folder's name comes first if the user chose it. A timestamp is left out if something else differs. */
-function runLabel(run, allRuns) {
+/** What --name gave it, if anything. */
+function givenName({ record }) {
+  return record.name || "";
+}
+
+/** The runs that it must be told from: those of its own --name, or all if it has none. */
+function rivalsOf(run, allRuns) {
+  return givenName(run) ? allRuns.filter((other) => givenName(other) === givenName(run)) : allRuns;
+}
+
+/** What a run has that not all of its rivals have, in words. */
+function distinctions(run, allRuns, { withSeed }) {
   function ifItVaries(valueOf) {
-    const values = new Set(allRuns.map(valueOf).filter((value) => value != null));
+    const values = new Set(rivalsOf(run, allRuns).map(valueOf).filter((value) => value != null));
     return values.size > 1 ? valueOf(run) : null;
   }
-  const parts = [
+  return [
     ifItVaries(({ record }) => record.task),
     ifItVaries(({ record, result }) => record.algo ?? result?.caption),
     ...run.differences,
-    ifItVaries(({ seed }) => (seed == null ? null : `seed ${seed}`)),
-  ];
-  const description = parts.filter(Boolean).join(", ");
+    withSeed && ifItVaries(({ seed }) => (seed == null ? null : `seed ${seed}`)),
+  ].filter(Boolean);
+}
+
+/** Its --name comes first, or else a folder's name that the user chose. A timestamp is left out if it can be. */
+function runLabel(run, allRuns) {
+  const description = distinctions(run, allRuns, { withSeed: true }).join(", ");
+  if (givenName(run)) return description ? `${givenName(run)} (${description})` : givenName(run);
   if (!description) return run.short_path;
   return TIMESTAMPED_NAME.test(run.name) ? description : `${run.short_path} (${description})`;
 }
@@ -92,7 +113,7 @@ function endingHash(name) {
 /** Gives each run its `differences` and `label`, and each evaluation its `title`. */
 function nameRuns(allRuns) {
   for (const run of allRuns) {
-    run.differences = runDifferences(run, allRuns);
+    run.differences = runDifferences(run, rivalsOf(run, allRuns));
     const { evaluations } = run;
     const titles = evaluations.map((evaluation) => evaluationTitle(evaluation, evaluations));
     madeUnique(titles, (i) => evaluations[i].name).forEach((title, i) => {
@@ -107,6 +128,7 @@ function nameRuns(allRuns) {
 
 /** Whether two runs differ only in their seed and hardware. A folder without a config is like no other. */
 function isSameExperiment(runA, runB) {
+  if (givenName(runA) !== givenName(runB)) return false;
   return Boolean(runA.settings.algo) && differingKeys(runA, runB).length === 0;
 }
 
@@ -126,7 +148,10 @@ function groupName(members) {
   if (members.length === 1) return label;
   const seeds = new Set(members.map(({ seed }) => seed));
   const unit = seeds.size < members.length ? "runs" : "seeds";
-  return `${[record.task, record.algo, ...differences].filter(Boolean).join(", ")} (${members.length} ${unit})`;
+  const parts = record.name
+    ? [record.name, ...distinctions(members[0], runs, { withSeed: false })]
+    : [record.task, record.algo, ...differences];
+  return `${parts.filter(Boolean).join(", ")} (${members.length} ${unit})`;
 }
 
 /** Says which run a text belongs to, if there are several. */

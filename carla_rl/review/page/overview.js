@@ -16,6 +16,15 @@ const CHARTS = [
     yaxis: { tickformat: ".0%", range: [-0.04, 1.04] },
   },
   { title: "Return", source: "evals", lines: [{ key: "return_mean" }] },
+  {
+    title: "Cost, and limit (dotted)",
+    source: "evals",
+    lines: [
+      { key: "cost", label: "cost" },
+      { key: "cost_limit", label: "limit", dash: "dot" },
+    ],
+    yaxis: FROM_ZERO,
+  },
   { title: "Speed error, m/s", source: "evals", lines: [{ key: "speed_error" }], yaxis: FROM_ZERO },
   { title: "Lateral error, m", source: "evals", lines: [{ key: "lateral_error" }], yaxis: FROM_ZERO },
   {
@@ -27,8 +36,16 @@ const CHARTS = [
     ],
   },
   { title: "Return while exploring", source: "training", lines: [{ key: "return" }] },
+  { title: "Cost while exploring", source: "training", lines: [{ key: "cost" }], yaxis: FROM_ZERO },
+  { title: "Lagrange multiplier", source: "training", lines: [{ key: "lagrange_multiplier" }], yaxis: FROM_ZERO },
   { title: "Steps a second", source: "training", lines: [{ key: "steps_per_second" }], yaxis: FROM_ZERO },
   { title: "Updates a second", source: "training", lines: [{ key: "updates_per_second" }], yaxis: FROM_ZERO },
+];
+
+/** Our other training metrics, which TensorBoard shows. */
+const UNCHARTED_METRICS = [
+  ...["format", "step", "updates", "seconds", "replay_size", "success_rate"],
+  ...["q", "sigma", "td_error", "cost_q", "actor_loss", "entropy", "alpha", "kl", "clipped"],
 ];
 
 function badge(text, className) {
@@ -52,9 +69,17 @@ function rewardTermCharts() {
   }));
 }
 
+/** One for each value that a user's algorithm logs. */
+function loggedValueCharts() {
+  const keys = new Set(runs.flatMap((run) => Object.keys(run.training)));
+  const charted = CHARTS.filter(({ source }) => source === "training").map(({ lines }) => lines[0].key);
+  const ownKeys = [...keys].filter((key) => !charted.includes(key) && !UNCHARTED_METRICS.includes(key));
+  return ownKeys.map((key) => ({ title: `Logged: ${key}`, source: "training", lines: [{ key }] }));
+}
+
 function chartsWithData() {
   const hasData = ({ source, lines }) => runs.some((run) => run[source][lines[0].key]);
-  return [...CHARTS, ...rewardTermCharts()].filter(hasData);
+  return [...CHARTS, ...loggedValueCharts(), ...rewardTermCharts()].filter(hasData);
 }
 
 /** Each is { members, name, colour }. Unless `groupSeeds`, each run is a group of its own. */
@@ -169,7 +194,7 @@ function tile(label, value) {
 /** Of a folder that `evaluate --out` made. */
 function resultTiles(result) {
   return el("div.tiles", {}, [
-    tile(result.caption ?? "Task", withTownName(result.task, result.town)),
+    tile(result.caption ?? "Task", withTownName(versionedTask(result), result.town)),
     tile("Success", formatPercent(result.success_rate)),
     tile("Return", formatNumber(result.return_mean, 1)),
     result.driving_score != null && tile("Driving score", formatNumber(result.driving_score, 1)),
@@ -183,7 +208,7 @@ function summaryTiles(run) {
   const { record } = run;
   const restarts = sum(Object.values(record.restarts ?? {}));
   return el("div.tiles", {}, [
-    tile(record.algo ?? "Task", record.task ?? MISSING_VALUE),
+    tile(record.algo ?? "Task", versionedTask(record) ?? MISSING_VALUE),
     tile("Best success", formatPercent(record.best?.success_rate)),
     tile("Its return", formatNumber(record.best?.return_mean, 1)),
     tile("Steps", formatNumber(record.steps)),

@@ -14,13 +14,14 @@ const KEY_HINTS = [
 /** Whether another evaluation drove the row's episode too: the same task, starts, seed and town. */
 function hasSameEpisode(other, row) {
   const { evaluation, episode } = row;
-  const townKeys = Object.keys(other.towns); // episodes take the towns in turn
+  const townKeys = Object.keys(other.towns); // episodes take the towns in turn, but a file's routes keep their order
+  const hasTown = row.route_id == null ? townKeys[episode % townKeys.length] === row.place : row.place in other.towns;
   return (
     other.task === evaluation.task &&
     other.starts === evaluation.starts &&
     other.first_seed === evaluation.first_seed &&
     episode < other.episodes &&
-    townKeys[episode % townKeys.length] === row.place
+    hasTown
   );
 }
 
@@ -78,6 +79,9 @@ async function loadComparisonClip(route, run, row, car) {
   const other = findComparison(route, row);
   const otherRows = await fetchRows(other.run, [other.evaluation]);
   const otherRow = otherRows.find(({ episode }) => episode === row.episode);
+  if (["route", "route_id", "repetition"].some((key) => otherRow[key] !== row[key])) {
+    throw new Error(`Episode ${row.episode} of ${withRunName(other.run, other.evaluation.title)} is another drive.`);
+  }
   const clip = await loadClip("episode", other.run, otherRow);
   if (clip.trace.car === car) return clip;
   try {
@@ -93,7 +97,8 @@ function playClips(root, titleBar, clips, signal) {
   const isComparison = clips.length > 1;
   const playhead = new Playhead(Math.max(...traces.map(lastFrameOf)), traces[0].step_seconds, signal);
   const failure = traces.find((trace) => !trace.success);
-  const actions = playbackActions(playhead, lastFrameOf(failure ?? traces[0]));
+  const faultFrame = failure && firstFaultOf(failure);
+  const actions = playbackActions(playhead, lastFrameOf(failure ?? traces[0]), faultFrame);
   bindKeys(actions, signal);
 
   const videoCards = clips.map((clip, i) => new VideoCard(clip, isComparison ? COMPARISON_COLOURS[i] : null, playhead));
@@ -101,7 +106,8 @@ function playClips(root, titleBar, clips, signal) {
   const keyHints = KEY_HINTS.map(([key, meaning]) => el("span", {}, el("kbd", {}, key), ` ${meaning}`));
   const videoColumn = el("div.video-column", {}, [
     el("div.videos", {}, videoCards.map(({ element }) => element)),
-    playbackControls(playhead, actions, Boolean(failure)),
+    playbackControls(playhead, actions, Boolean(failure), timelineMarks(traces, playhead)),
+    eventList(traces, playhead),
     el("div.bar.muted", {}, keyHints),
   ]);
   const traceColumn = el("div.traces", {}, traceCards.map(({ element }) => element));
@@ -128,6 +134,7 @@ function playerTitleBar({ run }, rows, row, actions) {
     el("button", { onclick: actions.p }, "‹ Previous"),
     el("button", { onclick: actions.n }, "Next ›"),
     el("h2", {}, `${withTownName(task, row.town)}, episode ${row.episode}`),
+    row.route_id != null && el("span.muted", {}, describeRoute(row)),
     el("span.muted", {}, position),
     !hasTrace(run, row) && el("span.muted", {}, withRunName(run, title)), // or else its screen says so
   ]);

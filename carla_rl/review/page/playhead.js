@@ -97,13 +97,13 @@ class Playhead {
   }
 }
 
-/** What each key does. An action is told whether Shift is held. */
-function playbackActions(playhead, endFrame) {
+/** What each key does. An action is told whether Shift is held. A fault may come before the end. */
+function playbackActions(playhead, endFrame, faultFrame) {
   function step(direction, shift) {
     const frames = shift ? FRAMES_PER_LONG_STEP : 1;
     playhead.seek(playhead.frame + direction * frames, { playing: false });
   }
-  const leadInFrame = endFrame - SECONDS_BEFORE_FAILURE / playhead.frameSeconds;
+  const leadInFrame = (faultFrame ?? endFrame) - SECONDS_BEFORE_FAILURE / playhead.frameSeconds;
   return {
     " ": () => playhead.toggle(),
     ArrowLeft: (shift) => step(-1, shift),
@@ -133,8 +133,8 @@ function setTextIfChanged(element, text) {
   if (element.textContent !== text) setChildren(element, text);
 }
 
-/** The buttons and the slider. `actions` are those of `playbackActions`. */
-function playbackControls(playhead, actions, hasFailure) {
+/** The buttons and the slider. `actions` are those of `playbackActions`, and `marks` go under the slider. */
+function playbackControls(playhead, actions, hasFailure, marks) {
   function button(key, title, text) {
     return el("button", { title, "aria-label": title, onclick: () => actions[key]() }, text);
   }
@@ -156,7 +156,7 @@ function playbackControls(playhead, actions, hasFailure) {
     playButton,
     button("ArrowLeft", "One frame back", "‹"),
     button("ArrowRight", "One frame on", "›"),
-    slider,
+    el("div.timeline", {}, slider, marks),
     timeLabel,
     button("[", "Slower", "−"),
     rateLabel,

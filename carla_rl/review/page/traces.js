@@ -70,14 +70,15 @@ function positionChart(traces) {
   const curvesOf = (key) => traceCurves(traces, ({ series }) => [{ y: series[key], colour: COLOURS.orange }]);
   const { series, goal_name: goalName } = traces[0];
   if (series.distance) return { title: `Distance to the ${goalName}, m`, curves: curvesOf("distance") };
-  const range = symmetricRange(AXIS_HEADROOM * traces[0].bound);
+  const range = symmetricRange(AXIS_HEADROOM * Math.max(...traces.map((trace) => trace.lateral_bound)));
   return { title: "Lane offset, m (up is right)", curves: curvesOf("lateral"), range };
 }
 
 function rewardChart(traces) {
   const curves = traceCurves(traces, traces.length > 1 ? totalRewardLines : rewardTermLines);
-  // The range ignores the last step, where a failure's penalty would flatten all the rest.
-  const rewards = curves.flatMap((curve) => curve.y.slice(0, -1));
+  // The range ignores the last step and infractions, whose penalties would flatten all the rest.
+  const isPenalised = (frame) => traces.some(({ terms }) => terms.infraction?.[frame]);
+  const rewards = curves.flatMap((curve) => curve.y.slice(0, -1).filter((_, frame) => !isPenalised(frame)));
   const limit = rewards.reduce((largest, reward) => Math.max(largest, Math.abs(reward)), MIN_REWARD_LIMIT);
   return { title: "Reward", curves, range: symmetricRange(REWARD_AXIS_HEADROOM * limit) };
 }

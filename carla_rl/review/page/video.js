@@ -65,10 +65,10 @@ function drawSketch(canvas, { trace, town }, frame) {
   const trail = [];
   for (let i = 0; i <= frame; i++) trail.push(x[i], y[i]);
   const context = beginFrame(canvas, chaseCamera(canvas, ego, { viewHeight: 44, lookAhead: 9 }));
-  drawTown(context, town, lightStatesAt(trace, frame));
+  drawTown(context, trace.surroundings ?? town, lightStatesAt(trace, frame));
   strokePolylines(context, [trace.route], ROUTE_COLOUR, 2 * trace.bound);
   strokePolylines(context, [trail], COLOURS.orange, TRAIL_WIDTH);
-  drawRoadUsers(context, town, [ego, ...trace.others[frame]]);
+  drawRoadUsers(context, [ego, ...trace.others[frame]]);
 }
 
 /** Plays a clip. A sketch on a canvas starts at once, and the video takes its place when there is one. */
