@@ -13,6 +13,10 @@ from carla_rl.errors import CarlaRLError, unknown
 COMMANDS = {
     "train": ("train", "train a driving policy"),
     "evaluate": ("evaluate", "score a policy and record videos"),
+    "collect": ("collect.__main__", "record a driver's episodes as a data set"),
+    "dataset": ("dataset.__main__", "describe a data set, or convert it to or from Minari"),
+    "sweep": ("sweep.__main__", "train several seeds of several variants"),
+    "compare": ("compare.__main__", "make a table and a figure of runs, over their seeds"),
     "review": ("review.__main__", "watch runs and their episodes in a browser"),
     "export": ("export", "write a policy as ONNX"),
     "maps": ("maps", "list, show and fetch towns"),

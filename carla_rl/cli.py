@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import argparse
+import atexit
 import contextlib
 import difflib
 import errno
+import gc
 import io
 import os
 import re
@@ -21,6 +23,8 @@ from carla_rl.files import expand_path, home
 FAILED = 1
 BAD_INPUT = 2
 INTERRUPTED = 130
+
+FULL_COLLECTION_INTERVAL = 100  # in collections of the middle generation; Python's is 10, and starting up takes 85
 
 Command = Callable[[Sequence[str] | None], int]
 
@@ -55,8 +59,18 @@ def add_simulator_flags(parser: Parser) -> None:
     parser.add_argument("--servers", metavar="HOST:PORT,...", help="CARLA or lite servers to use")
 
 
+def check_route_flags(path: str | None, ids: str | None) -> None:
+    """For --routes and --route-ids, of which at least one was given."""
+    if not path:
+        raise CarlaRLError("--routes needs a route file, or a folder of them, and --route-ids needs --routes.")
+    if ids is not None and not ids.strip():
+        raise CarlaRLError("--route-ids is empty. Give ids such as 0,3-5, or leave it out for all routes.")
+
+
 def add_trust_flag(parser: Parser) -> None:
-    parser.add_argument("--trust-code", action="store_true", help="let a stored run import the modules that it names")
+    parser.add_argument(
+        "--trust-code", action="store_true", help="let a stored run or policy run the code that it names"
+    )
 
 
 def path(text: str) -> Path:
@@ -93,41 +107,57 @@ def _is_in_home(filename: object) -> bool:
     return False
 
 
-def _report_os_error(error: OSError) -> int:
-    """Prints the error with its remedy, and returns the exit status."""
+def explain_os_error(error: OSError) -> CarlaRLError:
+    """The error with its remedy. It is a RunError unless the input is at fault."""
+    kind: type[CarlaRLError]
     if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
         remedy = "Make room on the disk."
-        status = FAILED
+        kind = RunError
     elif _is_in_home(error.filename):
         remedy = "Set CARLA_RL_HOME to a folder that you can write to."
-        status = BAD_INPUT
+        kind = CarlaRLError
     elif error.filename:
         remedy = "Fix that, or choose another path."
-        status = BAD_INPUT
+        kind = CarlaRLError
     else:
         remedy = ""
-        status = FAILED
-    print(f"error: cannot use {error.filename or 'a file'}: {error.strerror}. {remedy}", file=sys.stderr)
-    return status
+        kind = RunError
+    return kind(f"cannot use {error.filename or 'a file'}: {error.strerror}. {remedy}")
+
+
+def _report(error: CarlaRLError) -> int:
+    """Prints the error, and returns the exit status."""
+    print(f"error: {error}", file=sys.stderr)
+    return FAILED if isinstance(error, (RunError, SimulatorError)) else BAD_INPUT
+
+
+def limit_garbage_collection() -> None:
+    """Spares a process the full collections while torch and numba load, and those at exit.
+
+    They search objects that never become garbage, and take a second in all. Young objects are collected as usual.
+    """
+    young, middle, _ = gc.get_threshold()
+    gc.set_threshold(young, middle, FULL_COLLECTION_INTERVAL)
+    atexit.register(gc.freeze)
 
 
 def run(command: Command, arguments: Sequence[str] | None = None) -> NoReturn:
     """Runs a command and exits, turning expected failures into a message and a status."""
+    limit_garbage_collection()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # an accent must not end a run in an ASCII locale
     try:
         status = command(arguments)
         sys.stdout.flush()
     except CarlaRLError as error:
-        print(f"error: {error}", file=sys.stderr)
-        status = FAILED if isinstance(error, (RunError, SimulatorError)) else BAD_INPUT
+        status = _report(error)
     except BrokenPipeError:  # the reader of our output has closed it, as `head` does
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         status = FAILED
     except OSError as error:
         if error.errno is None:
             raise
-        status = _report_os_error(error)
+        status = _report(explain_os_error(error))
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
         status = INTERRUPTED

@@ -17,6 +17,7 @@ def _parser() -> cli.Parser:
     parser = cli.Parser("carla-rl export", __doc__)
     parser.add_argument("policy", metavar="RUN|POLICY", help="a run (its best policy) or a policy file")
     parser.add_argument("--onnx", metavar="FILE", type=cli.path, required=True, help="the file to write")
+    cli.add_trust_flag(parser)
     return parser
 
 
@@ -30,9 +31,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
     # Imported late, so that --help and a bad flag do not wait for torch.
     from carla_rl.agents.policy.onnx_export import to_onnx
-    from carla_rl.runs.policy_loading import load_policy
+    from carla_rl.agents.policy.policy import decode_policy
+    from carla_rl.runs.policy_files import read_policy
 
-    policy = load_policy(flags.policy)
+    source, data = read_policy(flags.policy)
+    policy = decode_policy(data, str(source), flags.trust_code)
     write_output(path, to_onnx(policy))
     print(f"Wrote {path}", file=message_stream(path))
     return 0

@@ -134,6 +134,12 @@ def atomic(path: Path) -> Iterator[Path]:
         partial.unlink(missing_ok=True)
 
 
+def remove_partials(path: Path) -> None:
+    """Removes what killed processes left of `atomic(path)`. No other process may be writing that file."""
+    for partial in path.parent.glob(f".{path.name}.*.partial"):
+        partial.unlink(missing_ok=True)
+
+
 def write_bytes(path: Path, data: bytes) -> None:
     """Writes atomically."""
     with atomic(path) as partial:
@@ -203,9 +209,9 @@ def message_stream(output: Path | None) -> TextIO:
 
 def _own_stream(path: Path) -> TextIO | None:
     """Our standard output or error, if the path leads to it, as /dev/stdout does."""
-    for stream in (sys.stdout, sys.stderr):
+    for stream in (sys.stdout, sys.stderr, sys.__stdout__):  # the last while `print` is redirected
         with contextlib.suppress(OSError, ValueError):  # there is no such file, or the stream is not one
-            if os.path.samestat(path.stat(), os.fstat(stream.fileno())):
+            if stream and os.path.samestat(path.stat(), os.fstat(stream.fileno())):
                 return stream
     return None
 

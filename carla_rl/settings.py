@@ -38,7 +38,7 @@ _STRING_OR_NO_BREAK_SPACE = re.compile(r"""(?P<string>"(?:[^"\\\n]|\\.)*"|'[^'\n
 _MAX_QUOTED_LINE = 100  # characters of a bad line that an error message shows
 
 
-def setting(default: Any, description: str, **limits: Any) -> Any:
+def setting(default: Any, description: str | None = None, **limits: Any) -> Any:
     """Declares a setting with its help line and limits (`gt`, `ge`, `lt`, `le`, `min_length`)."""
     return pydantic.Field(default, description=description, **limits)
 
@@ -142,10 +142,11 @@ class Settings(pydantic.BaseModel):
             if isinstance(value, Settings):
                 subgroups[name] = value
                 continue
-            if field.description is None:  # a group that is not set
+            if value is None and _group(field) is not None and field.description is None:
                 continue
             allowed = limits(field)
-            yield f"# {field.description} ({allowed})" if allowed else f"# {field.description}"
+            if field.description is not None:
+                yield f"# {field.description} ({allowed})" if allowed else f"# {field.description}"
             yield f"{name} = {_toml_value(values[name])}" if name in values else f"# {name} is not set"
         for name, subgroup in subgroups.items():
             yield ""
@@ -186,6 +187,20 @@ def _quote_bad_line(text: str, error: tomllib.TOMLDecodeError) -> str:
         return ""
     line = text.split("\n")[int(match[1]) - 1]
     return f"\n    {line.strip()[:_MAX_QUOTED_LINE]}"
+
+
+def nested(settings: Any) -> dict[str, Any]:
+    """Turns the dotted keys of a `settings` keyword into tables, at any depth."""
+    if not isinstance(settings, Mapping) or not all(isinstance(key, str) for key in settings):
+        raise CarlaRLError(f'settings takes a dict by name, such as {{"task.max_steps": 200}}; got {settings!r}.')
+    values: dict[str, Any] = {}
+    for key, value in settings.items():
+        if isinstance(value, Mapping):
+            value = nested(value)
+        for part in reversed(key.split(".")):
+            value = {part: value}
+        values = merge(values, value)
+    return values
 
 
 def parse_assignment(text: str) -> dict[str, Any]:

@@ -130,8 +130,9 @@ on_termination() {
 }
 
 parse_flags "$@"
-# Each node gets a home of its own below, which lacks the towns of `maps pull`.
-export CARLA_RL_MAPS=${CARLA_RL_MAPS:+$CARLA_RL_MAPS:}${CARLA_RL_HOME:-$HOME/.cache/carla_rl}/pulled
+# Each node gets a home of its own below, which lacks the towns of `maps pull` and `maps get`.
+towns_home=${CARLA_RL_HOME:-$HOME/.cache/carla_rl}
+export CARLA_RL_MAPS=${CARLA_RL_MAPS:+$CARLA_RL_MAPS:}$towns_home/pulled:$towns_home/carla_towns
 find_installed
 python=$("$python" -c 'import sys; print(sys.executable)')
 trainer=

@@ -1,8 +1,10 @@
+import gc
 import os
 import re
 import shutil
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import hypothesis
@@ -10,16 +12,30 @@ import pytest
 import support
 import torch
 
+from carla_rl.fleet import __main__ as fleet_command
+
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 hypothesis.settings.load_profile("seeded")
 
 torch.set_num_threads(1)  # on a busy machine, its threads spin while they wait for one another
 MAPS = os.environ.get("CARLA_RL_MAPS")
+# Workers take whole files, in this order and then the rest, so that none is left alone with a long one at the end.
+LONGEST_FIRST = ("tests/training/", "tests/test_install.py", "tests/agents/", "tests/review/", "tests/evaluation/")
 
 
 def pytest_addoption(parser):
     parser.addoption("--server", metavar="HOST:PORT", help="run only the simulator's contract tests, on this server")
     parser.addoption("--no-camera", action="store_true", help="that server has no renderer")
+    parser.addoption(
+        "--deadline", type=float, metavar="TIME", help="skip the tests that would start after this Unix time"
+    )
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    deadline = item.config.getoption("deadline")
+    if deadline and time.time() > deadline:
+        pytest.skip("NOT RUN: this machine did not reach it before --deadline")
 
 
 def pytest_ignore_collect(collection_path, config):
@@ -29,9 +45,23 @@ def pytest_ignore_collect(collection_path, config):
 
 
 def pytest_xdist_auto_num_workers(config):
-    """A server takes one client at a time, and fault runs need the cores to themselves."""
-    alone = config.getoption("server") or config.getoption("markexpr") != "not slow" or config.args != ["tests"]
+    """A server takes one client at a time, and a few tests are not worth starting workers for."""
+    alone = config.getoption("server") or config.args != ["tests"]
     return 0 if alone else min(len(os.sched_getaffinity(0)), 4)
+
+
+def pytest_configure(config):
+    config.option.loadscopereorder = False  # xdist would start with the files that have the most tests
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: [not item.nodeid.startswith(prefix) for prefix in LONGEST_FIRST])
+
+
+def pytest_collection_finish():
+    gc.collect()
+    gc.freeze()  # or every full collection searches the million objects that the imports have made
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -59,6 +89,14 @@ def real_map():
 
 
 @pytest.fixture
+def scenario_registry(monkeypatch):
+    """Forgets the scenario types that a test registers."""
+    from carla_rl.scenarios import registry
+
+    monkeypatch.setattr(registry, "_TYPES", dict(registry.scenario_types()))
+
+
+@pytest.fixture
 def lite(tmp_path):
     """Starts lite servers that are not in the record of our fleet."""
     pytest.importorskip("carla")
@@ -79,7 +117,7 @@ def fleet(tmp_path, monkeypatch):
     pytest.importorskip("carla")
     monkeypatch.setenv("CARLA_RL_HOME", str(tmp_path / "home"))
     yield
-    support.command("fleet", "stop")
+    fleet_command.main(["stop"])
 
 
 @pytest.fixture

@@ -70,7 +70,7 @@ LEGACY_ROLLOUTS = {
     "cjy1992": {"task_mode": "random", "town": "Grid", "number_of_vehicles": 10, "display_size": 64},
 }
 
-_STRAIGHT = "--task Straight --obs vector"
+_STRAIGHT = "--task Straight-v0 --obs vector"
 _OFF_POLICY = "collect.warmup=80 collect.steps_per_update=8"
 _SMALL_VIEW = "task.view.size=32 agent.network.features=8 agent.network.blind_to=1"
 UPDATES = {
@@ -78,26 +78,26 @@ UPDATES = {
         algo: (f"{_STRAIGHT} --algo {algo}", _OFF_POLICY)
         for algo in ("dsac", "dsac-v1", "sac", "double-q-sac", "single-q-sac", "td3", "td4", "ddpg")
     },
-    "maddpg": ("--task Crossing --algo maddpg", _OFF_POLICY),
-    "maddpg with separate actors": ("--task Crossing --algo maddpg", f"{_OFF_POLICY} agent.network.separate=true"),
+    "maddpg": ("--task Crossing-v0 --algo maddpg", _OFF_POLICY),
+    "maddpg with separate actors": ("--task Crossing-v0 --algo maddpg", f"{_OFF_POLICY} agent.network.separate=true"),
     "ppo": (f"{_STRAIGHT} --algo ppo", "agent.ppo.rollout=64 agent.ppo.max_gradient=0.5 agent.ppo.value_weight=0.4"),
     "dsac from bev, with priorities": (
-        "--task Straight",
+        "--task Straight-v0",
         f"{_OFF_POLICY} {_SMALL_VIEW} agent.priority.enabled=true agent.priority.exponent=0.5 "
         "agent.priority.correction=0.6 agent.n_step=3 agent.observation.history=2 agent.held_updates=3",
     ),
-    "dsac with hindsight": ("--task Park", f"{_OFF_POLICY} agent.hindsight.share=0.5 agent.hindsight.reach=10"),
+    "dsac with hindsight": ("--task Park-v0", f"{_OFF_POLICY} agent.hindsight.share=0.5 agent.hindsight.reach=10"),
     "td3 on Pendulum": (
         "--env Pendulum-v1 --algo td3",
         f"{_OFF_POLICY} env.max_steps=20 agent.exploration.kind=ou agent.smoothing=0.3 agent.delay=3",
     ),
 }
 CONFIGS = {
-    "dsac": "--task Town",
-    "dsac-v1": "--task Curve --algo dsac-v1",
+    "dsac": "--task Town-v0",
+    "dsac-v1": "--task Curve-v0 --algo dsac-v1",
     "td3": "--env Pendulum-v1 --algo td3",
-    "maddpg": "--task Crossing --algo maddpg",
-    "ppo": "--task Park --algo ppo",
+    "maddpg": "--task Crossing-v0 --algo maddpg",
+    "ppo": "--task Park-v0 --algo ppo",
 }
 PLACEMENT = ["--sim", "builtin", "--device", "cpu", "--actors", "1"]
 

@@ -29,13 +29,14 @@ def space_spec_of(*fields):
 FLAT = space_spec_of(Field("observation", (1,)))
 
 
-def agent(algo="dsac", space_spec=FLAT, device="cpu", distributed=SINGLE_LEARNER, **changes):
+def agent(algo="dsac", space_spec=FLAT, device="cpu", distributed=SINGLE_LEARNER, last_action=(), **changes):
     torch.set_num_threads(1)
     settings = validate_agent_config(algo, {"network": {"width": 32}, **changes})
     if algo == "maddpg" and space_spec.agents == 1:
         space_spec = dataclasses.replace(space_spec, agents=2)
     policy_spec = PolicySpec.of(algo, space_spec, settings)
-    algorithm = algorithm_class(algo)(policy_spec, settings, 0, torch.device(device), distributed)
+    device = torch.device(device)
+    algorithm = algorithm_class(algo)(policy_spec, settings, 0, device, distributed, last_action_inputs=last_action)
     algorithm.accelerate()
     return algorithm
 

@@ -22,6 +22,9 @@ from carla_rl.sim.carla.address import ServerAddress
 
 ROOT = Path(__file__).resolve().parent.parent
 PATIENCE = 480  # only ever a guard against hanging
+# For runs that must notice a freeze. A healthy process keeps to these even when it gets a fifth of a core.
+TICK_TIMEOUT = 5
+HEARTBEAT_TIMEOUT = 15
 WITH_HELPERS = {**os.environ, "PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "tests")])}
 
 
@@ -123,13 +126,13 @@ def assert_left_clean(port):
 
 
 class LiteServer:
-    def __init__(self, folder, arguments, port, environment):
+    def __init__(self, folder, arguments, port, environment, program=("-m", "carla_rl.server")):
         self.port = port or free_port()
         self.address = f"127.0.0.1:{self.port}"
         self._log = folder / f"lite-{self.port}.log"
         with self._log.open("a") as log:
             self.process = subprocess.Popen(
-                [sys.executable, "-m", "carla_rl.server", "--port", str(self.port), *map(str, arguments)],
+                [sys.executable, *program, "--port", str(self.port), *map(str, arguments)],
                 stdout=log,
                 stderr=log,
                 env={**os.environ, **environment},
@@ -212,7 +215,8 @@ class Trainer:
                     psutil.Process(pid).kill()
 
 
-def expert_scores(task, town, episodes, server=None, driver=Expert):
-    envs = EvalEnvs(load_task(task, {"towns": [str(town)], "carla_town": "", "obs": "vector"}), server, episodes)
+def expert_scores(task, town, episodes, server=None, driver=Expert, obs="vector"):
+    changes = {"towns": [str(town)], "carla_town": "", "obs": obs}
+    envs = EvalEnvs(load_task(task, changes), server, episodes, split="validation")
     with contextlib.closing(envs):
         return summarise(envs.drive(driver, SeedSet.VALIDATION.first(0)))

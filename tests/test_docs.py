@@ -10,6 +10,7 @@ import pytest
 import support
 
 import carla_rl
+from carla_rl.__main__ import COMMANDS
 from carla_rl.env.expert import TrafficBlindExpert
 from carla_rl.former_names import FORMER_NAMES
 from carla_rl.training.config.schema import Config
@@ -26,7 +27,7 @@ def blocks(language):
 
 
 @pytest.mark.parametrize("code", blocks("python"), ids=lambda code: str(len(code)))
-def test_python_examples_run(code):
+def test_python_examples_run(code, scenario_registry):
     exec(code, {})
 
 
@@ -66,9 +67,9 @@ def test_example_commands_parse():
     lines = [line.replace("python -m carla_rl.", "carla-rl ") for block in blocks("sh") for line in block.splitlines()]
     commands = [shlex.split(line.partition(" > ")[0], comments=True) for line in lines if line.startswith("carla-rl ")]
     parsed = [
-        importlib.import_module(f"carla_rl.{name}")._parser().parse_args(arguments)
+        importlib.import_module(f"carla_rl.{COMMANDS[name][0]}")._parser().parse_args(arguments)
         for _, name, *arguments in commands
-        if name in ("train", "evaluate", "export", "calibrate")
+        if name in ("train", "evaluate", "export", "calibrate", "sweep", "compare", "collect", "dataset")
     ]
     assert len(parsed) > 10
 
@@ -102,7 +103,7 @@ def test_the_readme_links_every_page():
 
 
 def test_settings_in_the_manual_exist():
-    keys = {key for key, _ in Config.describe()} | {"env.options.gravity", "task.vehicle"}
+    keys = {key for key, _ in Config.describe()} | {"agent.caution", "env.options.gravity", "task.vehicle"}
     groups = "|".join({key.split(".")[0] for key in keys if "." in key})
     for page in PAGES:
         text = page.read_text().partition(RENAMED_KEYS_HEADING)[0]

@@ -1,5 +1,6 @@
 """The package as users install it, run away from the checkout."""
 
+import json
 import shutil
 import subprocess
 import sys
@@ -47,11 +48,14 @@ def environment(folder, source, without=()):
     return folder / "bin"
 
 
-def trains(binaries, folder):
+def trains(binaries, folder, repository):
     short = ["--steps", 1200, *support.settings(eval__episodes=1, eval__final_videos=1)]
     done = run(binaries / "python", "-m", "carla_rl.train", "--task", "Straight", *short, cwd=folder)
     assert done.returncode == 0, done.stderr
     assert list(folder.glob("runs/Straight-*/videos/best-*.mp4"))
+    head = run("git", "rev-parse", "HEAD", cwd=repository).stdout.strip()
+    record = json.loads(next(folder.glob("runs/*/run.json")).read_text())
+    assert record["commit"]["carla_rl"] == {"hash": head, "dirty": False}
     assert (
         str(binaries.parent)
         in run(binaries / "python", "-c", "import carla_rl; print(carla_rl.__file__)", cwd=folder).stdout
@@ -68,7 +72,7 @@ def test_the_wheel_trains_without_the_carla_client(repository, tmp_path):
         "No module named 'carla'"
         in run(binaries / "python", "-c", "import sys\ntry: import carla\nexcept ImportError as e: print(e)").stdout
     )
-    trains(binaries, tmp_path)
+    trains(binaries, tmp_path, repository)
     assert len(next(tmp_path.glob("runs/*/report.html")).read_bytes()) > 1e6
 
     (tmp_path / "new.xodr").write_text("<OpenDRIVE/>")
@@ -82,4 +86,4 @@ def test_the_wheel_trains_without_the_carla_client(repository, tmp_path):
 
 
 def test_a_git_url_trains(repository, tmp_path):
-    trains(environment(tmp_path / "env", f"git+file://{repository}"), tmp_path)
+    trains(environment(tmp_path / "env", f"git+file://{repository}"), tmp_path, repository)

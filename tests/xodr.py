@@ -1,18 +1,20 @@
 """Small OpenDRIVE maps, written by hand so that they can be odd or broken. Coordinates are OpenDRIVE's."""
 
+SOLID = '<roadMark sOffset="0" type="solid"/>'
 
-def lane(number, width=3.5, growth=0.0, kind="driving", link=""):
+
+def lane(number, width=3.5, growth=0.0, kind="driving", link="", records=SOLID):
     return (
         f'<lane id="{number}" type="{kind}"><link>{link}</link>'
         f'<width sOffset="0" a="{width}" b="{growth}" c="0" d="0"/>'
-        '<roadMark sOffset="0" type="solid"/></lane>'
+        f"{records}</lane>"
     )
 
 
-def section(*lanes, s=0):
+def section(*lanes, s=0, centre_marks=""):
     left = "".join(each for each in lanes if '<lane id="-' not in each)
     right = "".join(each for each in lanes if '<lane id="-' in each)
-    centre = '<lane id="0" type="none"/>'
+    centre = f'<lane id="0" type="none">{centre_marks}</lane>'
     return f'<laneSection s="{s}"><left>{left}</left><center>{centre}</center><right>{right}</right></laneSection>'
 
 
@@ -40,12 +42,13 @@ def road(
     link="",
     extra="",
     signals="",
+    records="",
 ):
     return (
         f'<road id="{number}" length="{length}" junction="-1" {extra}><link>{link}</link><planView>'
         f'<geometry s="0" x="{x}" y="{y}" hdg="{heading}" length="{length}">{shape}</geometry></planView>'
         f'<elevationProfile><elevation s="0" a="{z}" b="{slope}" c="0" d="0"/></elevationProfile>'
-        f"<lanes>{lanes}</lanes><signals>{signals}</signals></road>"
+        f"<lanes>{lanes}</lanes><signals>{signals}</signals>{records}</road>"
     )
 
 

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from carla_rl.agents import serialization
-from carla_rl.env.config.task import TaskConfig
+from carla_rl.env.config.task import TaskConfig, versioned_name
 from carla_rl.runs.policy_files import read_policy, shipped_policies
 from carla_rl.settings import read_toml
 
@@ -52,7 +52,7 @@ def table_row(driver: str, result: dict[str, Any]) -> str:
 
 def result_rows(policy_path: Path, task: dict[str, Any]) -> list[str]:
     """A row for the policy and one for the expert, in the task's own town and in each unseen one."""
-    expert_flags = ["--task", task["name"]]
+    expert_flags = ["--task", versioned_name(task["name"], task.get("version", 0))]
     if task["obs"] == "bev":
         expert_flags += ["--set", "task.obs=vector"]  # the expert does not look at images
     flags_by_town: list[list[str]] = [[]]

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import collections
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy as np
+import torch
 
 from carla_rl.agents import serialization
 from carla_rl.agents.policy.exploration import Explorer
@@ -15,11 +17,15 @@ from carla_rl.agents.replay.buffer import Shard
 from carla_rl.agents.shared_memory import VersionedBuffer
 from carla_rl.agents.spaces import Packed
 from carla_rl.env.gym_env import DrivingVectorEnv
+from carla_rl.env.tasks.missing_features import missing_features
 from carla_rl.errors import RunError
 from carla_rl.runs.env_spec import Vector
 from carla_rl.runs.seeds import SeedSet
 from carla_rl.training.config.workers import ActorConfig
 from carla_rl.training.runtime.messages import MetricValues, Ready
+
+if TYPE_CHECKING:
+    from carla_rl.training.data.teacher import Teacher
 
 SEED_STREAMS_PER_ROW = 2**16  # more than there can be actors
 
@@ -53,6 +59,8 @@ class Actor:
         self._policy_version = 0  # of the buffer that the network was loaded from
         self._policy_updates = 0  # the learner's update count behind those weights
         self._env: Vector | None = None
+        self._teacher: Teacher | None = None
+        self._reports_cost = False  # until a step has had one
         self.metrics: MetricValues = collections.defaultdict(list)
 
     def open(self, saved: bytes | None = None) -> Ready:
@@ -69,9 +77,18 @@ class Actor:
         self._history = History(config.policy_spec.observation.steps_back, packed)
         self._done = self._space_spec.inactive_mask(config.num_envs, info)
         self._returns = np.zeros(config.num_envs)
+        self._episode_costs = np.zeros(config.num_envs)
         restored = saved is not None and self._restore(saved)
         if not restored:
             self._shard.append(packed)
+        elif isinstance(self._env, DrivingVectorEnv):
+            observation = self._env.core.observe()
+        self._observation = observation
+        self._episode_start = np.ones(config.num_envs, bool)
+        if config.teacher is not None:
+            from carla_rl.training.data.teacher import make_teacher  # other actors need none of the evaluation's code
+
+            self._teacher = make_teacher(config.teacher, config.env_spec, self._env)
         return ready_message(self._env)
 
     def close(self) -> None:
@@ -83,30 +100,51 @@ class Actor:
     def step(self) -> None:
         """One step in every environment. If the simulator fails, nothing is stored."""
         assert self._env is not None
-        actions = self._select_actions()
+        actions, stored_actions = self._select_actions()
         observation, rewards, terminated, truncated, info = self._env.step(self._space_spec.to_env(actions))
         packed = self._space_spec.pack(observation)
-        self._check_finite(packed, rewards)
+        self._reports_cost |= "cost" in info
+        costs = info.get("cost", 0.0)
+        self._check_finite(packed, rewards, costs)
         was_reset = self._done  # where the last step ended an episode, this one only reset the environment
-        self._shard.append(packed, actions, rewards, terminated, linked=~was_reset, version=self._policy_updates)
+        self._done = terminated | truncated
+        just_ended = self._done & ~was_reset
+        self._returns += rewards
+        self._episode_costs += costs
+        self._shard.append(
+            packed,
+            stored_actions,
+            rewards,
+            terminated,
+            linked=~was_reset,
+            version=self._policy_updates,
+            cost=costs,
+            episode_cost=self._episode_costs,
+            ended=just_ended,
+        )
         self._history.push(packed, was_reset)
         self._explorer.reset(was_reset)
-        self._done = terminated | truncated
-        self._returns += rewards
-        just_ended = self._done & ~was_reset
+        self._observation = observation
+        self._episode_start = was_reset
         if just_ended.any():
             self.metrics["return"] += self._returns[just_ended].tolist()
             if "is_success" in info:
                 self.metrics["success_rate"] += info["is_success"][just_ended].astype(float).tolist()
+            if self._reports_cost:
+                self.metrics["cost"] += self._episode_costs[just_ended].tolist()
             self._returns[just_ended] = 0
+            self._episode_costs[just_ended] = 0
 
     def save(self) -> bytes | None:
         """The episodes under way, if they can be saved."""
         state = self._episode_state()
         if state is None:
             return None
-        arrays = {str(i): np.frombuffer(array.tobytes(), np.uint8) for i, array in enumerate(state.arrays)}
+        arrays: dict[str, np.ndarray] = {
+            str(i): np.frombuffer(array.tobytes(), np.uint8) for i, array in enumerate(state.arrays)
+        }
         arrays["noise"] = self._explorer.generator.get_state().numpy()
+        arrays["episode_costs"] = self._episode_costs  # by name, since 0.1.0 stored none
         rng_states = [generator.bit_generator.state for generator in state.generators]
         return serialization.encode("actor", arrays, {"generators": rng_states, "setting": state.signature})
 
@@ -114,18 +152,32 @@ class Actor:
         config = self._config
         return config.env_spec.open(config.index, config.server, config.num_envs)
 
-    def _check_finite(self, observation: Packed, rewards: np.ndarray) -> None:
+    def _check_finite(self, observation: Packed, rewards: np.ndarray, costs: np.ndarray | float) -> None:
         """Once in the replay buffer, such a value would spoil every resume."""
         if not (np.abs(rewards) <= np.finfo(np.float32).max).all():
             raise RunError("a reward is NaN or too large for a 32-bit float. Check the reward and its weights.")
+        if not np.abs(costs).max() <= np.finfo(np.float32).max:
+            raise RunError('an info["cost"] is NaN or too large for a 32-bit float. Check the environment.')
         for field in self._space_spec.fields:
             if not field.bits and not np.isfinite(observation[field.name]).all():
                 raise RunError("an observation is NaN or infinite. Check the environment.")
 
-    def _select_actions(self) -> np.ndarray:
+    def _select_actions(self) -> tuple[np.ndarray, np.ndarray]:
+        """The actions to take, and those to store: the same, unless there is a teacher, whose own are stored."""
         in_random_warmup = self._config.random_warmup and self._training.warming_up
-        if in_random_warmup or not self._policy.version:
-            return self._explorer.random_actions()
+        policy_acts = bool(self._policy.version) and not in_random_warmup
+        if self._teacher is None:
+            actions = self._policy_actions() if policy_acts else self._explorer.random_actions()
+            return actions, actions
+        assert self._config.teacher is not None
+        labels = self._teacher.label(self._observation, self._episode_start)
+        if not policy_acts:
+            return labels, labels
+        draws = torch.rand(len(labels), 1, generator=self._explorer.generator).numpy()
+        teacher_drives = draws < self._config.teacher.share.at(self._training.progress)
+        return np.where(teacher_drives, labels, self._policy_actions()), labels
+
+    def _policy_actions(self) -> np.ndarray:
         if self._policy.version != self._policy_version:
             self._policy_version, data = self._policy.read()
             arrays, notes = serialization.decode("policy", data, "the learner's policy")
@@ -149,16 +201,26 @@ class Actor:
         }
         return _EpisodeState(arrays, generators, signature)
 
+    def _resume(self, arrays: Sequence[np.ndarray], values: Sequence[np.ndarray]) -> bool:
+        assert isinstance(self._env, DrivingVectorEnv)
+        for array, own in zip(arrays, values, strict=True):
+            array[...] = own
+        return self._env.core.resume()
+
     def _restore(self, saved: bytes) -> bool:
         """False if those episodes belong to other routes, another simulator or a release with other arrays."""
         arrays, notes = serialization.decode("actor", saved, "the checkpoint")
         state = self._episode_state()
         if state is None or notes["setting"] != state.signature:
             return False
-        for i, array in enumerate(state.arrays):
-            array[...] = arrays[str(i)].view(array.dtype).reshape(array.shape)
+        fresh = [array.copy() for array in state.arrays]
+        restored = [arrays[str(i)].view(array.dtype).reshape(array.shape) for i, array in enumerate(fresh)]
+        if not self._resume(state.arrays, restored):
+            self._resume(state.arrays, fresh)
+            return False
         for generator, rng_state in zip(state.generators, notes["generators"], strict=True):
             generator.bit_generator.state = rng_state
+        self._episode_costs[:] = arrays.get("episode_costs", 0)
         noise_state = self._explorer.generator.get_state()
         noise_state.numpy()[:] = arrays["noise"]
         self._explorer.generator.set_state(noise_state)
@@ -170,4 +232,5 @@ def ready_message(env: Vector) -> Ready:
     if not isinstance(env, DrivingVectorEnv):
         return Ready("gymnasium")
     simulator = env.core.simulator
-    return Ready(simulator.name, simulator.town.name, simulator.town.digest)
+    warnings = tuple(missing_features(env.core.task, simulator.town))
+    return Ready(simulator.name, simulator.town.name, simulator.town.digest, warnings)

@@ -10,11 +10,13 @@ from carla_rl.agents import serialization
 from carla_rl.agents.policy.spec import PolicySpec
 from carla_rl.errors import CarlaRLError
 from carla_rl.files import write_bytes
+from carla_rl.runs import code_copy
 from carla_rl.runs.checkpoints import Checkpoint, Checkpoints
 from carla_rl.runs.env_spec import EnvSpec, env_spec_from
 from carla_rl.runs.folder import RunFolder
 from carla_rl.training.config.schema import CheckpointConfig
 from carla_rl.training.shared_state import SharedState
+from carla_rl.user_code import Reference
 
 LEARNER_FILE = "learner.safetensors"
 POLICY_FILE = "policy.safetensors"
@@ -39,6 +41,7 @@ class Checkpointer:
         self._checkpoints = Checkpoints(folder.checkpoints, config.keep, say)
         self._saved_at = time.monotonic()
         self._numbered_policy_step = 0
+        self._code: dict[str, Reference] = {}  # the user's, known from `restore` on
         self.actor_states: list[bytes] = []  # the episodes under way in a serial run
 
     @property
@@ -51,6 +54,9 @@ class Checkpointer:
 
     def restore(self, policy_spec: PolicySpec, env_spec: EnvSpec, with_actor_states: bool) -> dict[str, Any]:
         """Fills the shared memory from the newest checkpoint, and returns its `state`. That is empty for a new run."""
+        self._code = policy_spec.code
+        for note in code_copy.describe_changes(self._folder.config.parent, self._code):
+            self._say(note)
         checkpoint = self._checkpoints.newest()
         if checkpoint is None:
             self._start_from_scratch()
@@ -66,12 +72,10 @@ class Checkpointer:
         shared.updates = learner_notes["updates"]
         if with_actor_states and replay_is_exact and ACTOR_FILE.format(0) in files:
             self.actor_states = [files[ACTOR_FILE.format(i)] for i in range(len(shared.replay.shards))]
-        self._say(
-            f"Resuming at step {shared.replay.steps:,} and update {shared.updates:,}, "
-            f"with {shared.replay.size:,} transitions in replay."
-        )
+        at_step = "" if shared.is_offline else f"step {shared.steps:,} and "
+        self._say(f"Resuming at {at_step}update {shared.updates:,}, with {shared.replay.size:,} transitions in replay.")
         self._saved_at = time.monotonic()
-        self._numbered_policy_step = shared.replay.steps
+        self._numbered_policy_step = shared.steps
         return checkpoint.state
 
     def save(self, state: dict[str, Any]) -> bool:
@@ -95,7 +99,7 @@ class Checkpointer:
         every = self._config.snapshot_every
         if not every or not self._shared.policy.version:
             return
-        steps = self._shared.replay.steps
+        steps = self._shared.steps
         if steps // every > self._numbered_policy_step // every:
             self._numbered_policy_step = steps
             _, policy = self._shared.policy.read()
@@ -128,11 +132,13 @@ class Checkpointer:
             self._say("Note: the reward or endings have changed, and replay keeps what the old ones paid.")
 
     def write_config(self) -> None:
+        code_copy.write_copies(self._folder.config.parent, self._code)
         write_bytes(self._folder.config, self._config_toml.encode())
 
 
 def _fixed_settings(policy_spec: PolicySpec, env_spec: EnvSpec) -> dict[str, Any]:
     """What the stored networks and transitions depend on."""
+    policy_spec = policy_spec.by_class_names()
     return {
         "algo": policy_spec.algo,
         "agent.network": policy_spec.network,

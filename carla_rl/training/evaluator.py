@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
+import copy
+import dataclasses
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from carla_rl.agents import serialization
 from carla_rl.agents.algorithms.base import Algorithm
-from carla_rl.agents.policy.policy import decode_policy
+from carla_rl.agents.cost_limit import cost_limit_of
+from carla_rl.agents.policy.policy import decode_policy_as
 from carla_rl.errors import CarlaRLError
 from carla_rl.evaluation.envs import Heartbeat
 from carla_rl.evaluation.suites import EvalResult, make_suite
@@ -18,11 +23,11 @@ from carla_rl.review.report import refresh_report
 from carla_rl.runs.env_spec import TaskEnvSpec
 from carla_rl.runs.episode_archive import EpisodeArchive
 from carla_rl.runs.folder import RunPaths
-from carla_rl.runs.policy_loading import load_policy
+from carla_rl.runs.ranking import excess_cost, policy_rank
 from carla_rl.runs.seeds import SeedSet
 from carla_rl.training.actor import ready_message
 from carla_rl.training.config.workers import EvaluatorConfig
-from carla_rl.training.runtime.messages import Evaluated, Ready
+from carla_rl.training.runtime.messages import Evaluate, Evaluated, Ready
 from carla_rl.training.shared_state import SharedState
 
 REPORT_SECONDS = 120.0  # the minimum time between refreshes of report.html
@@ -38,7 +43,7 @@ class Evaluator:
         self._paths = paths
         self._heartbeat = heartbeat
         self._first_seed = config.env_spec.seed(SeedSet.VALIDATION, 0)
-        self._suite = make_suite(config.env_spec, config.server, config.eval.episodes or 1, heartbeat)
+        self._suite = make_suite(config.env_spec, config.server, config.eval.episodes or 1, heartbeat, "validation")
         self._reported_at = time.monotonic()
 
     def open(self) -> Ready:
@@ -47,39 +52,56 @@ class Evaluator:
     def close(self) -> None:
         self._suite.close()
 
+    def answer(self, request: Evaluate) -> Evaluated:
+        if request.reused is None:
+            return self.evaluate(request.final)
+        notices: list[str] = []
+        with _videos_may_fail(notices):
+            self._replace_best_videos(request.reused.best["step"], None)
+        return dataclasses.replace(request.reused, steps=0, final=True, notices=notices)
+
     def evaluate(self, final: bool) -> Evaluated:
         """Scores the newest policy on the validation episodes. The final evaluation records videos of the best one."""
         settings = self._config.eval
         notices: list[str] = []
         _, policy_file = self._shared.policy.read()
-        policy = decode_policy(policy_file, "the learner's policy")
-        algorithm = self._load_algorithm()
+        policy = decode_policy_as(policy_file, "the learner's policy", self._config.policy_spec)
+        algorithm = self._load_algorithm() if self._config.algorithm.USES_REWARDS else None
         env = self._suite.vector_env()
         bias = {}
-        if settings.bias_episodes:
+        if algorithm is not None and settings.bias_episodes:
             bias = measure_bias(algorithm, env, self._first_seed, settings.bias_episodes, self._heartbeat)
-        evaluation = self._suite.evaluate(lambda env: PolicyWithCritic(policy, algorithm), self._first_seed)
+        evaluation = self._suite.evaluate(
+            lambda env: copy.copy(policy) if algorithm is None else PolicyWithCritic(policy, algorithm),
+            self._first_seed,
+        )
         step = policy.steps
         scores = {"step": step, **evaluation.scores, **bias}
 
         best = self._best_so_far(evaluation.config_hash, notices)
-        if best is None or _rank(scores) > _rank(best):
+        cost_limit = cost_limit_of(self._config.agent)
+        if cost_limit is not None:
+            scores["cost_limit"] = cost_limit
+            if best is not None:
+                best["cost_limit"] = cost_limit  # a resume may have changed it
+        if best is None or policy_rank(scores) > policy_rank(best):
             self._save_best(policy_file, scores, evaluation.config_hash)
             best = scores
+        if final and excess_cost(best):
+            notices.append(
+                "WARNING: no policy kept to agent.cost_limit in validation. The best is the one with the lowest cost, "
+                f"{best['cost']:.2f}. Train for longer, or raise agent.multiplier.learning_rate or the limit."
+            )
         if settings.stop_at_success and scores["success_rate"] is None:
             notices.append("WARNING: eval.stop_at_success will never be met: the environment reports no `is_success`.")
 
         self._store_episodes(evaluation, step)
-        try:
+        with _videos_may_fail(notices):
             if not final:
                 stem = self._paths.videos / self._archive_path(step).stem
                 evaluation.record_videos(settings.videos, stem, self._caption(step))
-            elif settings.final_videos:
-                videos = self._record_best(best["step"], evaluation if best is scores else None)
-                for stale in set(self._paths.videos.glob("best-*.mp4")) - set(videos):
-                    stale.unlink()
-        except Exception as error:  # a run is worth more than its videos
-            notices.append(f"WARNING: no video was made ({error}). `carla-rl doctor` checks the encoder.")
+            else:
+                self._replace_best_videos(best["step"], evaluation if best is scores else None)
         if not final and time.monotonic() > self._reported_at + REPORT_SECONDS:
             notices += refresh_report(self._paths, self._heartbeat)
             self._reported_at = time.monotonic()
@@ -88,7 +110,7 @@ class Evaluator:
     def _load_algorithm(self) -> Algorithm[Any]:
         """The learner's newest snapshot, for its critics."""
         config = self._config
-        algorithm = config.algorithm(config.policy_spec, config.agent, config.seed)
+        algorithm = config.algorithm(config.policy_spec, config.agent, config.seed, learns=False)
         _, snapshot = self._shared.snapshot.read()
         arrays, _ = serialization.decode("learner", snapshot, "the learner's state")
         algorithm.restore(arrays)
@@ -125,6 +147,12 @@ class Evaluator:
         }
         evaluation.store(self._archive_path(step), notes, self._heartbeat)
 
+    def _replace_best_videos(self, step: int, evaluation: EvalResult | None) -> None:
+        if self._config.eval.final_videos:
+            videos = self._record_best(step, evaluation)
+            for stale in set(self._paths.videos.glob("best-*.mp4")) - set(videos):
+                stale.unlink()
+
     def _record_best(self, step: int, evaluation: EvalResult | None) -> list[Path]:
         """Videos of the best policy: from its stored episodes if there are any, as a server would not repeat them."""
         count = self._config.eval.final_videos
@@ -132,20 +160,28 @@ class Evaluator:
         caption = self._caption(step)
         if evaluation is None:
             if isinstance(self._config.env_spec, TaskEnvSpec) and self._archive_path(step).exists():
-                from carla_rl.evaluation.video.driving import record
+                from carla_rl.evaluation.video.driving import record_stored
 
-                archive = EpisodeArchive(self._archive_path(step))
-                episodes = archive.episodes(archive.worst_first()[:count])
-                return record(episodes, count, stem, caption, self._heartbeat)
-            evaluation = self._suite.evaluate(lambda env: load_policy(self._paths.best), self._first_seed)
+                return record_stored(EpisodeArchive(self._archive_path(step)), count, stem, caption, self._heartbeat)
+            path = self._paths.best
+            evaluation = self._suite.evaluate(
+                lambda env: decode_policy_as(path.read_bytes(), str(path), self._config.policy_spec), self._first_seed
+            )
         return evaluation.record_videos(count, stem, caption)
 
     def _archive_path(self, step: int) -> Path:
         return self._paths.episodes / f"step-{step:09d}.zip"
 
     def _caption(self, step: int) -> str:
-        return f"{self._config.policy_spec.algo.upper()}, {step:,} steps"
+        policy_spec = self._config.policy_spec
+        name = policy_spec.code["algo"].name if "algo" in policy_spec.code else policy_spec.algo.upper()
+        return f"{name}, {step:,} {self._shared.step_name}s"
 
 
-def _rank(scores: Scores) -> tuple[float, float]:
-    return scores["success_rate"] or 0.0, scores["return_mean"]
+@contextlib.contextmanager
+def _videos_may_fail(notices: list[str]) -> Iterator[None]:
+    """A run is worth more than its videos."""
+    try:
+        yield
+    except Exception as error:
+        notices.append(f"WARNING: no video was made ({error}). `carla-rl doctor` checks the encoder.")

@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 import collections
+import dataclasses
+import math
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import torch
 
 from carla_rl.agents import serialization
-from carla_rl.agents.algorithms.base import SINGLE_LEARNER
+from carla_rl.agents.algorithms.base import SINGLE_LEARNER, Algorithm
 from carla_rl.agents.distributed import DistributedContext
-from carla_rl.agents.policy.policy import encode_policy
+from carla_rl.agents.policy.policy import decode_policy_as, encode_policy, read_policy_spec
 from carla_rl.errors import DivergedError
-from carla_rl.runs.policy_loading import load_policy
+from carla_rl.runs.policy_files import read_policy
 from carla_rl.training.config.workers import LearnerConfig
+from carla_rl.training.data.last_action import last_action_inputs
 from carla_rl.training.runtime.messages import MetricValues
 from carla_rl.training.shared_state import SharedState
 
@@ -30,7 +34,10 @@ class Learner:
         self._shared = shared
         self._is_first = distributed.rank == 0
         device = torch.device(config.devices[distributed.rank])
-        self.algorithm = config.algorithm(config.policy_spec, config.agent, config.seed, device, distributed)
+        last_action = last_action_inputs(config.env_spec, config.policy_spec)
+        self.algorithm = config.algorithm(
+            config.policy_spec, config.agent, config.seed, device, distributed, last_action_inputs=last_action
+        )
         self.algorithm.accelerate()
         prefetch = device.type == "cuda" and not config.repeatable
         self._loader = self.algorithm.make_loader(shared.replay, config.env_spec.goal_reward_fn, prefetch)
@@ -64,10 +71,15 @@ class Learner:
         if self._loader.mid_round:
             return
         algorithm = self.algorithm
-        self._check_finite([*self._scalars.values(), *algorithm.parameters()])
-        for name, value in self._scalars.items():
-            self.metrics[name].append(value.item())
-        notes = {**self._config.env_spec.notes(), "steps": self._shared.replay.steps, "updates": algorithm.updates}
+        # A user's own metric may be NaN, as the mean of nothing is. That leaves a gap in its curve.
+        losses = {} if "algo" in algorithm.policy_spec.code else self._scalars
+        self._check_finite(losses | dict(algorithm.named_parameters()))
+        for name, tensor in self._scalars.items():
+            value = tensor.item()
+            if math.isfinite(value):
+                self.metrics[name].append(value)
+        steps = algorithm.updates if self._shared.is_offline else self._shared.steps  # the shared count follows later
+        notes = {**self._config.env_spec.notes(), "steps": steps, "updates": algorithm.updates}
         self._shared.policy.publish(encode_policy(algorithm.policy, algorithm.policy_spec, notes))
 
     def snapshot(self) -> None:
@@ -75,7 +87,7 @@ class Learner:
         if self._loader.mid_round:
             return
         state = self.algorithm.snapshot()
-        self._check_finite(list(state.values()))
+        self._check_finite(state)
         arrays, notes = self._loader.state()
         arrays |= {name: value.numpy() for name, value in state.items()}
         notes["updates"] = self.algorithm.updates
@@ -91,7 +103,12 @@ class Learner:
             arrays, notes = serialization.decode("learner", data, "the checkpoint")
             self.algorithm.restore(arrays)
         elif config.init_from:
-            self.algorithm.start_from(load_policy(config.init_from)._network)
+            path, data = read_policy(config.init_from)
+            _, policy_notes = serialization.decode("policy", data, str(path))
+            stored_spec = read_policy_spec(policy_notes, str(path))
+            # Its own kind of actor, with the encoder that the run trusts.
+            spec = dataclasses.replace(config.policy_spec, user_actor_is_deterministic=stored_spec.deterministic)
+            self.algorithm.start_from(decode_policy_as(data, str(path), spec)._network)
         own_notes = notes if self._is_first else {}  # the stored RNG state is the first learner's
         self._loader.restore(arrays, own_notes, [config.seed, rank, self.algorithm.updates])
         return bool(version)
@@ -104,10 +121,23 @@ class Learner:
         _, notes = serialization.decode("policy", data, "the learner's policy")
         return notes["updates"] != self.algorithm.updates
 
-    def _check_finite(self, tensors: list[torch.Tensor]) -> None:
+    def _check_finite(self, tensors: Mapping[str, torch.Tensor]) -> None:
         """Nothing that has diverged may reach the actors or a checkpoint."""
-        if not torch.stack([tensor.detach().sum().isfinite() for tensor in tensors]).all():
-            raise DivergedError(
-                f"the loss became NaN or infinite by update {self.algorithm.updates:,}. Lower agent.learning_rate "
-                "or agent.reward_scale."
-            )
+        are_finite = torch.stack([tensor.detach().sum().isfinite() for tensor in tensors.values()])
+        if not are_finite.all():
+            names = [name for name, is_finite in zip(tensors, are_finite, strict=True) if not is_finite]
+            raise DivergedError(_explain_divergence(self.algorithm, names[0]))
+
+
+def _explain_divergence(algorithm: Algorithm[Any], value_name: str) -> str:
+    what = f"the loss became NaN or infinite by update {algorithm.updates:,}."
+    code = algorithm.policy_spec.code
+    remedy = "agent.learning_rate or agent.reward_scale" if algorithm.USES_REWARDS else "agent.learning_rate"
+    if not code:
+        return f"{what} Lower {remedy}."
+    source = algorithm.first_nan()
+    where = f"The first such value seen came from {source}." if source else f"It has reached `{value_name}`."
+    return (
+        f"{what} {where} The likely cause is {' or '.join(code.values())}: look for a log, root or division whose "
+        f"value or gradient is not finite. If that code is right, lower {remedy}."
+    )

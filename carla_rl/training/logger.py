@@ -1,22 +1,22 @@
-"""Logs a run: run.json, the training and evaluation curves, log.txt and the terminal."""
+"""Logs a run: run.json, the training and evaluation curves, log.txt, the terminal and experiment trackers."""
 
 from __future__ import annotations
 
 import collections
-import contextlib
-import importlib.metadata
+import datetime
+import json
 import math
-import platform
 import statistics
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from carla_rl import __version__
 from carla_rl.evaluation.summary import describe_scores
+from carla_rl.provenance import provenance
 from carla_rl.runs.folder import RunFolder
-from carla_rl.runs.metrics import MetricsWriter
+from carla_rl.runs.metrics import MetricsWriter, read_rows
 from carla_rl.sim.labels import SIMULATOR_LABELS
 from carla_rl.training.display import Display
+from carla_rl.training.loggers.process import Trackers
 from carla_rl.training.rate_limiter import RateLimiter
 from carla_rl.training.runtime.messages import Evaluated, MetricValues, Ready
 from carla_rl.training.shared_state import SharedState
@@ -30,6 +30,8 @@ class RunLabels(NamedTuple):
     task: str
     algo: str
     device: str
+    task_version: int | None = None
+    name: str = ""
 
 
 class _Counters(NamedTuple):
@@ -48,8 +50,11 @@ class RunLogger:
         self._folder = folder
         self._shared = shared
         self._rate_limiter = rate_limiter
-        self._display = display
-        self._versions = package_versions()
+        self.display = display
+        self._provenance = provenance()
+        self.trackers = Trackers(folder, self.say)
+        self.status = "running"
+        self._last_evaluation = ""
         self._pending_metrics: MetricValues = collections.defaultdict(list)
         self._announced: set[Ready | str] = set()
         self._announced_path = folder.path
@@ -61,22 +66,47 @@ class RunLogger:
             "simulator": None,
             "towns": {},
             "best": None,
+            "starts": [],
+            "datasets": [],
         }
 
     def start(self, checkpoint_record: Mapping[str, Any] | None) -> None:
-        """Opens the curves and writes run.json. A resumed run passes the `record` that its checkpoint holds."""
+        """Opens the curves. A resumed run passes the `record` that its checkpoint holds."""
         if checkpoint_record is not None:
             stored = {**checkpoint_record, **self._folder.read_record()}  # run.json is newer, if it has survived
             self.record = {key: stored.get(key, default) for key, default in self.record.items()}
+            if "starts" not in stored and "versions" in stored:  # as 0.1.0 wrote it
+                self.record["starts"] = [{"step": 0, "time": None, "commit": None, "versions": stored["versions"]}]
         self._mark_workers_stopped()
-        self._curves = MetricsWriter(self._folder, self._shared.replay.steps)
+        self._curves = MetricsWriter(self._folder, self._shared.steps)
         self._last_logged = self._counters()
+        evaluations = read_rows(self._folder.evals)
+        if evaluations:
+            self._last_evaluation = _without_time(evaluations[-1])
+
+    def log_start(self) -> None:
+        """Notes the code that trains from this step on."""
+        time = datetime.datetime.now().astimezone().isoformat(timespec="seconds")
+        self.record["starts"].append({"step": self._shared.steps, "time": time, **self._provenance})
         self.write_record("running")
+
+    def log_datasets(self, datasets: list[dict[str, Any]]) -> None:
+        """Notes the `path`, `steps` and `digest` of each. Says so if a resumed run had others."""
+        digests = [[each["digest"] for each in entries] for entries in (self.record["datasets"], datasets)]
+        if self.record["starts"] and digests[0] != digests[1]:
+            self.say("WARNING: the data sets are not those that this run has learned from so far.")
+        self.record["datasets"] = datasets
 
     @property
     def best(self) -> dict[str, Any] | None:
         """The validation scores of the best policy."""
         return self.record["best"]
+
+    @property
+    def made_by(self) -> dict[str, Any]:
+        """The `commit` and `versions` of the latest start."""
+        start = self.record["starts"][-1] if self.record["starts"] else self._provenance
+        return {"commit": start["commit"], "versions": start["versions"]}
 
     def log(self, message: str) -> None:
         """To log.txt only."""
@@ -85,7 +115,7 @@ class RunLogger:
     def say(self, message: str) -> None:
         """To log.txt and the terminal."""
         self.log(message)
-        self._display.say(self._folder.with_real_paths(message))
+        self.display.say(self._folder.with_real_paths(message))
 
     def follow_folder(self) -> None:
         """Says so if the run's folder has moved. Raises MissingFileError if it is gone."""
@@ -122,21 +152,27 @@ class RunLogger:
         if message.town:
             self.record["towns"][message.town] = message.digest
             self.say(f"Driving in {message.town} on the {SIMULATOR_LABELS[message.simulator]}.")
+        for warning in message.warnings:
+            self.say(f"WARNING: {warning}")
 
-    def log_evaluation(self, message: Evaluated) -> None:
+    def log_evaluation(self, message: Evaluated) -> dict[str, Any] | None:
+        """Returns the new row of evals.jsonl. There is none if the same policy has just had the same scores."""
         self.follow_folder()
         scores = message.scores
         self.record["best"] = message.best
-        if scores != self._display.scores:  # a late scheduled evaluation can score the same policy as the final one
-            self._display.scores = scores
-            seconds = round(self._rate_limiter.seconds, 2)
-            self._curves.add_evaluation({"step": scores["step"], "seconds": seconds, **scores})
+        self.display.scores = scores
+        row = {"step": scores["step"], "seconds": round(self._rate_limiter.seconds, 2), **scores}
+        is_new = _without_time(row) != self._last_evaluation
+        if is_new:
+            self._last_evaluation = _without_time(row)
+            self._curves.add_evaluation(row)
             mark = " (best so far)" if message.best == scores else ""
-            self.say(f"Evaluation at step {scores['step']:,}: {describe_scores(scores)}{mark}")
+            self.say(f"Evaluation at {self._shared.step_name} {scores['step']:,}: {describe_scores(scores)}{mark}")
         for notice in message.notices:
             if notice not in self._announced:
                 self._announced.add(notice)
                 self.say(notice)
+        return row if is_new else None
 
     def log_progress(self, force: bool = False) -> None:
         """Every few seconds, adds a point to the curves and refreshes run.json and the display."""
@@ -155,17 +191,21 @@ class RunLogger:
             "updates_per_second": max(now.updates - last.updates, 0) / elapsed,
             "replay_size": self._shared.replay.size,
         }
+        if self._shared.is_offline:
+            del row["steps_per_second"]
         for name, values in self._pending_metrics.items():
             if values:
                 row[name] = statistics.fmean(values)
         self._pending_metrics.clear()
         if now.steps != last.steps or now.updates != last.updates:
             self._curves.add_training(row)
-        self._display.show(row, self._rate_limiter.progress)
+        self.trackers.poll()
+        self.display.show(row, self._rate_limiter.progress)
         self.write_record("running")
 
     def write_record(self, status: str, message: str | None = None) -> None:
         """Writes run.json."""
+        self.status = status
         running = status == "running"
         if not running:
             self._mark_workers_stopped()
@@ -173,29 +213,28 @@ class RunLogger:
             {
                 "status": status,
                 "message": message,
+                "name": self._labels.name,
                 "task": self._labels.task,
+                "task_version": self._labels.task_version,
                 "algo": self._labels.algo,
-                "steps": self._shared.replay.steps,
+                "steps": self._shared.steps,
                 "updates": self._shared.updates,
                 "seconds": round(self._rate_limiter.seconds, 2),
                 "device": self._labels.device,
                 **self.record,
                 "processes": self.processes if running else [],
-                "versions": self._versions,
+                **self.made_by,
             }
         )
 
     def _counters(self) -> _Counters:
-        return _Counters(self._rate_limiter.seconds, self._shared.replay.steps, self._shared.updates)
+        return _Counters(self._rate_limiter.seconds, self._shared.steps, self._shared.updates)
 
     def _mark_workers_stopped(self) -> None:
         for entry in self.record["parts"].values():
             entry["state"] = "stopped"
 
 
-def package_versions() -> dict[str, str]:
-    versions = {"python": platform.python_version(), "carla_rl": __version__}
-    for name in ("torch", "gymnasium", "numpy", "numba", "carla"):
-        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-            versions[name] = importlib.metadata.version(name)
-    return versions
+def _without_time(row: Mapping[str, Any]) -> str:
+    """As text, in which NaN equals itself."""
+    return json.dumps({name: value for name, value in row.items() if name != "seconds"})

@@ -64,7 +64,7 @@ class RateLimiter(abc.ABC):
 
     @property
     def all_steps_collected(self) -> bool:
-        return self._exhausts_budget(self._shared.replay.steps)
+        return self._exhausts_budget(self._shared.steps)
 
     @property
     def finished(self) -> bool:
@@ -168,6 +168,25 @@ class OffPolicyRateLimiter(RateLimiter):
     def _can_sample(self) -> bool:
         """Not while the replay buffer is nearly empty, as it is after a resume that could not restore it."""
         return self._shared.replay.size >= self._min_replay_size
+
+
+class OfflineRateLimiter(RateLimiter):
+    """There are no actors to wait for. The budget's steps are updates."""
+
+    @property
+    def actors_may_step(self) -> bool:
+        return False
+
+    @property
+    def steps_allowed(self) -> float:
+        return 0
+
+    @property
+    def update_is_due(self) -> bool:
+        return not self.all_steps_collected
+
+    def _step_progress(self, step_budget: int) -> float:
+        return self._shared.updates / step_budget
 
 
 class OnPolicyRateLimiter(RateLimiter):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from carla_rl.agents.replay.buffer import ReplayBuffer
+from carla_rl.agents.replay.buffer import ReplayBuffer, Shard
 from carla_rl.agents.shared_memory import SharedMemory, VersionedBuffer
 from carla_rl.agents.spaces import SpaceSpec
 
@@ -15,8 +15,16 @@ class SharedState:
     The exceptions are `seconds` and `suspensions`, which the main process writes.
     """
 
-    def __init__(self, space_spec: SpaceSpec, replay_size: int, num_actors: int, envs_per_actor: int) -> None:
-        self.replay = ReplayBuffer(space_spec, replay_size, num_actors, envs_per_actor)
+    def __init__(
+        self,
+        space_spec: SpaceSpec,
+        replay_size: int,
+        num_actors: int,
+        envs_per_actor: int,
+        dataset: Shard | None = None,
+    ) -> None:
+        self.replay = ReplayBuffer(space_spec, replay_size, num_actors, envs_per_actor, dataset)
+        self.is_offline = num_actors == 0
         self.policy = VersionedBuffer()  # a policy file
         self.snapshot = VersionedBuffer()  # the learner's whole state, for its replacement and for checkpoints
         self._update_counter = SharedMemory(8)
@@ -28,8 +36,18 @@ class SharedState:
         """The file descriptors that a child process must inherit before it unpickles this."""
         files = [*self.policy.files, *self.snapshot.files]
         files += [self._update_counter.file, self._seconds.file, self._suspension_counter.file]
-        files += [shard.block.file for shard in self.replay.shards]
+        files += [shard.block.file for shard in self.replay.sampled_shards]
         return [file.descriptor for file in files]
+
+    @property
+    def steps(self) -> int:
+        """What budgets, evaluations and curves count: the actors' steps, or in an offline run the updates."""
+        return self.updates if self.is_offline else self.replay.steps
+
+    @property
+    def step_name(self) -> str:
+        """What messages call one of `steps`."""
+        return "update" if self.is_offline else "step"
 
     @property
     def updates(self) -> int:

@@ -135,7 +135,7 @@ def test_gym_carlas_dictionary_drives_town03_on_a_server(mode, lite, real_map):
     server = lite("--town", real_map("Town03"))
     with pytest.warns(UserWarning, match="carla-v0") as caught:
         env = gym.make("carla-v0", params=CJY | {"port": server.port, "task_mode": mode, "number_of_walkers": 10})
-    assert {str(each.message).split("'")[1] for each in caught} == {"display_size", "pixor_size", "lidar_bin"}
+    assert {str(each.message).split("'")[1] for each in caught} == {"display_size", "pixor_size"}
     with env:
         seen, info = env.reset(seed=0)
         if mode == "roundabout":
@@ -150,8 +150,25 @@ def test_gym_carlas_dictionary_drives_town03_on_a_server(mode, lite, real_map):
     assert env.observation_space.contains(seen)
     assert seen["birdeye"].shape == (256, 256, 3)
     assert (seen["birdeye"][160, 128].tolist(), seen["birdeye"][130, 128].tolist()) == ([255, 0, 0], [0, 0, 255])
+    assert 500 < (seen["lidar"][:, :, 0] == 255).sum() < 5600 * 0.55
     assert (len(info["waypoints"]), reward) == (12, pytest.approx(info["speed"] - 0.1))
     assert seen["state"][2] > 4
+
+
+def test_gym_carlas_lidar_picture_has_the_ground_in_red_a_car_in_green_and_the_route_in_blue():
+    env = gym.make("carla-v0", params={"task_mode": "random", "town": "Ring", "number_of_vehicles": 1}).unwrapped
+    env.reset(seed=0)
+    ego, other = env.core.state.scene.bodies[0, :2]
+    env.core.state.scene.bodies[0, 1] = ego
+    other["x"] += 10 * np.cos(ego["yaw"])
+    other["y"] += 10 * np.sin(ego["yaw"])
+    ground, above, route = env._observation()["lidar"].transpose(2, 0, 1)
+    rows, columns = np.nonzero(above)
+    # A metre is 8 pixels, and the ego's centre is in row 160 and column 128. The car's rear is 7.55 m ahead.
+    assert (rows.max(), np.abs(columns - 127.5).max() < 8) == (99, True)
+    assert not ground[:90, 124:132].any()  # its shadow
+    assert min(np.count_nonzero(ground[:128]), np.count_nonzero(ground[200:])) > 100
+    assert route[130, 128] == 255
 
 
 def test_gym_carlas_actions_and_four_values():

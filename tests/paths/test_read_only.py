@@ -14,7 +14,7 @@ import unprivileged
 import xodr
 
 from carla_rl import CarlaRLError, files
-from carla_rl.roads import catalog
+from carla_rl.roads import town_cache
 from carla_rl.sim.carla.address import ServerAddress
 from carla_rl.sim.carla.connection import Connection
 
@@ -180,7 +180,7 @@ def test_a_home_that_was_chosen_and_cannot_be_written_is_named(no_home, tmp_path
     pytest.importorskip("carla")
     monkeypatch.setenv("CARLA_RL_HOME", str(tmp_path / "file"))
     for length in (123, 124):
-        catalog.from_text(xodr.town(xodr.road(length=length)), "road", "road")
+        town_cache.from_text(xodr.town(xodr.road(length=length)), "road", "road")
     assert capsys.readouterr().err.count("set CARLA_RL_HOME") == 1
     with pytest.raises(CarlaRLError, match="Set CARLA_RL_HOME"), ServerAddress("127.0.0.1", 1).claim():
         pass

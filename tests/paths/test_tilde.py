@@ -25,10 +25,18 @@ PATH_METAVAR = re.compile(r"\b(FILE|DIR|PATH|RUN|POLICY)\b")
 
 # A valid line for each command that takes a path. A flag's last value is the one that counts.
 VALID_ARGUMENTS = {
+    "maps routes": ["Grid", "--out", "routes.xml"],
     "train": ["--task", "Straight"],
     "evaluate": ["expert"],
+    "collect": ["expert", "--steps", "10", "--out", "data"],
+    "dataset show": ["data"],
+    "dataset export": ["data", "--minari", "data-v0"],
+    "dataset import": ["data", "--out", "imported"],
+    "sweep": ["--task", "Straight", "--seeds", "0", "--out", "sweep"],
+    "compare": ["."],
     "review": [],
     "export": ["Straight", "--onnx", "policy.onnx"],
+    "maps get": [],
     "maps show": ["Lot"],
     "server": [],
     "calibrate": ["--server", "127.0.0.1:1", "--out", "car.toml"],
@@ -101,7 +109,9 @@ def test_every_path_argument_of_every_command_names_an_unknown_user(command, arg
     assert NO_SUCH_USER in refusal(capsys, name, [*subcommand, *arguments])
 
 
-@pytest.mark.parametrize("key", ["task.towns", "task.vehicle", "task.plugins", "init_from"])
+@pytest.mark.parametrize(
+    "key", ["task.towns", "task.vehicle", "task.plugins", "task.drive.routes_file", "init_from", "dataset", "teacher"]
+)
 def test_every_path_setting_names_an_unknown_user(key, home, capsys):
     (home / "config.toml").write_text(f'{key} = "{NOBODY}"')
     for given in (["--set", f"{key}={NOBODY}"], ["--config", "~/config.toml"]):

@@ -42,9 +42,13 @@ def test_public_names_and_environment_ids():
 
 
 def test_signatures():
+    """Optional keywords may be added, as they break no call."""
     found = facts.signatures()
     for name, parameters in pinned("interface")["signatures"].items():
-        assert found[name] == parameters, name
+        assert found[name][: len(parameters)] == parameters, name
+        for _, kind, default in found[name][len(parameters) :]:
+            assert kind == "KEYWORD_ONLY", name
+            assert default is not None, name
 
 
 @pytest.mark.parametrize("command", facts.COMMANDS)

@@ -40,8 +40,10 @@ def test_it_resumes_with_its_counts_replay_and_curves(run, capsys):
 def test_its_episodes_give_their_own_figures_and_frames_and_its_policy_drives(run, capsys):
     (archive,) = map(EpisodeArchive, run.glob("episodes/*.zip"))
     for episode in archive.episodes(list(archive.rows)):
+        cost = float(episode.ending in ("collision", "red_light", "off_route"))  # 0.1.0 stored none
+        stored = {"cost": cost} | archive.rows[episode.number]
         for key, value in metrics.row(episode).items():
-            assert value == pytest.approx(archive.rows[episode.number][key], abs=0.02), key
+            assert value == pytest.approx(stored[key], abs=0.02), key
         assert np.ptp(next(frames(episode, ""))) > 200
     write_report(RunPaths(run))
     assert f"episode/0/{archive.name}/0" in (run / "report.html").read_text()

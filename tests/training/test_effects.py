@@ -3,6 +3,7 @@
 import hashlib
 
 import numpy as np
+import pytest
 from in_process import InProcessRun
 
 from carla_rl.agents import serialization
@@ -10,6 +11,7 @@ from carla_rl.agents.config import algorithms_with
 from carla_rl.env.config.files import load_task
 from carla_rl.env.gym_env import DrivingVectorEnv
 from carla_rl.settings import merge, parse_assignment
+from carla_rl.sim.config import DepthConfig, LidarConfig, SemanticConfig
 from carla_rl.training.config.schema import Config
 
 # Each setting of the task and the agent, with another value. The rest are changed by the tests of what they control.
@@ -37,7 +39,7 @@ CHANGES = {
     "task.reward.failure": 2,
     "task.endings.max_offset": 2,
     "task.endings.blocked_seconds": 0.2,
-    "task.endings.min_coverage": 0,
+    "task.endings.min_coverage": 1,
     "task.ticks": 4,
     "task.raw_steer": "true",
     "task.vehicle.throttle": 0.8,
@@ -49,6 +51,7 @@ CHANGES = {
     "task.randomise.gains": 0.2,
     "task.randomise.drag": 0.2,
     "agent.critic_warmup_updates": 9,
+    "agent.actor_ramp_updates": 9,
     "task.randomise.shift_gap": 0.5,
     "agent.network.masked_channels": 2,
     "agent.batch_size": 9,
@@ -147,7 +150,22 @@ ON_THEIR_OWN_BASE = {
 }
 CHANGES |= {key: value for changes in ON_THEIR_OWN_BASE.values() for key, value in changes.items()}
 TESTED_ELSEWHERE = {
+    "agent.action_std",
+    "agent.beta.initial",
+    "agent.beta.until",
+    "agent.expectile",
+    "agent.hide_last_action",
+    "agent.inverse_temperature",
+    "agent.max_weight",
     "agent.compile",
+    "agent.network.encoder",
+    "agent.network.encoder_kwargs",
+    "agent.cost_limit",
+    "agent.multiplier.episodes",
+    "agent.multiplier.initial",
+    "agent.multiplier.learning_rate",
+    "agent.multiplier.maximum",
+    "task.actions",
     "task.budget_multiplier",
     "task.camera.fov",
     "task.camera.height",
@@ -157,22 +175,42 @@ TESTED_ELSEWHERE = {
     "task.camera.z",
     "task.carla_town",
     "task.chase",
+    "task.drive.background",
+    "task.drive.count",
+    "task.drive.leaderboard",
+    "task.drive.parked",
+    "task.drive.route_ids",
+    "task.drive.routes_file",
+    "task.drive.types",
     "task.endings.collision",
+    "task.endings.max_excess",
+    "task.endings.max_shortfall",
+    "task.endings.max_speeding",
+    "task.endings.min_gap",
     "task.endings.red_light",
     "task.extra_observations",
     "task.lot.centre",
     "task.name",
+    "task.objects.count",
+    "task.objects.range",
     "task.plugins",
     "task.reward.extra",
     "task.reward.infraction",
+    "task.reward.pays_standing",
     "task.routes.min_turn",
     "task.spawn.blueprint",
     "task.spawn.max_tries",
+    "task.spawn.winnable",
+    "task.split_routes",
     "task.traffic.driver",
     "task.vehicle.gearing",
     "task.vehicle.shift_gap",
+    "task.version",
     "task.weather.jitter",
     "task.weather.presets",
+    *(f"task.depth.{key}" for key in DepthConfig.model_fields),
+    *(f"task.lidar.{key}" for key in LidarConfig.model_fields),
+    *(f"task.semantic.{key}" for key in SemanticConfig.model_fields),
 }
 
 
@@ -223,6 +261,7 @@ def base_for(key):
     return "dsac"
 
 
+@pytest.mark.slow
 def test_every_setting_of_the_task_and_the_agent_has_an_effect():
     keys = {key for key, _ in Config.describe() if key.startswith(("task.", "agent."))}
     assert keys - CHANGES.keys() == TESTED_ELSEWHERE

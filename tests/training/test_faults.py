@@ -15,7 +15,7 @@ from carla_rl.fleet import record
 
 pytestmark = pytest.mark.slow
 
-ENDLESS = [*TINY, "--steps", "1e8", *settings(timeouts__tick=3, faults__heartbeat_timeout=8, eval__every=1500)]
+ENDLESS = [*TINY, "--steps", "1e8", *settings(timeouts__tick=support.TICK_TIMEOUT, eval__every=750)]
 
 
 @pytest.fixture
@@ -29,9 +29,9 @@ def server_pid(port):
     return next(entry.pid for entry in record.read() if entry.port == port)
 
 
-def recovers(run, part, count):
-    """Waits until the fault is counted, every worker is running, and training and evaluation go on."""
-    run.until(lambda: run.record["restarts"][part] >= count)
+def recovers(run, parts, count):
+    """Waits until each part's fault is counted, every worker is running, and training and evaluation go on."""
+    run.until(lambda: all(run.record["restarts"][part] >= count for part in parts))
     for role, index in (("actor", 0), ("learner", 0), ("evaluator", 0)):
         run.pid(role, index)
     evaluations = run.output.count("Evaluation at")
@@ -40,7 +40,7 @@ def recovers(run, part, count):
 
 
 def test_workers_that_are_killed_abort_or_freeze_are_named_replaced_and_counted(ports, trainer):
-    run = trainer(*ENDLESS)
+    run = trainer(*ENDLESS, *settings(faults__heartbeat_timeout=support.HEARTBEAT_TIMEOUT))
     run.makes_progress()
     names = {
         "actor": f"Actor 0 (server 127.0.0.1:{ports[0]})",
@@ -55,8 +55,8 @@ def test_workers_that_are_killed_abort_or_freeze_are_named_replaced_and_counted(
         victims = {role: run.pid(role) for role in names}
         for pid in victims.values():
             os.kill(pid, fault)
+        recovers(run, names.keys(), count)
         for role, name in names.items():
-            recovers(run, role, count)
             assert f"{name} failed: its process was {words}" in (run.out / "log.txt").read_text()
             assert support.is_gone(victims[role])
         assert run.pid("actor", 1) == bystander
@@ -77,7 +77,7 @@ def test_our_servers_are_restarted_when_killed_or_frozen(ports, trainer):
     ):
         victim = server_pid(port)
         os.kill(victim, fault)
-        recovers(run, "server", count)
+        recovers(run, ["server"], count)
         assert f"(server 127.0.0.1:{port}) lost its server" in run.output
         assert support.is_gone(victim)
     assert (run.pid("learner"), run.pid("actor", 1)) == others
@@ -192,4 +192,4 @@ def test_an_evaluation_that_is_killed_is_repeated_and_success_clears_the_count(t
         victim = run.pid("evaluator")
         run.until(lambda victim=victim: list(run.out.glob(f"videos/.*.{victim}.partial")))
         os.kill(victim, signal.SIGKILL)
-        recovers(run, "evaluator", count)
+        recovers(run, ["evaluator"], count)

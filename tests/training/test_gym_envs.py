@@ -5,6 +5,7 @@ import os
 
 import av
 import gymnasium as gym
+import in_process
 import numpy as np
 import pytest
 import support
@@ -23,6 +24,7 @@ QUICK = settings(
 
 
 @pytest.mark.parametrize(("kind", "algo"), [("flat", "td3"), ("image", "sac"), ("dict", "dsac")])
+@pytest.mark.slow
 def test_any_spaces_are_learned_and_recorded(kind, algo, tmp_path, capsys):
     arguments = ["--env", "Aim-v0", "--algo", algo, "--serial", "--steps", "2000", "--out", str(tmp_path / "run")]
     train.main([*arguments, *QUICK, *settings(env__options__kind=kind, eval__final_videos=1)])
@@ -40,6 +42,7 @@ def test_any_spaces_are_learned_and_recorded(kind, algo, tmp_path, capsys):
         assert (container.streams.video[0].frames, container.streams.video[0].average_rate) == (11, 5)
 
 
+@pytest.mark.slow
 def test_pendulum_runs_on_actor_processes_with_snapshots_videos_and_a_target(trainer):
     changes = settings(eval__every=600, eval__episodes=2, eval__final_videos=1, eval__videos=0)
     changes += settings(eval__stop_at_return=-2000, checkpoint__snapshot_every=500, collect__warmup=100)
@@ -49,8 +52,8 @@ def test_pendulum_runs_on_actor_processes_with_snapshots_videos_and_a_target(tra
     assert carla_rl.load_policy(run.out / "policies" / "step-000000500.safetensors").steps > 100
     assert read_rows(run.out / "evals.jsonl")[-1].keys() >= {"q_predicted", "q_realised", "q_bias", "q_scatter"}
     assert len(list(run.out.glob("videos/best-*.mp4"))) == 1
-    assert "raise its eval.stop_at_* target" in support.command("train", "--resume", run.out).stdout
-    assert support.scores("random", "--env", "Pendulum-v1", "--episodes", 3)["success_rate"] is None
+    assert "raise its eval.stop_at_* target" in in_process.output_of(train, "--resume", run.out)
+    assert in_process.scores("random", "--env", "Pendulum-v1", "--episodes", 3)["success_rate"] is None
 
 
 @pytest.mark.slow
@@ -68,7 +71,7 @@ def test_a_stored_run_imports_code_only_when_trusted(tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["CartPole-v1"], "action space Discrete is not supported"),
+        (["CartPole-v1"], "dsac needs continuous actions"),
         (["Aim-v0", *settings(env__options__kind="tuple")], "observation space Tuple is not supported"),
         (["Aim-v0", *settings(env__options__kind="discrete")], r"Discrete \(under 'gear'\) is not supported"),
         (["Unbounded-v0"], "unbounded actions"),

@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 
+import in_process
 import numpy as np
 import pytest
 import safetensors.torch
@@ -26,7 +27,7 @@ def trained(distributed, device):
     """Every algorithm's state after six updates on this learner's share of the same batches."""
     states = {}
     for algo in ALGORITHMS:
-        algorithm = agent(algo, LAYOUT, device, distributed, observation={"normalise": True}, precision="fp32")
+        algorithm = agent(algo, LAYOUT, device, distributed, (1,), observation={"normalise": True}, precision="fp32")
         rng = np.random.default_rng(0)
         for _ in range(6):
             own_rows = np.arange(32) * distributed.size // 32 == distributed.rank
@@ -36,6 +37,7 @@ def trained(distributed, device):
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=two_gpus)])
+@pytest.mark.slow
 def test_two_learners_with_half_a_batch_each_stay_identical_and_match_one(device, tmp_path):
     learners = [
         subprocess.Popen([sys.executable, __file__, str(rank), device, tmp_path], env=support.WITH_HELPERS)
@@ -56,9 +58,9 @@ def test_two_learners_with_half_a_batch_each_stay_identical_and_match_one(device
 @pytest.mark.slow
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=two_gpus)])
 def test_two_learners_learn_survive_the_loss_of_either_and_resume_as_one(device, trainer):
-    changes = settings(agent__batch_size=64, agent__network__width=64, faults__heartbeat_timeout=8, eval__episodes=50)
-    changes += settings(eval__every=4000, agent__priority__enabled="true")
-    run = trainer(*TINY, "--device", device, "--learners", 2, "--steps", "1e6", *changes)
+    changes = settings(agent__batch_size=64, agent__network__width=64, agent__priority__enabled="true")
+    changes += settings(eval__every=4000, eval__episodes=50, faults__heartbeat_timeout=support.HEARTBEAT_TIMEOUT)
+    run = trainer(*TINY, "--task", "Straight-v0", "--device", device, "--learners", 2, "--steps", "1e6", *changes)
     for count, (index, fault) in enumerate([(1, signal.SIGKILL), (0, signal.SIGSTOP)], 1):
         run.makes_progress()
         os.kill(run.pid("learner", index), fault)
@@ -69,7 +71,7 @@ def test_two_learners_learn_survive_the_loss_of_either_and_resume_as_one(device,
     assert "learner 1: its process was killed by SIGKILL" in run.output
     assert run.record["restarts"] == {"actor": 0, "learner": 2, "evaluator": 0, "server": 0}
     support.command("train", "--resume", run.out, *settings(eval__stop_at_success=1))
-    assert support.scores(run.out, "--episodes", 50)["success_rate"] >= 0.9
+    assert in_process.scores(run.out, "--episodes", 50)["success_rate"] >= 0.9
 
     steps = run.record["steps"]
     updates = run.record["updates"]

@@ -37,6 +37,7 @@ def after_first_evaluation(monkeypatch):
 
 
 @pytest.mark.parametrize("renamed", ["work/runs/a", "work/runs", "work"])
+@pytest.mark.slow
 def test_a_serial_run_follows_its_folder(renamed, after_first_evaluation, tmp_path, monkeypatch, capsys):
     (tmp_path / "work").mkdir()
     monkeypatch.chdir(tmp_path / "work")

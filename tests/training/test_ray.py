@@ -6,6 +6,7 @@ import os
 import pickle
 import re
 import secrets
+import shutil
 import signal
 import subprocess
 import sys
@@ -78,7 +79,8 @@ def test_a_proxy_unpickles_its_job_without_loading_torch():
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "scenario", ["learning_goes_on_when_a_node_is_killed", "each_actor_drives_the_server_on_its_node"]
+    "scenario",
+    ["learning_goes_on_when_a_node_is_killed", "each_actor_drives_the_server_on_its_node", "nodes_get_the_users_code"],
 )
 def test_on_a_cluster(scenario, request):
     if isolation.is_inside():
@@ -141,7 +143,7 @@ def cluster(tmp_path, monkeypatch):
 def learning_goes_on_when_a_node_is_killed(cluster, trainer, tmp_path):
     town = xodr.write(tmp_path, xodr.road(length=400))
     changes = settings(agent__batch_size=64, agent__network__width=64, eval__episodes=20, eval__every=5000)
-    run = trainer(*TINY, "--ray", ADDRESS, "--town", town, "--steps", "1e7", *changes)
+    run = trainer(*TINY, "--task", "Straight-v0", "--ray", ADDRESS, "--town", town, "--steps", "1e7", *changes)
     run.makes_progress()
     run.until(lambda: all(map(cluster.remote_actors, NODES)) and list((tmp_path / NODES[1]).glob("towns/*.npz")))
     cluster.kill(NODES[1])
@@ -155,6 +157,18 @@ def learning_goes_on_when_a_node_is_killed(cluster, trainer, tmp_path):
     assert result["success_rate"] >= 0.95
     assert result["lateral_error"] <= 0.2
     support.wait_for(lambda: not cluster.remote_actors(NODES[0]))
+
+
+def nodes_get_the_users_code(cluster, trainer, tmp_path):
+    files = [shutil.copy(support.ROOT / "examples" / f"custom_{name}.py", tmp_path) for name in ("loss", "encoder")]
+    code = settings(algo=f"{files[0]}:Cautious", agent__network__encoder=f"{files[1]}:Encoder")
+    run = trainer(*TINY, "--obs", "bev", "--ray", ADDRESS, "--steps", 800, *code, *settings(task__max_steps=20))
+    run.until((run.out / "config.toml").exists)
+    for file in files:
+        Path(file).unlink()
+    run.ends_with(0)
+    assert run.record["updates"] > 0
+    assert not any(run.record["restarts"].values())
 
 
 def inherited_by(pid):
@@ -186,7 +200,8 @@ def each_actor_drives_the_server_on_its_node(cluster, trainer, tmp_path):
     assert_the_token_is_needed()
     support.command("fleet", "start", 2, "--port", 2000)
     support.command("fleet", "start", 1, "--port", 2100, env=cluster.environment(NODES[1]))
-    run = trainer(*TINY, "--ray", ADDRESS, "--steps", "1e7", *settings(timeouts__tick=3, eval__every=500))
+    changes = settings(timeouts__tick=support.TICK_TIMEOUT, eval__every=500)
+    run = trainer(*TINY, "--ray", ADDRESS, "--steps", "1e7", *changes)
     run.until(lambda: run.record.get("best") and all(map(cluster.remote_actors, NODES)))
     assert f"on {NODES[1]}:2100, 127.0.0.1:2000; evaluator on 127.0.0.1:2003" in run.output
     assert run.record["simulator"] == "lite"

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import math
 import resource
 import shutil
 import signal
@@ -10,6 +11,7 @@ import zipfile
 import psutil
 import pytest
 import support
+from in_process import output_of
 from support import TINY, settings
 
 from carla_rl import CarlaRLError, train
@@ -129,11 +131,11 @@ def test_a_supervised_run_resumes_and_its_children_never_outlive_it(stop, status
 def test_a_finished_run_is_left_as_it_is_or_extended_and_old_checkpoints_are_pruned(run_copy):
     kept = [run_copy / "policies" / "last.safetensors", run_copy / "config.toml", run_copy / "evals.jsonl"]
     before = [path.read_bytes() for path in kept]
-    assert "already finished" in support.command("train", "--resume", run_copy, "--minutes", 1e-4).stdout
+    assert "already finished" in output_of(train, "--resume", run_copy, "--minutes", 1e-4)
     assert [path.read_bytes() for path in kept] == before
 
     changes = settings(checkpoint__keep=2, collect__replay_size=1000, collect__steps_per_update=4)
-    support.command("train", "--resume", run_copy, "--steps", 6000, *changes)
+    output_of(train, "--resume", run_copy, "--steps", 6000, *changes)
     record = json.loads((run_copy / "run.json").read_text())
     assert record["updates"] == pytest.approx(2700 / 8 + 3000 / 4, abs=3)
     assert len(checkpoints(run_copy)) == 2
@@ -158,13 +160,11 @@ def test_a_damaged_checkpoint_falls_back_and_the_result_is_the_same(run_copy, fi
 
 
 def test_lost_replay_costs_only_its_transitions(run_copy):
-    first, *others = sorted((run_copy / "checkpoints" / "replay").iterdir())
-    damage(first)
+    *others, largest = sorted((run_copy / "checkpoints" / "replay").iterdir(), key=lambda path: path.stat().st_size)
+    damage(largest)  # the middle of a tiny one can be a part of a header that nothing reads
     for path in others:
         path.unlink()
-    output = support.command(
-        "train", "--resume", run_copy, "--steps", 4000, *settings(checkpoint__replay="false")
-    ).stdout
+    output = output_of(train, "--resume", run_copy, "--steps", 4000, *settings(checkpoint__replay="false"))
     assert "going on without its transitions" in output
     assert "with 0 transitions in replay" in output
     assert json.loads((run_copy / "run.json").read_text())["updates"] == 3700 // 8
@@ -200,7 +200,7 @@ def test_a_run_is_never_overwritten_or_changed_under_its_networks(run_copy, tmp_
 def test_a_run_resumed_on_other_routes_starts_new_episodes_and_a_new_best_policy(run_copy):
     old = (run_copy / "policies" / "best.safetensors").read_bytes()
     changes = settings(task__listed_routes='[{town="Grid", start=[30,2,0], goal=[300,2,0]}]', task__reward__lane=1000)
-    output = support.command("train", "--resume", run_copy, "--steps", 3400, *changes).stdout
+    output = output_of(train, "--resume", run_copy, "--steps", 3400, *changes)
     assert "replay keeps what the old ones paid" in output
     assert [path.read_bytes() for path in run_copy.glob("policies/best-at-30??.safetensors")] == [old]
     assert json.loads((run_copy / "run.json").read_text())["best"]["return_mean"] < -100
@@ -213,11 +213,15 @@ def test_a_serial_evaluation_can_be_interrupted_and_minutes_then_extend_the_run(
     run.process.terminate()
     run.ends_with(143)
     assert len(list(run.out.glob("videos/*"))) < 1000
-    minutes = (run.record["seconds"] + 8) / 60
-    support.command(
-        "train", "--resume", run.out, "--minutes", minutes, *settings(eval__episodes=1, eval__final_videos=0)
-    )
-    assert run.record["steps"] > 1100
+
+    run = trainer("--resume", run.out, "--minutes", 100, *settings(eval__episodes=1, eval__final_videos=0))
+    run.until(lambda: run.record["steps"] > 1100)
+    run.process.terminate()
+    run.ends_with(143)
+    seconds = math.ceil(run.record["seconds"]) + 1
+    output_of(train, "--resume", run.out, "--minutes", seconds / 60)
+    assert run.record["status"] == "finished"
+    assert run.record["seconds"] >= seconds
 
 
 def test_a_broken_encoder_costs_only_the_videos(run_copy, monkeypatch, capsys):
@@ -250,7 +254,7 @@ def test_a_nan_loss_stops_cleanly_and_the_last_good_checkpoint_resumes(mode, run
     poison = settings(serial="true", task__reward__speed="1e45")
     failure = support.command("train", "--resume", run_copy, "--steps", 9000, *poison, status=1).stderr
     assert "a reward is NaN or too large" in failure
-    support.command("train", "--resume", run_copy, "--steps", 4000)  # the changes that failed were not kept
+    output_of(train, "--resume", run_copy, "--steps", 4000)  # the changes that failed were not kept
 
 
 @pytest.mark.slow
@@ -265,6 +269,6 @@ def test_a_full_disk_stops_cleanly_and_the_last_good_checkpoint_resumes(trainer)
     still_full = functools.partial(resource.setrlimit, resource.RLIMIT_FSIZE, (100, 100))
     assert "Make room" in support.command("train", "--resume", run.out, status=1, preexec_fn=still_full).stderr
     done = steps(checkpoints(run.out)[-1])
-    output = support.command("train", "--resume", run.out, "--serial", "--steps", done + 200).stdout
+    output = output_of(train, "--resume", run.out, "--serial", "--steps", done + 200)
     assert f"Resuming at step {done:,}" in output
     assert "damaged" not in output

@@ -27,11 +27,12 @@ def test_every_setting_has_a_help_line_and_the_printed_config_reads_back(resolve
     train.main(["--task", "Long", "--minutes", "2", "--print-config"])
     text = capsys.readouterr().out
     (tmp_path / "config.toml").write_text(text)
-    for name in ("Park", "Crossing"):  # they have tables that other tasks lack
+    for name in ("Park", "Crossing", "Drive"):  # they have tables that other tasks lack
         train.main(["--task", name, "--print-config"])
     for algo in ("td4", "ppo"):  # they have settings that other algorithms lack
         train.main(["--task", "Straight", "--algo", algo, "--print-config"])
-    printed = text + capsys.readouterr().out
+    train.main(["--task", "Straight", "--algo", "dagger", "--teacher", "expert", "--print-config"])
+    printed = text + capsys.readouterr().out + Config.parse({"algo": "iql", "dataset": "data"}).as_toml()
     for key, field in Config.describe():
         assert key.startswith("env.") or f"# {field.description}" in printed, key
         assert field.description, key
@@ -103,6 +104,7 @@ def test_a_change_of_algorithm_drops_only_what_the_new_one_lacks(resolved, tmp_p
     assert resolved(*stored("--task", "Straight", "--algo", "ppo"), "--actors", 5)["actors"] == 5
     assert resolved(*stored("--task", "Straight", "--algo", "ppo"), "--algo", "dsac")["collect"]["replay_size"] > 1e5
     assert resolved("--init-from", "Straight", "--algo", "ppo")["agent"]["critic_warmup_updates"] == 48
+    assert resolved("--init-from", "Straight")["agent"]["actor_ramp_updates"] == 0
     (tmp_path / "lot.toml").write_text("[task.lot]\nbays = 6\n")
     assert resolved("--task", "Park", "--config", tmp_path / "lot.toml")["task"]["lot"]["bays"] == 6
 
@@ -191,7 +193,7 @@ def test_a_task_table_without_a_name_changes_the_task_given(resolved, tmp_path):
     ],
 )
 def test_bad_input_is_refused_before_anything_starts(arguments, message, tmp_path, monkeypatch):
-    monkeypatch.setattr("carla_rl.training.trainer.Trainer._run_loop", lambda *_: pytest.fail("the run started"))
+    monkeypatch.setattr("carla_rl.training.job.TrainingJob._run_loop", lambda *_: pytest.fail("the run started"))
     with pytest.raises(CarlaRLError) as refusal:
         train.main(["--task", "Straight", "--out", str(tmp_path / "run"), *arguments])
     assert message in str(refusal.value)
@@ -219,7 +221,7 @@ def test_bad_input_exits_with_status_2_and_one_line():
     assert "only task.*" in support.command("evaluate", "expert", "--set", "task=Curve", status=2).stderr
     ascii_only = {**os.environ, "PYTHONIOENCODING": "ascii"}
     named = support.command("evaluate", "expert", "--episodes", 1, "--set", "task.name=Côte", env=ascii_only)
-    assert named.stdout.startswith("C\\xf4te in Grid")
+    assert named.stdout.startswith("C\\xf4te-v1 in Grid")
     assert "Did you mean 'train'" in support.command("__main__", "trian", status=2).stderr
     assert "Not a directory" in support.command("train", *support.TINY, "--out", "/dev/null/run", status=2).stderr
 

@@ -16,17 +16,16 @@ import types
 import psutil
 import pytest
 import support
-from support import TINY, settings, wait_for
+from support import HEARTBEAT_TIMEOUT, TICK_TIMEOUT, TINY, settings, wait_for
 
 from carla_rl.runs.metrics import read_rows
 from carla_rl.training.runtime import suspension
+from carla_rl.training.runtime.worker import PROBE_SECONDS
 
 CTRL_Z = "\x1a"
 HIDE_CURSOR = "\x1b[?25l"
 SHOW_CURSOR = "\x1b[?25h"
 ERASE_LINE = "\x1b[2K"
-TICK_TIMEOUT = 3
-HEARTBEAT_TIMEOUT = 8
 
 
 def is_stopped(pid):
@@ -160,7 +159,7 @@ def test_a_time_out_that_expires_in_a_suspension_is_no_fault(serial, lite, train
     written_at = (run.out / "run.json").stat().st_mtime
     seconds = run.record["seconds"]
     server.process.send_signal(signal.SIGSTOP)
-    time.sleep(0.5)  # so that a call is under way
+    time.sleep(PROBE_SECONDS + 0.5)  # so that a call is under way, even from an actor that waits for the learner
     signal_all(processes, signal.SIGSTOP)
     time.sleep(TICK_TIMEOUT + 1)
     signal_all(reversed(processes), signal.SIGCONT)

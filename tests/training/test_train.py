@@ -10,6 +10,7 @@ import sys
 from pathlib import Path
 
 import gymnasium as gym
+import in_process
 import numpy as np
 import psutil
 import pytest
@@ -23,11 +24,12 @@ from carla_rl.runs.metrics import read_rows
 BIAS = ("q_predicted", "q_realised", "q_bias", "q_sigma", "q_scatter")
 
 
+@pytest.mark.slow
 def test_a_short_run_learns_to_drive_from_the_view(tmp_path):
     out = tmp_path / "run"
     tuning = settings(collect__steps_per_update=16, eval__every=15_000, eval__episodes=20, eval__final_videos=1)
     output = support.command("train", "--task", "straight", "--steps", 24_000, "--serial", *tuning, "--out", out).stdout
-    trained, random = (support.scores(driver, "--episodes", 50) for driver in (out, "random"))
+    trained, random = (in_process.scores(driver, "--episodes", 50) for driver in (out, "random"))
     assert trained["success_rate"] >= 0.9 > 0.1 > random["success_rate"]
     assert trained["lateral_error"] < 0.25
     assert re.search(r"20 validation episodes in Grid on the built-in simulator:\n  \d+% success.*\n  Videos: ", output)
@@ -58,7 +60,7 @@ def test_processes_share_towns_hold_the_ratio_and_fill_the_run_folder(trainer):
     evaluations = read_rows(out / "evals.jsonl")
     assert len(evaluations) >= 2
     assert evaluations[-1]["step"] == record["steps"]
-    assert evaluations[-1].keys() == {"step", "seconds", *BIAS} | support.scores("expert", "--episodes", 1).keys()
+    assert evaluations[-1].keys() == {"step", "seconds", *BIAS} | in_process.scores("expert", "--episodes", 1).keys()
     assert [scores["episodes"] for scores in evaluations[-1]["by_town"].values()] == [3, 2]
     best = max(evaluations, key=lambda row: (row["success_rate"], row["return_mean"]))
     assert carla_rl.load_policy(out).steps == best["step"] == record["best"]["step"]

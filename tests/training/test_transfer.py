@@ -4,9 +4,10 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import support
+from in_process import output_of
 from safetensors.numpy import load_file
 
-from carla_rl import CarlaRLError, load_policy
+from carla_rl import CarlaRLError, load_policy, train
 from carla_rl.env.config.files import load_task
 from carla_rl.sim import vehicle
 from carla_rl.sim.config import VehicleConfig
@@ -68,6 +69,7 @@ def test_a_task_takes_the_values_of_a_vehicle_file_beside_it_and_names_a_bad_one
     assert load_task("Curve", {"vehicle": tmp_path / "van.toml"}).vehicle == VehicleConfig(throttle=0.5)
 
 
+@pytest.mark.slow
 def test_calibrate_recovers_another_car_and_the_built_in_simulator_then_drives_like_it(lite, tmp_path):
     (tmp_path / "true.toml").write_text(VehicleConfig(**OTHER).as_toml())
     server = lite("--vehicle", tmp_path / "true.toml")
@@ -105,11 +107,12 @@ def test_a_run_starts_from_a_policy_keeps_it_while_the_critics_learn_and_resumes
     assert all(np.array_equal(start[name], frozen[name]) for name in start)
     assert [load_policy(out).task[key] for key in ("name", "obs")] == ["Lane", "vector"]
 
-    for change, message in ((["--obs", "bev"], "observation"), (["--algo", "td3"], "it has dsac, and the run td3")):
-        assert message in support.command("train", "--init-from", run_copy, *change, status=2).stderr
-    assert 'name = "Straight"' in support.command("train", "--init-from", run_copy, "--print-config").stdout
+    for change, message in ((["--obs", "bev"], "observation"), (["--set", "agent.network.width=9"], "agent.network")):
+        with pytest.raises(CarlaRLError, match=message):
+            output_of(train, "--init-from", run_copy, *change)
+    assert 'name = "Straight"' in output_of(train, "--init-from", run_copy, "--print-config")
     run_copy.rename(tmp_path / "gone")
     assert "no such file" in support.command("train", "--init-from", run_copy, status=2).stderr
-    support.command("train", "--resume", out, "--serial", "--steps", 2400)
+    output_of(train, "--resume", out, "--serial", "--steps", 2400)
     moved = load_file(out / "policies/last.safetensors")
     assert not any(np.array_equal(start[name], moved[name]) for name in start)

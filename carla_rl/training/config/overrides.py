@@ -2,36 +2,51 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from carla_rl.agents.algorithms import algorithm_class
+from carla_rl.agents.algorithms import ALGORITHMS, DEFAULT_ALGORITHM, algorithm_class
 from carla_rl.agents.config import AgentConfig, settings_for
+from carla_rl.agents.cost_limit import check_limit_is_kept
+from carla_rl.agents.policy.policy import read_policy_spec
 from carla_rl.agents.policy.spec import PolicySpec
+from carla_rl.cli import check_route_flags
 from carla_rl.env.config.files import (
     path_beside,
     read_task,
     resolve_task_changes,
     task_file,
     with_paths_from,
+    with_route_keywords,
     with_vehicle_read,
 )
-from carla_rl.env.config.task import policy_io_settings
-from carla_rl.env.registration import shipped_tasks
+from carla_rl.env.config.task import policy_io_settings, versioned_name
+from carla_rl.env.registration import shipped_versions
 from carla_rl.errors import CarlaRLError
 from carla_rl.files import expand_path
-from carla_rl.runs.env_spec import env_spec_from, named_env
+from carla_rl.runs.datasets.fit import stored_env_spec
+from carla_rl.runs.datasets.reader import Dataset
+from carla_rl.runs.env_spec import GENERATED_ONLY, ROUTES_TASK, EnvSpec, env_spec_from, named_env
 from carla_rl.runs.folder import RunFolder
 from carla_rl.runs.policy_files import find_policy, policy_notes
 from carla_rl.runs.trust_code import check_trust, modules_named_in
 from carla_rl.settings import merge, parse_assignment, read_toml
-from carla_rl.training.config.schema import OFF_POLICY_KEYS, Config
+from carla_rl.training.config import named_code
+from carla_rl.training.config.data_paths import check_teacher_trust, with_data_paths
+from carla_rl.training.config.schema import OFF_POLICY_KEYS, Config, unused_keys
+from carla_rl.user_code import Reference
 
 Values = dict[str, Any]
 """One layer of settings, as nested dictionaries."""
 
+Assignment = str | Values
+"""The text of a --set, or the values that Python gives in its place."""
+
 TOP_LEVEL_FLAGS = (
+    "name",
+    "logger",
     "algo",
     "seed",
     "steps",
@@ -45,6 +60,8 @@ TOP_LEVEL_FLAGS = (
     "gpus",
     "serial",
     "init_from",
+    "dataset",
+    "teacher",
 )
 """The flags that set the key of the same name."""
 
@@ -55,18 +72,27 @@ GYM_ENV_VALUES: Values = {
 }
 
 
-def new_config(flags: Mapping[str, Any], assignments: Sequence[str]) -> Config:
+def new_config(flags: Mapping[str, Any], assignments: Sequence[Assignment]) -> Config:
     """The config of a new run. `assignments` are the values of --set."""
     stored: Values = {}
     task_source = None
+    routes = _routes(flags)
+    if routes:
+        routes.setdefault("route_ids", "")  # stored ones are of another file
+    overrides = _overrides(flags, assignments, routes)
+    trusted = bool(flags["trust_code"])
     if flags.get("config"):
-        stored, task_source = _read_config(expand_path(flags["config"]))
-    named = named_env(flags)
-    overrides = _overrides(flags, assignments)
+        path = expand_path(flags["config"])
+        stored, task_source = _read_config(path, routes, overrides, trusted, path)
     init_from = merge(stored, overrides).get("init_from")
     initial_policy = policy_notes(str(init_from)) if init_from else {}
+    datasets = _parse({}, _only(merge(stored, overrides), ["dataset"]), partial=True).dataset
+    has_task = flags.get("task") or flags.get("env") or _names_env(stored) or "drive" in initial_policy.get("task", {})
+    if routes and not has_task:
+        flags = {**flags, "task": ROUTES_TASK}
+    named = named_env(flags)
 
-    # The environment comes from the flags, else from the config file, else from the initial policy.
+    # The environment comes from the flags, else from the config file, else from the initial policy or a data set.
     if "task" in named:
         task_source = flags.get("task") or flags["env"]
         task_changes = _task_changes(stored.get("task", {}))
@@ -75,23 +101,37 @@ def new_config(flags: Mapping[str, Any], assignments: Sequence[str]) -> Config:
         stored["task"] = merge(named["task"], task_changes)
     elif named:
         stored = merge(_without(stored, ["task"]), named)
-    elif "name" in stored.get("task", {}) or "id" in stored.get("env", {}):
+    elif _names_env(stored):
         check_trust(stored, flags["config"], flags["trust_code"])
-    elif init_from:
-        stored = merge(env_spec_from(initial_policy, str(init_from)).as_config(), stored)
-        check_trust(stored, init_from, flags["trust_code"])
-        task_name = stored.get("task", {}).get("name")
-        task_source = task_name if task_name in shipped_tasks() else None
+    elif init_from or datasets:
+        if init_from:
+            stored = merge(env_spec_from(initial_policy, str(init_from)).as_config(), stored)
+        else:
+            stored = merge(_env_of_dataset(datasets[0], trusted), stored)
+        check_trust(stored, init_from or datasets[0], flags["trust_code"])
+        task = stored.get("task", {})
+        task_name = versioned_name(task.get("name", ""), task.get("version", 0))
+        task_source = task_name if task_name in shipped_versions() else None
     else:
         reason = f"{flags['config']} names no task, so " if flags.get("config") else ""
         raise CarlaRLError(f"{reason}say what to learn, as in --task Straight. See `carla-rl train --help`.")
     if init_from:
-        stored = merge(_inherited_values(initial_policy, "task" in stored), stored)
+        inherited = _inherited_values(initial_policy, "task" in stored, str(init_from))
+        inherited = named_code.from_policy(inherited, merge(stored, overrides), trusted, str(init_from))
+        stored = merge(_without_idle_algorithm(inherited, merge(stored, overrides)), stored)
+    if routes:
+        _check_takes_routes(stored, routes)
+        stored = merge(stored, {"task": {"drive": GENERATED_ONLY}})
 
-    algo = _parse(stored, overrides, partial=True).algo
+    algo = Config.parse({"algo": merge({"algo": DEFAULT_ALGORITHM}, stored, overrides)["algo"]}, partial=True).algo
     if stored.get("algo", algo) != algo:
         stored = _switch_algorithm(stored, algo)
-    defaults = _default_values(algo, "env" in stored, task_source, bool(init_from))
+    _parse(stored, overrides, partial=True)
+    task_values: Values = {}
+    if task_source is not None and "env" not in stored:
+        task_is_trusted = trusted or "task" in named
+        task_values = _agent_table(task_file(task_source), algo, merge(stored, overrides), task_is_trusted)
+    defaults = _default_values(algo, GYM_ENV_VALUES if "env" in stored else task_values, initial_policy)
     config = _parse(merge(defaults, stored), overrides)
     if not init_from:
         return config
@@ -99,56 +139,130 @@ def new_config(flags: Mapping[str, Any], assignments: Sequence[str]) -> Config:
     return config.model_copy(update={"init_from": str(find_policy(config.init_from).resolve())})
 
 
-def resumed_config(folder: RunFolder, flags: Mapping[str, Any], assignments: Sequence[str]) -> Config:
+def resumed_config(folder: RunFolder, flags: Mapping[str, Any], assignments: Sequence[Assignment]) -> Config:
     """The run's own config, with changes. A budget that is given replaces both of the old ones."""
-    stored, _ = _read_config(folder.config)
+    routes = _routes(flags)
+    code = _overrides(flags, assignments, {})
+    stored, _ = _read_config(folder.config, routes, code, bool(flags["trust_code"]), folder.path)
+    if routes:
+        _check_takes_routes(stored, routes)
+        routes = {key: stored["task"]["drive"][key] for key in ("routes_file", "route_ids")}
     named = named_env(flags)
     if named:
-        requested_name = env_spec_from(named).name
-        stored_name = env_spec_from(stored).name
-        if requested_name != stored_name:
-            raise CarlaRLError(f"{folder.path} learns {stored_name}, not {requested_name}. Leave out --task and --env.")
+        _check_same_env(folder, env_spec_from(stored), env_spec_from(named), flags.get("task") or flags["env"])
     trusted = flags["trust_code"] or modules_named_in(named) == modules_named_in(stored)
     check_trust(stored, folder.path, trusted)
     if flags.get("steps") or flags.get("minutes"):
         stored = _without(stored, ["steps", "minutes"])
-    return _parse(stored, _overrides(flags, assignments))
+    config = _parse(stored, _overrides(flags, assignments, routes))
+    check_limit_is_kept("cost_limit" in stored.get("agent", {}), config.agent)
+    return config
 
 
-def _default_values(algo: str, is_gym_env: bool, task_source: str | None, fine_tuning: bool) -> Values:
+def _env_of_dataset(path: str, trusted: bool) -> Values:
+    dataset = Dataset(path)
+    check_trust(dataset.index.environment, dataset.path, trusted)
+    env_spec = stored_env_spec(dataset)
+    if env_spec is None:
+        raise CarlaRLError(f"the data set {dataset.path} names no environment to evaluate in. Give --env or --task.")
+    return env_spec.as_config()
+
+
+def _without_idle_algorithm(inherited: Values, later: Values) -> Values:
+    """From a policy that learned from data or a teacher, a run without either goes on with the default algorithm."""
+    algorithm = algorithm_class(inherited["algo"])
+    lacks_data = algorithm.OFFLINE and not later.get("dataset")
+    lacks_teacher = algorithm.NEEDS_TEACHER and not later.get("teacher")
+    return _without(inherited, ["algo"]) if lacks_data or lacks_teacher else inherited
+
+
+def _routes(flags: Mapping[str, Any]) -> Values:
+    """The settings of a [drive] table that --routes and --route-ids give."""
+    path = flags.get("routes")
+    ids = flags.get("route_ids")
+    if path is None and ids is None:
+        return {}
+    check_route_flags(path, ids)
+    assert path is not None
+    routes = {"routes_file": str(expand_path(path).resolve())}
+    return routes if ids is None else routes | {"route_ids": ids}
+
+
+def _check_takes_routes(stored: Values, routes: Values) -> None:
+    if "task" not in stored or "env" in stored:
+        raise CarlaRLError("--routes needs a driving task. Leave out --env.")
+    with_route_keywords(routes, stored["task"])
+
+
+def _names_env(stored: Values) -> bool:
+    return "name" in stored.get("task", {}) or "id" in stored.get("env", {})
+
+
+def _check_same_env(folder: RunFolder, stored: EnvSpec, requested: EnvSpec, given: str) -> None:
+    """A bare name fits a run of any version, so the command that began a run goes on resuming it."""
+    stored_name = stored.name
+    requested_name = requested.name
+    if stored_name == requested_name and re.search(r"-v\d+$", given, re.IGNORECASE):
+        stored_name = versioned_name(stored.name, stored.version)
+        requested_name = versioned_name(requested.name, requested.version)
+    if requested_name != stored_name:
+        raise CarlaRLError(f"{folder.path} learns {stored_name}, not {requested_name}. Leave out --task and --env.")
+
+
+def _default_values(algo: str, defaults: Values, initial_policy: Values) -> Values:
     """The bottom layer: the defaults that come with the environment, and with --init-from."""
-    defaults: Values = {}
-    if is_gym_env:
-        defaults = GYM_ENV_VALUES
-    elif task_source is not None:
-        defaults = _agent_table(task_file(task_source))
-    if fine_tuning:
+    if initial_policy:
         warmup = algorithm_class(algo).FINE_TUNING_WARMUP_UPDATES
-        defaults = merge(defaults, {"agent": {"critic_warmup_updates": warmup}})
-    return {**defaults, "agent": settings_for(algo, defaults.get("agent", {}))}
+        source = initial_policy["algo"]
+        ramp = algorithm_class(source).SUCCESSOR_RAMP_UPDATES if source in ALGORITHMS else 0  # other code is not run
+        defaults = merge(defaults, {"agent": {"critic_warmup_updates": warmup, "actor_ramp_updates": ramp}})
+    if algorithm_class(algo).OFFLINE:
+        defaults = _without(defaults, ["collect"])
+    return {**defaults, "agent": _carried_over(algo, defaults.get("agent", {}))}
 
 
-def _agent_table(task_path: Path) -> Values:
+def _carried_over(algo: str, agent: Values) -> Values:
+    """The settings that `algo` has. A cost limit is never dropped: it stays, to be refused."""
+    return settings_for(algo, agent) | {key: agent[key] for key in agent.keys() & {"cost_limit"}}
+
+
+def _agent_table(task_path: Path, algo: str, later: Values, trusted: bool) -> Values:
     """A task file's [agent] table, checked."""
     table = read_toml(task_path, "task file").get("agent", {})
     values = Config.with_current_names({"agent": table}, str(task_path))
-    Config.parse(values, str(task_path), partial=True)
+    values = named_code.from_file(values, task_path, later, trusted)
+    _check_layer(values, algo, task_path)
     return values
+
+
+def _check_layer(values: Values, algo: object, source: Path) -> None:
+    """A file may hold the settings of a user's algorithm that only a flag names. Rules between settings come later."""
+    if isinstance(algo, Reference) and not isinstance(values.get("algo"), Reference):
+        values = {**values, "algo": algo}
+    Config.parse(values, str(source), partial=True)
 
 
 def _switch_algorithm(stored: Values, algo: str) -> Values:
     """Drops the stored settings that do not carry over to `algo`."""
-    switched = {**stored, "agent": settings_for(algo, stored.get("agent", {}))}
-    was_on_policy = algorithm_class(stored["algo"].lower()).ON_POLICY
-    if was_on_policy != algorithm_class(algo).ON_POLICY:
+    switched = {**stored, "agent": _carried_over(algo, stored.get("agent", {}))}
+    before = Config.parse({"algo": stored["algo"]}, partial=True).algorithm
+    after = algorithm_class(algo)
+    if isinstance(stored["algo"], Reference):
+        its_own = before.CONFIG.model_fields.keys() - after.CONFIG.model_fields.keys() - AgentConfig.all_fields().keys()
+        switched["agent"] = _without(switched["agent"], its_own)
+    if before.ON_POLICY != after.ON_POLICY:
         switched["collect"] = _without(stored.get("collect", {}), OFF_POLICY_KEYS)
-    return switched
+    if before.OFFLINE != after.OFFLINE:  # they count other steps
+        switched = _without(switched, ["steps", "collect"])
+        switched["eval"] = _without(stored.get("eval", {}), ["every"])
+    return _without(switched, set(unused_keys(after)) - {"dataset"})  # a data set stays, to be refused
 
 
-def _inherited_values(policy: Mapping[str, Any], has_task: bool) -> Values:
+def _inherited_values(policy: Mapping[str, Any], has_task: bool, source: str) -> Values:
     """The settings that a run takes from the policy that it starts from."""
-    agent = AgentConfig.with_current_names({"network": policy["network"], "observation": policy["observation"]})
-    values = {"algo": policy["algo"], "agent": agent}
+    spec = read_policy_spec(policy, source)
+    network = {**spec.network.as_dict(), "encoder": spec.network.encoder}
+    values: Values = {"algo": spec.algo, "agent": {"network": network, "observation": spec.observation.as_dict()}}
     if has_task:
         values["task"] = policy_io_settings(policy.get("task", {}))
     return values
@@ -156,7 +270,8 @@ def _inherited_values(policy: Mapping[str, Any], has_task: bool) -> Values:
 
 def _check_initial_policy(config: Config, policy: Mapping[str, Any]) -> None:
     run_spec = PolicySpec.of(config.algo, env_spec_from(config.as_dict()).space_spec(), config.agent)
-    policy_spec = PolicySpec.from_notes(policy)
+    run_spec = run_spec.by_class_names()
+    policy_spec = PolicySpec.from_notes(policy).by_class_names()
 
     def mismatch(what: str, of_policy: object, of_run: object) -> CarlaRLError:
         return CarlaRLError(
@@ -170,8 +285,6 @@ def _check_initial_policy(config: Config, policy: Mapping[str, Any]) -> None:
         raise mismatch("agent.network", policy_spec.network, run_spec.network)
     if policy_spec.observation != run_spec.observation:
         raise mismatch("agent.observation", policy_spec.observation, run_spec.observation)
-    if policy_spec.deterministic != run_spec.deterministic:
-        raise mismatch("kind of actor", policy_spec.algo, run_spec.algo)
 
 
 def _task_changes(task: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -179,9 +292,17 @@ def _task_changes(task: Mapping[str, Any]) -> Mapping[str, Any]:
     return {} if "name" in task else resolve_task_changes(task)
 
 
-def _read_config(path: Path) -> tuple[Values, str | None]:
-    """A config file's values, and the task that it names, if it does not spell one out."""
+def _read_config(
+    path: Path, routes: Values, overrides: Values, trusted: bool, source: Path
+) -> tuple[Values, str | None]:
+    """A config file's values, and the task that it names, if it does not spell one out.
+
+    `routes` replace its own before those are read, since their file may have moved.
+    """
     values = Config.with_current_names(read_toml(path, "config file"), str(path))
+    values = named_code.from_file(values, path, overrides, trusted, source)
+    values = with_data_paths(values, path.parent)
+    check_teacher_trust(values, overrides, trusted, source)
     task_source = None
     if isinstance(values.get("task"), str):
         task_source = path_beside(path, values["task"])
@@ -190,24 +311,30 @@ def _read_config(path: Path) -> tuple[Values, str | None]:
         values["env"] = {"id": values["env"]}
     if isinstance(values.get("task"), dict):
         values["task"] = with_vehicle_read(path.parent, values["task"])
-    Config.parse(values, str(path), partial=True)  # rules between settings are checked once the flags are applied
+        if routes and isinstance(values["task"].get("drive"), dict):
+            values["task"]["drive"] |= routes | GENERATED_ONLY
+    _check_layer(values, overrides.get("algo"), path)
     if "task" in values:
         values["task"] = with_paths_from(path, values["task"])
     return values, task_source
 
 
-def _overrides(flags: Mapping[str, Any], assignments: Sequence[str]) -> Values:
+def _overrides(flags: Mapping[str, Any], assignments: Sequence[Assignment], routes: Values) -> Values:
     """The top layer: flags, then --set."""
     values = {name: flags[name] for name in TOP_LEVEL_FLAGS if flags.get(name) is not None}
-    if flags.get("obs"):
-        values["task"] = {"obs": flags["obs"]}
+    for name in ("obs", "actions"):
+        if flags.get(name):
+            values = merge(values, {"task": {name: flags[name]}})
+    if routes:
+        values = merge(values, {"task": {"drive": routes}})
     if flags.get("town") is not None:
         values = merge(values, {"task": {"towns": flags["town"]}})
     for assignment in assignments:
-        values = merge(values, Config.with_current_names(parse_assignment(assignment)))
+        assigned = parse_assignment(assignment) if isinstance(assignment, str) else assignment
+        values = merge(values, Config.with_current_names(assigned))
     if isinstance(values.get("task"), dict):
         values["task"] = resolve_task_changes(values["task"])
-    return values
+    return named_code.from_flags(with_data_paths(values, Path()))
 
 
 def _parse(stored: Values, overrides: Values, partial: bool = False) -> Config:
@@ -220,6 +347,10 @@ def _parse(stored: Values, overrides: Values, partial: bool = False) -> Config:
     if "device" in overrides or "gpus" in overrides:
         stored = _without(stored, ["device", "gpus"])
     return Config.parse(merge(stored, overrides), partial=partial)
+
+
+def _only(values: Mapping[str, Any], keys: Iterable[str]) -> Values:
+    return {key: value for key, value in values.items() if key in keys}
 
 
 def _without(values: Mapping[str, Any], keys: Iterable[str]) -> Values:

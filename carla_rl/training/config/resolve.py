@@ -8,17 +8,36 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from carla_rl.agents.cost_limit import cost_limit_of
 from carla_rl.agents.policy.spec import PolicySpec
 from carla_rl.agents.replay.buffer import MIN_ROWS, transition_bytes
 from carla_rl.agents.spaces import SpaceSpec
 from carla_rl.errors import CarlaRLError
 from carla_rl.fleet.selection import check_renders, choose_servers
+from carla_rl.runs.datasets.reader import Dataset
 from carla_rl.runs.env_spec import EnvSpec, env_spec_from
 from carla_rl.settings import merge
 from carla_rl.sim.carla.address import ServerAddress
-from carla_rl.training.config.schema import Config
-from carla_rl.training.config.workers import ActorConfig, EvaluatorConfig, HeartbeatConfig, LearnerConfig, RayConfig
-from carla_rl.training.rate_limiter import Budget, OffPolicyRateLimiter, OnPolicyRateLimiter, RateLimiter
+from carla_rl.training.config.code_check import check_user_code
+from carla_rl.training.config.schema import Config, algorithms_that
+from carla_rl.training.config.workers import (
+    ActorConfig,
+    EvaluatorConfig,
+    HeartbeatConfig,
+    LearnerConfig,
+    RayConfig,
+    TeacherConfig,
+)
+from carla_rl.training.data.datasets import bytes_in_memory, load_datasets, open_datasets, unpacked_bytes
+from carla_rl.training.data.teacher import check_teacher
+from carla_rl.training.loggers import check_installed
+from carla_rl.training.rate_limiter import (
+    Budget,
+    OfflineRateLimiter,
+    OffPolicyRateLimiter,
+    OnPolicyRateLimiter,
+    RateLimiter,
+)
 from carla_rl.training.ray.nodes import Node, list_nodes
 from carla_rl.training.runtime import resources
 from carla_rl.training.shared_state import SharedState
@@ -38,6 +57,9 @@ BUILTIN_DEFAULTS = Defaults(steps=120_000, warmup=4000, steps_per_update=24.0, e
 # Steps on a server are expensive, so there are fewer of them and more updates for each.
 SERVER_DEFAULTS = Defaults(steps=40_000, warmup=2000, steps_per_update=8.0, eval_every=8000, eval_episodes=10)
 GYM_DEFAULTS = Defaults(steps=30_000, warmup=1000, steps_per_update=2.0, eval_every=5000, eval_episodes=20)
+OFFLINE_UPDATES = 4000
+OFFLINE_EVAL_EVERY = 1000
+ROWS_PER_STEP = 1.25  # a generous bound: the start of each episode takes a row of the replay buffer too
 SERVER_MAX_UPDATES_PER_STEP = 1.0  # from benchmarks/ratio.py
 DEFAULT_REPLAY_SIZE = 300_000
 MIN_REPLAY_SIZE = 1000
@@ -51,11 +73,13 @@ MAX_DEFAULT_ACTORS = 4
 class ResolvedConfig:
     """A config with its defaults filled in and its devices and servers chosen. It hands each part its own slice."""
 
-    config: Config  # only `steps` or `minutes` may still be None, and for an on-policy algorithm its OFF_POLICY_KEYS
+    config: Config  # only `steps` or `minutes` may still be None, and the algorithm's `unused_keys`
     env_spec: EnvSpec
     space_spec: SpaceSpec
     devices: tuple[str, ...]  # one for each learner
     servers: tuple[ServerAddress, ...]  # one for each actor, then the evaluator's if it has its own; or none
+    datasets: tuple[Dataset, ...] = ()
+    teacher: TeacherConfig | None = None
 
     @functools.cached_property
     def policy_spec(self) -> PolicySpec:
@@ -63,16 +87,19 @@ class ResolvedConfig:
 
     @property
     def num_actors(self) -> int:
-        return self.config.actors or 1
+        return self.config.actors or 0
 
     @property
     def envs_per_actor(self) -> int:
         """Each agent of a shared world counts as one."""
-        worlds = 1 if self.servers else math.ceil(self.config.collect.num_envs / self.num_actors)
+        worlds = 1 if self.servers or not self.num_actors else math.ceil(self.config.collect.num_envs / self.num_actors)
         return self.space_spec.agents * worlds
 
     @property
     def replay_size(self) -> int:
+        """Of the actors' steps. Those of data sets come on top."""
+        if not self.num_actors:
+            return 0
         if self.config.collect.replay_size:
             return self.config.collect.replay_size
         # On-policy: one actor may collect a whole rollout, with a reset after each step and one agent in each world.
@@ -84,14 +111,31 @@ class ResolvedConfig:
     @property
     def evaluator_takes_turns(self) -> bool:
         """Whether every server has an actor, so that the last actor gives up its own for each evaluation."""
-        return len(self.servers) == self.num_actors
+        return len(self.servers) == self.num_actors > 0
 
-    def make_shared_state(self) -> SharedState:
-        return SharedState(self.space_spec, self.replay_size, self.num_actors, self.envs_per_actor)
+    @property
+    def replay_bytes(self) -> int:
+        """The memory that the actors' steps will take. The buffer takes it only as it fills."""
+        return min(self.replay_size, self.config.steps or self.replay_size) * transition_bytes(self.space_spec)
+
+    @property
+    def dataset_bytes(self) -> int:
+        """The memory that the data sets will take."""
+        return bytes_in_memory(unpacked_bytes(self.datasets, self.space_spec), self.replay_bytes)
+
+    def make_shared_state(self, say: Callable[[str], None] = lambda message: None) -> SharedState:
+        """It reads the data sets."""
+        dataset = None
+        if self.datasets:
+            use_labels = not self.config.algorithm.USES_REWARDS
+            dataset = load_datasets(self.datasets, self.space_spec, use_labels, self.replay_bytes, say)
+        return SharedState(self.space_spec, self.replay_size, self.num_actors, self.envs_per_actor, dataset)
 
     def make_rate_limiter(self, shared: SharedState) -> RateLimiter:
         config = self.config
         budget = Budget(config.steps, config.minutes)
+        if config.algorithm.OFFLINE:
+            return OfflineRateLimiter(shared, budget)
         if config.algorithm.ON_POLICY:
             return OnPolicyRateLimiter(shared, budget, config.agent.rollout_steps)
         return OffPolicyRateLimiter(
@@ -114,6 +158,7 @@ class ResolvedConfig:
             exploration=self.config.agent.action_noise,
             random_warmup=not self.config.init_from,
             seed=self.config.seed,
+            teacher=self.teacher,
         )
 
     def learner_config(self) -> LearnerConfig:
@@ -163,35 +208,51 @@ class ResolvedConfig:
         return min(max(free_cores // len(self.devices), 1), MAX_LEARNER_THREADS)
 
 
-def resolve(config: Config, warn: Callable[[str], None]) -> ResolvedConfig:
+def resolve(config: Config, warn: Callable[[str], None], trust_code: bool = False) -> ResolvedConfig:
+    """`trust_code` allows a teacher's stored code to run."""
+    check_installed(config.logger)
     env_spec = env_spec_from(config.as_dict())
     space_spec = env_spec.space_spec()
     nodes = list_nodes(config.ray) if config.ray else []
     servers = [] if config.env else _available_servers(config, nodes)
-    actors = config.actors or _default_actors(config, env_spec.num_towns, len(servers), nodes)
-    _check_actors(actors, env_spec.num_towns, len(servers), nodes)
+    actors = 0
+    if not config.algorithm.OFFLINE:
+        actors = config.actors or _default_actors(config, env_spec.num_towns, len(servers), nodes)
+        _check_actors(actors, env_spec.num_towns, len(servers), nodes)
     spare_servers = servers[actors:]
     servers = servers[:actors] + spare_servers[-1:]
     for server in servers:
         if config.task and config.task.cameras(evaluating=server is servers[-1]):
             check_renders(server)
+    _check_algorithm_fits(config, env_spec, space_spec)
     config.algorithm.check_env(config.agent, env_spec.name, space_spec, env_spec.goal_reward_fn)
+    datasets = open_datasets(config, env_spec, warn)
+    teacher = None
+    if config.teacher:
+        teacher = check_teacher(TeacherConfig(config.teacher, trust_code, config.agent.teacher_share), env_spec, warn)
 
-    values = merge({"actors": actors}, _default_values(config, space_spec, bool(servers)), config.as_dict())
+    values = merge({"actors": actors or None}, _default_values(config, space_spec, bool(servers)), config.as_dict())
     if not config.env:
         values["sim"] = "carla" if servers else "builtin"
         values["servers"] = [str(server) for server in servers]
     config = Config.parse(values)
     devices = resources.choose_devices(config.device.lower(), config.gpus, config.learners, warn)
-    resolved = ResolvedConfig(config, env_spec, space_spec, devices, tuple(servers))
-    _check_sizes(resolved)
+    resolved = ResolvedConfig(config, env_spec, space_spec, devices, tuple(servers), datasets, teacher)
+    if actors:
+        _check_sizes(resolved)
+    if teacher and config.steps and config.steps > resolved.replay_size:
+        warn(
+            f"WARNING: the replay buffer holds {resolved.replay_size:,} of the {config.steps:,} steps, so the student "
+            "will lose the teacher's oldest labels. To keep them all, raise collect.replay_size."
+        )
+    check_user_code(resolved.policy_spec, config.agent)
     return resolved
 
 
-def default_replay_size(bytes_per_transition: int) -> int:
+def default_replay_size(bytes_per_transition: int, wanted: int = DEFAULT_REPLAY_SIZE) -> int:
     """At most a quarter of the memory."""
     affordable = resources.memory() // 4 // bytes_per_transition
-    return max(min(DEFAULT_REPLAY_SIZE, affordable), MIN_REPLAY_SIZE)
+    return max(min(wanted, affordable), MIN_REPLAY_SIZE)
 
 
 def _default_values(config: Config, space_spec: SpaceSpec, uses_servers: bool) -> dict[str, Any]:
@@ -202,6 +263,8 @@ def _default_values(config: Config, space_spec: SpaceSpec, uses_servers: bool) -
         defaults = SERVER_DEFAULTS
     else:
         defaults = BUILTIN_DEFAULTS
+    if config.algorithm.OFFLINE:
+        defaults = defaults._replace(steps=OFFLINE_UPDATES, eval_every=OFFLINE_EVAL_EVERY)
     task_multiplier = config.task.budget_multiplier if config.task else 1
     multiplier = task_multiplier * config.algorithm.BUDGET_MULTIPLIER
     steps = config.steps
@@ -211,12 +274,15 @@ def _default_values(config: Config, space_spec: SpaceSpec, uses_servers: bool) -
         "steps": steps,
         "eval": {"every": math.ceil(defaults.eval_every * multiplier), "episodes": defaults.eval_episodes},
     }
-    if not config.algorithm.ON_POLICY:
+    if not (config.algorithm.ON_POLICY or config.algorithm.OFFLINE):
+        replay_size = DEFAULT_REPLAY_SIZE
+        if config.teacher and steps:  # a label never goes stale
+            replay_size = max(replay_size, round(ROWS_PER_STEP * steps))
         values["collect"] = {
             "warmup": defaults.warmup if steps is None else min(defaults.warmup, steps // 4),
             "steps_per_update": defaults.steps_per_update,
             "max_updates_per_step": SERVER_MAX_UPDATES_PER_STEP if uses_servers and not config.serial else 0.0,
-            "replay_size": default_replay_size(transition_bytes(space_spec)),
+            "replay_size": default_replay_size(transition_bytes(space_spec), replay_size),
         }
     return values
 
@@ -245,6 +311,17 @@ def _default_actors(config: Config, num_towns: int, num_servers: int, nodes: Seq
     if config.serial:
         return num_towns
     return max(num_towns, min(resources.cores() // 3, MAX_DEFAULT_ACTORS))
+
+
+def _check_algorithm_fits(config: Config, env_spec: EnvSpec, space_spec: SpaceSpec) -> None:
+    if space_spec.discrete and not config.algorithm.DISCRETE_ACTIONS:
+        capable = algorithms_that(lambda each: each.DISCRETE_ACTIONS)
+        raise CarlaRLError(
+            f"{config.algo} needs continuous actions, and {env_spec.name} has {space_spec.choices} discrete ones. "
+            f"Use {capable}."
+        )
+    if cost_limit_of(config.agent) is not None:
+        env_spec.check_reports_cost()
 
 
 def _check_actors(actors: int, num_towns: int, num_servers: int, nodes: Sequence[Node]) -> None:

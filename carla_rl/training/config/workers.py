@@ -5,13 +5,23 @@ from __future__ import annotations
 import dataclasses
 from typing import TYPE_CHECKING, Any
 
+from carla_rl.agents.algorithms import algorithm_class
+
 if TYPE_CHECKING:
     from carla_rl.agents.algorithms.base import Algorithm
-    from carla_rl.agents.config import AgentConfig, ExplorationConfig
+    from carla_rl.agents.config import AgentConfig, BetaConfig, ExplorationConfig
     from carla_rl.agents.policy.spec import PolicySpec
     from carla_rl.runs.env_spec import EnvSpec
     from carla_rl.sim.carla.address import ServerAddress, Timeouts
     from carla_rl.training.config.schema import EvalConfig, FaultConfig
+
+
+@dataclasses.dataclass(frozen=True)
+class TeacherConfig:
+    source: str  # as --teacher takes it
+    trust_code: bool
+    share: BetaConfig  # of the steps that it drives
+    policy_file: bytes | None = None  # if it is a policy of ours
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,13 +36,28 @@ class ActorConfig:
     exploration: ExplorationConfig
     random_warmup: bool  # False if the run starts from a trained policy
     seed: int
+    teacher: TeacherConfig | None = None
 
 
 @dataclasses.dataclass(frozen=True)
-class LearnerConfig:
+class _WithAlgorithm:
+    """A user's classes cannot be pickled by name, so each process makes them anew from the policy spec's code."""
+
     algorithm: type[Algorithm[Any]]
     agent: AgentConfig
     policy_spec: PolicySpec
+
+    def __getstate__(self) -> dict[str, Any]:
+        values = {**self.agent.model_dump(mode="json"), "network": self.agent.network}
+        return {**vars(self), "algorithm": None, "agent": values}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        algorithm = algorithm_class(state["policy_spec"].algo)
+        vars(self).update(state, algorithm=algorithm, agent=algorithm.CONFIG.model_validate(state["agent"]))
+
+
+@dataclasses.dataclass(frozen=True)
+class LearnerConfig(_WithAlgorithm):
     env_spec: EnvSpec
     seed: int
     init_from: str
@@ -43,10 +68,7 @@ class LearnerConfig:
 
 
 @dataclasses.dataclass(frozen=True)
-class EvaluatorConfig:
-    algorithm: type[Algorithm[Any]]
-    agent: AgentConfig
-    policy_spec: PolicySpec
+class EvaluatorConfig(_WithAlgorithm):
     env_spec: EnvSpec
     server: ServerAddress | None
     seed: int

@@ -14,7 +14,7 @@ from typing import Any
 from carla_rl.env import plugins
 from carla_rl.errors import CarlaRLError, NodeError
 from carla_rl.evaluation.envs import Heartbeat
-from carla_rl.roads import catalog
+from carla_rl.roads import catalog, town_file
 from carla_rl.runs.env_spec import TaskEnvSpec
 from carla_rl.training.config.workers import ActorConfig, RayConfig
 from carla_rl.training.rate_limiter import RateLimiter
@@ -113,7 +113,7 @@ class ActorProxy:
             path = catalog.find(env_spec.task.towns[self._config.index % env_spec.num_towns])
         except CarlaRLError:
             return None  # the server may list it
-        return MapBundle(path.stem, catalog.read(path), catalog.load(path).as_bytes())
+        return MapBundle(path.stem, catalog.read(path), town_file.as_bytes(catalog.load(path)))
 
     def _plugin_files(self) -> dict[str, bytes]:
         """The contents of those plugins that are files, by name."""

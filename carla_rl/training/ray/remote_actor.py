@@ -15,7 +15,7 @@ from carla_rl.agents.replay.buffer import Rows, Shard
 from carla_rl.agents.shared_memory import VersionedBuffer
 from carla_rl.errors import CarlaRLError, SimulatorError
 from carla_rl.files import write_bytes
-from carla_rl.roads import catalog
+from carla_rl.roads import town_cache
 from carla_rl.runs.env_spec import TaskEnvSpec
 from carla_rl.sim.carla.address import ServerAddress
 from carla_rl.training.config.schema import FaultConfig
@@ -83,7 +83,7 @@ class RemoteActor:
         resources.keep_freed_memory()
         if bundle is not None:
             town_path = self._write_temporary(f"{bundle.name}.xodr", bundle.text.encode())
-            write_bytes(catalog.cache_path(bundle.text), bundle.compiled)
+            write_bytes(town_cache.cache_path(bundle.text), bundle.compiled)
             self._map_task_setting("towns", lambda town: town_path)
         if plugin_files:
             paths = {name: self._write_temporary(Path(name).name, code) for name, code in plugin_files.items()}

@@ -11,6 +11,7 @@ from typing import Any
 
 from carla_rl.errors import CarlaRLError, NodeError, RunError, SimulatorError
 from carla_rl.runs.folder import MISSING_FILE_ERRORS, MissingFileError
+from carla_rl.user_code import as_user_error
 
 DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES, errno.EIO)
 HEADER_BYTES = 4  # a message's length comes before it
@@ -22,9 +23,10 @@ MetricValues = dict[str, list[float]]
 
 @dataclasses.dataclass(frozen=True)
 class Evaluate:
-    """Asks for an evaluation of the newest policy."""
+    """Asks for an evaluation of the newest policy. A final one ends with videos of the best policy."""
 
     final: bool
+    reused: Evaluated | None = None  # stands in for a final evaluation, so that only those videos are made
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,6 +52,7 @@ class Ready:
     simulator: str = ""
     town: str = ""
     digest: str = ""
+    warnings: tuple[str, ...] = ()  # of what the town lacks for the task
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,6 +75,7 @@ class Failed:
 
     @staticmethod
     def of(error: Exception) -> Failed:
+        error = as_user_error(error)
         if isinstance(error, CarlaRLError):
             return Failed(type(error), str(error))
         if isinstance(error, OSError) and error.errno in MISSING_FILE_ERRORS:

@@ -21,6 +21,12 @@ SEND_TIMEOUT_SECONDS = 30  # bounds sending to a frozen child
 _ONE_THREAD = dict.fromkeys(("OPENBLAS_NUM_THREADS", "OPENCV_FOR_THREADS_NUM"), "1")
 
 
+def child_environment() -> dict[str, str]:
+    """With it, a child finds the modules that this process does, such as those beside the user's script."""
+    folders = [entry or os.curdir for entry in sys.path if isinstance(entry, str) and os.pathsep not in entry]
+    return {**os.environ, **_ONE_THREAD, "PYTHONPATH": os.pathsep.join(folders)}
+
+
 class WorkerProcess:
     """Starts one worker, and tells from its heartbeats and its exit whether it has failed."""
 
@@ -36,7 +42,7 @@ class WorkerProcess:
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
-                env={**os.environ, **_ONE_THREAD},
+                env=child_environment(),
                 pass_fds=[child_end.fileno(), job.paths.descriptor, *job.shared.descriptors],
                 start_new_session=True,  # Ctrl-C and Ctrl-Z reach only the supervisor, which passes them on
             )

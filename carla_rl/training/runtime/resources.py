@@ -21,10 +21,15 @@ M_TRIM_THRESHOLD = -1
 M_MMAP_THRESHOLD = -3
 PR_SET_PDEATHSIG = 1
 
+CORES_VARIABLE = "CARLA_RL_CORES"  # by which a sweep gives each run its share
+
 
 def cores() -> int:
     """CPU cores that this run may use."""
     count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    share = os.environ.get(CORES_VARIABLE, "")
+    if share.isdecimal():
+        count = min(count, max(int(share), 1))
     limit = cgroups.cpu_limit()
     return count if limit is None else min(count, math.ceil(limit))
 

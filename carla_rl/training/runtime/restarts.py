@@ -27,20 +27,6 @@ MEMORY_CHECK_SECONDS = 5.0  # how often a server's memory is measured
 Result = TypeVar("Result")
 
 
-def _in_background(work: Callable[[], Result]) -> Future[Result]:
-    """Runs it in a thread that, unlike an executor's, cannot keep the process from exiting."""
-    future: Future[Result] = Future()
-
-    def run() -> None:
-        try:
-            future.set_result(work())
-        except Exception as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
-    return future
-
-
 class RestartingWorker:
     """Keeps one worker running, such as actor 2 on port 2006, through failures of its process and its server."""
 
@@ -66,6 +52,7 @@ class RestartingWorker:
         self._recovery: Future[None] | None = None
         self._stopping = threading.Event()
         self._server_lost = False
+        self._threads: list[threading.Thread] = []
 
     @property
     def busy(self) -> bool:
@@ -95,6 +82,11 @@ class RestartingWorker:
         if self.group is not None:
             self.group.request_stop()
 
+    def join_threads(self, timeout: float) -> None:
+        """Call after `request_stop`."""
+        for thread in self._threads:
+            thread.join(timeout)
+
     def poll(self) -> list[Any]:
         """Returns the process's messages, and restarts whatever is broken. Raises if the run cannot go on."""
         if self.group is None:
@@ -115,6 +107,21 @@ class RestartingWorker:
                 self._logger.say(f"Recycling the server {self.server}, which {reason}.")
                 self.group.request_stop()
         return messages
+
+    def _in_background(self, work: Callable[[], Result]) -> Future[Result]:
+        """Runs it in a thread that, unlike an executor's, cannot keep the process from exiting."""
+        future: Future[Result] = Future()
+
+        def run() -> None:
+            try:
+                future.set_result(work())
+            except Exception as error:
+                future.set_exception(error)
+
+        thread = threading.Thread(target=run, daemon=True)
+        self._threads = [*filter(threading.Thread.is_alive, self._threads), thread]
+        thread.start()
+        return future
 
     def _start_if_recovered(self) -> None:
         assert self._recovery is not None
@@ -146,7 +153,7 @@ class RestartingWorker:
         if self._memory_check is None:
             if time.monotonic() > self._memory_checked_at + MEMORY_CHECK_SECONDS:
                 # In the background, because Docker takes seconds to answer.
-                self._memory_check = _in_background(functools.partial(control.memory_megabytes, self.server))
+                self._memory_check = self._in_background(functools.partial(control.memory_megabytes, self.server))
         elif self._memory_check.done():
             megabytes = self._memory_check.result()
             self._memory_check = None
@@ -165,7 +172,7 @@ class RestartingWorker:
             raise failure.kind(failure.message)
         if group.stop_requested:
             self._logger.count_recycle()
-            self._recovery = _in_background(lambda: self._recover(0.0, restart_server=True))
+            self._recovery = self._in_background(lambda: self._recover(0.0, restart_server=True))
             return
 
         self._count_failure(was_ready=group.ready)
@@ -187,7 +194,7 @@ class RestartingWorker:
         self._logger.say(f"{problem} {remedy}")
         doublings = min(self._consecutive_failures - 1, MAX_BACKOFF_DOUBLINGS)
         backoff = min(2.0**doublings - 1, MAX_BACKOFF_SECONDS)
-        self._recovery = _in_background(lambda: self._recover(backoff, restart_server=server_lost))
+        self._recovery = self._in_background(lambda: self._recover(backoff, restart_server=server_lost))
 
     def _count_failure(self, was_ready: bool) -> None:
         """Progress clears the count, but not for an evaluation that fails every time. Idling counts as progress."""

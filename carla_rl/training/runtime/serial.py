@@ -15,8 +15,8 @@ from carla_rl.training.config.resolve import ResolvedConfig
 from carla_rl.training.coordinator import Coordinator
 from carla_rl.training.evaluator import Evaluator
 from carla_rl.training.learner import Learner
-from carla_rl.training.runtime import resources
 from carla_rl.training.runtime.interrupts import Interrupts
+from carla_rl.training.runtime.messages import Evaluate
 
 
 class _Interrupted(BaseException):
@@ -37,7 +37,6 @@ class SerialRunner:
         learner_config = resolved.learner_config()
         torch.set_num_threads(learner_config.threads)
         torch.backends.cudnn.deterministic = True
-        resources.keep_freed_memory()
         set_device(torch.device(learner_config.devices[0]))
 
         shared = coordinator.shared
@@ -82,13 +81,15 @@ class SerialRunner:
         coordinator = self._coordinator
         for actor, state in itertools.zip_longest(self._actors, self._checkpointer.actor_states):
             coordinator.handle(actor.open(state))
+        if not self._actors:
+            coordinator.handle(self._evaluator.open())
         # The run stops only between iterations, where a checkpoint holds everything. An evaluation that is cut short
         # stays due, and is the first thing that the resumed run does.
         with contextlib.suppress(_Interrupted):
             while not coordinator.finished:
                 self._check_interrupts()
                 if coordinator.evaluation_is_due:
-                    self._evaluate(final=False)
+                    self._evaluate(Evaluate(final=False))
                     coordinator.mark_evaluation()
                     continue
                 self._collect_and_update()
@@ -96,8 +97,10 @@ class SerialRunner:
                 if self._checkpointer.is_due:
                     self._prepare_checkpoint()
                     coordinator.save_checkpoint()
-            self._learner.publish()
-            self._evaluate(final=True)
+            request = coordinator.final_request()
+            if request.reused is None:
+                self._learner.publish()
+            self._evaluate(request)
         self._prepare_checkpoint()
 
     def _collect_and_update(self) -> None:
@@ -107,6 +110,8 @@ class SerialRunner:
         while self._rate_limiter.update_is_due:
             self._learner.update(self._rate_limiter.progress)
             self._coordinator.count_time()
+            if not self._actors:  # every update is due, up to the end of the run
+                break
         all_metrics = [self._learner.metrics] + [actor.metrics for actor in self._actors]
         for metrics in all_metrics:
             self._coordinator.logger.add_metrics(metrics)
@@ -119,12 +124,12 @@ class SerialRunner:
         if self._interrupts.count:
             raise _Interrupted
 
-    def _evaluate(self, final: bool) -> None:
+    def _evaluate(self, request: Evaluate) -> None:
         self._learner.snapshot()  # for its critics
         if self._evaluator_takes_turns:
             self._actors[-1].close()
-        self._coordinator.handle(self._evaluator.evaluate(final))
-        if self._evaluator_takes_turns and not final:
+        self._coordinator.handle(self._evaluator.answer(request))
+        if self._evaluator_takes_turns and not request.final:
             self._evaluator.close()
             self._actors[-1].open()
 

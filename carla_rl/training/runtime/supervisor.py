@@ -11,6 +11,7 @@ from typing import Any
 from carla_rl.errors import DivergedError, RunError
 from carla_rl.runs.folder import PinnedPaths
 from carla_rl.sim.carla.address import ServerAddress
+from carla_rl.training import registrations
 from carla_rl.training.config.resolve import ResolvedConfig
 from carla_rl.training.coordinator import Coordinator
 from carla_rl.training.runtime.interrupts import Interrupts
@@ -18,9 +19,11 @@ from carla_rl.training.runtime.messages import Evaluate, Failed
 from carla_rl.training.runtime.restarts import RestartingWorker
 from carla_rl.training.runtime.suspension import suspending_workers
 from carla_rl.training.runtime.worker_args import WorkerArgs
+from carla_rl.user_code import UserCodeError
 
 POLL_SECONDS = 0.05
 STOP_POLL_SECONDS = 0.01
+JOIN_SECONDS = 1.0  # for a thread that has been told to stop
 GRACE_SECONDS = 8.0  # for a process to stop by itself; clusters allow about 30 s after SIGTERM
 
 
@@ -60,12 +63,12 @@ class Supervisor:
 
             last_messages = self._stop([worker for worker in self._workers if worker is not evaluator])
             for message in last_messages:
-                if isinstance(message, Failed) and message.kind is DivergedError:
-                    raise DivergedError(message.message)
+                if isinstance(message, Failed) and message.kind in (DivergedError, UserCodeError):
+                    raise message.kind(message.message)
 
             self._poll_until(lambda: evaluator.pending_request is None)
             if not self._interrupts.count:
-                evaluator.request_evaluation(Evaluate(final=True))
+                evaluator.request_evaluation(self._coordinator.final_request())
                 self._poll_until(lambda: evaluator.pending_request is None)
         finally:
             self._stop(list(self._workers))
@@ -143,6 +146,7 @@ class Supervisor:
             if worker.group is not None:
                 messages += worker.group.receive()
                 worker.group.kill()
+            worker.join_threads(JOIN_SECONDS)
         return messages
 
 
@@ -156,6 +160,7 @@ def _make_jobs(
         rate_limiter=coordinator.rate_limiter,
         paths=paths,
         heartbeat=resolved.heartbeat_config(),
+        registrations=registrations.pack(resolved.config),
     )
     evaluator = resolved.evaluator_config()
     jobs: list[tuple[WorkerArgs, ServerAddress | None]] = [

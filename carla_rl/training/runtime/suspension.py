@@ -9,7 +9,9 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
+from typing import Any
 
+from carla_rl.training.runtime.interrupts import can_handle
 from carla_rl.training.runtime.resources import PR_SET_PDEATHSIG
 
 STOP_SIGNALS = (signal.SIGTSTP, signal.SIGTTOU, signal.SIGTTIN)  # those that a terminal sends
@@ -19,7 +21,7 @@ SIGNAL_DELAY_SECONDS = 0.01  # for a SIGCONT that another thread has taken to re
 
 
 class RunClock:
-    """Counts the seconds in which this process was not suspended. Enter it in the main thread.
+    """Counts the seconds in which this process was not suspended. Only the main thread notices a SIGCONT.
 
     Nothing announces a SIGSTOP, so a suspension is taken to last from the previous reading to the SIGCONT. Read the
     clock often.
@@ -34,14 +36,17 @@ class RunClock:
         self._continued_at = 0.0
         self._is_watched = False
         self._lock = threading.Lock()
+        self._previous_handler: Any = None
 
     def __enter__(self) -> RunClock:
-        self._previous_handler = signal.signal(signal.SIGCONT, self._handle_continue)
-        signal.siginterrupt(signal.SIGCONT, False)  # not every library repeats an interrupted system call
+        if can_handle(signal.SIGCONT):
+            self._previous_handler = signal.signal(signal.SIGCONT, self._handle_continue)
+            signal.siginterrupt(signal.SIGCONT, False)  # not every library repeats an interrupted system call
         return self
 
     def __exit__(self, *exception: object) -> None:
-        signal.signal(signal.SIGCONT, self._previous_handler)
+        if self._previous_handler is not None:
+            signal.signal(signal.SIGCONT, self._previous_handler)
 
     def now(self) -> float:
         with self._lock:
@@ -76,12 +81,14 @@ class RunClock:
 
         self.now()
         self._is_watched = True
-        threading.Thread(target=watch, daemon=True).start()
+        watcher = threading.Thread(target=watch, daemon=True)
+        watcher.start()
         try:
             yield
         finally:
             self._is_watched = False
             done.set()
+            watcher.join()
 
     def _handle_continue(self, number: int, frame: object) -> None:
         self._continued_at = time.monotonic()
@@ -99,7 +106,7 @@ def suspending_workers(clock: RunClock, signal_workers: Callable[[int], None]) -
         signal.signal(number, suspend)
         signal_workers(signal.SIGCONT)
 
-    handled = [number for number in STOP_SIGNALS if signal.getsignal(number) == signal.SIG_DFL]
+    handled = [number for number in STOP_SIGNALS if can_handle(number) and signal.getsignal(number) == signal.SIG_DFL]
     for number in handled:
         signal.signal(number, suspend)
     clock.on_continue = lambda: signal_workers(signal.SIGCONT)  # whoever stopped them may continue only us

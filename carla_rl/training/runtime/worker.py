@@ -15,6 +15,7 @@ import traceback
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+from carla_rl import cli
 from carla_rl.errors import NodeError, SimulatorError
 from carla_rl.training.runtime import resources
 from carla_rl.training.runtime.messages import (
@@ -76,6 +77,10 @@ class Worker:
             import torch
 
             torch.set_num_threads(job.learner.threads if job.learner else 1)
+        if job.registrations:
+            from carla_rl.training.registrations import register_all
+
+            register_all(job.registrations)
         loops = {"actor": self._run_actor, "learner": self._run_learner, "evaluator": self._run_evaluator}
         if job.role == "evaluator":
             os.nice(NICENESS)  # learning comes first
@@ -233,7 +238,7 @@ class Worker:
 
     def _answer(self, request: Evaluate, evaluator: Evaluator) -> None:
         """A request stays in the inbox until it is answered."""
-        self._channel.send(evaluator.evaluate(request.final))
+        self._channel.send(evaluator.answer(request))
         self._inbox.remove(request)
 
 
@@ -255,6 +260,7 @@ def main() -> None:
     resources.end_with_parent()
     continue_when_orphaned()
     resources.keep_freed_memory()
+    cli.limit_garbage_collection()
     channel = Channel(socket.socket(fileno=int(sys.argv[-1])))
     status = 0
     try:

@@ -30,4 +30,5 @@ class WorkerArgs:
     ray: RayConfig | None = None
     learner: LearnerConfig | None = None
     evaluator: EvaluatorConfig | None = None
+    registrations: bytes = b""  # from registrations.pack
     rendezvous_file: str = ""  # where several learners find one another
