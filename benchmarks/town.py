@@ -1,54 +1,97 @@
-"""Drives 100 test episodes of every task with the expert, and with a driver that ignores road users and signals.
+"""Checks that CARLA's twelve towns are read right: their signals are counted, and the expert drives in each.
 
-A cell is the expert's success in per cent, and after a slash the other's. The expert must reach 95 in every town that
-the task fits. Town01, Town03 and Town10HD are looked for in CARLA_RL_MAPS and CARLA_ROOT.
+It needs `carla-rl maps get`. The exit status is 1 if a count differs from the file's, or if the expert succeeds in
+under 95 of 100 test episodes of Navigate or Town.
 """
 
 from __future__ import annotations
 
 import argparse
-import contextlib
-import json
 import sys
-import tempfile
-from pathlib import Path
+from typing import NamedTuple
 
-from common import command, isolate, lite_servers, scores, table_header, table_row
+from common import scores, table_header, table_row
 
-TOWNS = ("Grid", "Ring", "Roundabout", "Town01", "Town03", "Town10HD")
-SERVER_TOWNS = {"Lane": "Ring", "Follow": "Ring", "Roundabout": "Roundabout"}  # on the lite server; else Grid
-WITHOUT_TRAFFIC = ("Straight", "Curve", "Long", "Lane")
-ROWS = (*WITHOUT_TRAFFIC, "Follow", "Junction", "Roundabout", "Navigate", "Town regular", "Town dense")
+from carla_rl.errors import CarlaRLError
+from carla_rl.roads import catalog
+from carla_rl.roads.town import Signal, Town
+
+MIN_SUCCESS = 95  # per cent
+TASKS = ("Navigate", "Town")
+ROUND_LIGHT = b"1000001"  # the OpenDRIVE type that the reference counts
 
 
-def success(driver: str, label: str, *where: str) -> int:
-    task, _, density = label.partition(" ")
-    flags = ["--task", task, "--set", "task.obs=vector", "--leaderboard", "off"]
-    if density:
-        flags += ["--set", f"task.traffic.density={density}"]
-    return round(100 * scores(driver, *flags, *where)["success_rate"])
+class Counts(NamedTuple):
+    lights: int
+    stop_signs: int
+    painted_stops: int
+
+
+REFERENCE = {
+    "Town01": Counts(36, 0, 0),
+    "Town02": Counts(24, 0, 0),
+    "Town03": Counts(38, 0, 22),
+    "Town04": Counts(43, 0, 10),
+    "Town05": Counts(54, 5, 23),
+    "Town06": Counts(19, 0, 0),
+    "Town07": Counts(17, 19, 0),
+    "Town10HD": Counts(17, 3, 3),
+    "Town11": Counts(594, 0, 0),
+    "Town12": Counts(1118, 609, 336),
+    "Town13": Counts(1152, 1065, 1025),
+    "Town15": Counts(25, 7, 6),
+}
+"""Counted in CARLA 0.9.15's OpenDRIVE files, without our compiler."""
+
+
+def count(town: Town) -> Counts:
+    signals = town.signals
+    is_stop = signals["kind"] == Signal.STOP_SIGN
+    return Counts(
+        lights=int(((signals["kind"] == Signal.LIGHT) & (signals["type"] == ROUND_LIGHT)).sum()),
+        stop_signs=int((is_stop & ~signals["is_painted"]).sum()),
+        painted_stops=int((is_stop & signals["is_painted"]).sum()),
+    )
+
+
+def success(task: str, town: str) -> int:
+    flags = ("--task", task, "--town", town, "--sim", "builtin", "--set", "task.obs=vector", "--leaderboard", "off")
+    return round(100 * scores("expert", *flags)["success_rate"])
+
+
+def check(name: str) -> bool:
+    """Prints the town's row, and returns whether it passes."""
+    town = catalog.load(name)
+    counts = count(town)
+    rates = [success(task, name) for task in TASKS]
+    passed = counts == REFERENCE[name] and min(rates) >= MIN_SUCCESS
+    cells = [
+        name,
+        *(f"{ours:,} ({theirs:,})" for ours, theirs in zip(counts, REFERENCE[name], strict=True)),
+        (town.signals["kind"] == Signal.LIGHT).sum() - counts.lights,
+        f"{len(town.stop_lines):,}",
+        *(f"{rate}%" for rate in rates),
+        "pass" if passed else "FAIL",
+    ]
+    print(table_row(cells), flush=True)
+    return passed
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--towns", nargs="+", default=list(REFERENCE), choices=list(REFERENCE))
+    names = parser.parse_args().towns
+    try:
+        for name in names:
+            catalog.find(name)
+    except CarlaRLError as error:
+        sys.exit(f"error: {error}")
+    print(
+        table_header("Town", "Lights", "Stop signs", "Painted stops", "Arrow lights", "Stop lines", *TASKS, "Verdict")
+    )
+    verdicts = [check(name) for name in names]
+    sys.exit(not all(verdicts))
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--tasks", nargs="+", default=ROWS, choices=ROWS)
-    parser.add_argument("--port", type=int, default=2000)
-    flags = parser.parse_args()
-    worst = 100
-    print(table_header("Task", *TOWNS, "Lite server"))
-    with contextlib.ExitStack() as stack:
-        isolate(Path(stack.enter_context(tempfile.TemporaryDirectory()), "town"))
-        routes = {town: json.loads(command("maps", "show", town, "--json"))["routes"] for town in TOWNS}
-        stack.enter_context(lite_servers(1, flags.port))
-        for label in flags.tasks:
-            cells = []
-            drivers = ["expert"] if label in WITHOUT_TRAFFIC else ["expert", "heedless"]
-            for town in TOWNS:
-                fits = routes[town][label.split()[0]]
-                cells.append([success(each, label, "--town", town, "--sim", "builtin") for each in drivers if fits])
-            on_server = ("--sim", "carla", "--town", SERVER_TOWNS.get(label, "Grid"))
-            cells.append([] if label == "Town dense" else [success("expert", label, *on_server)])  # too slow
-            worst = min(worst, *(cell[0] for cell in cells if cell))
-            texts = [" / ".join(map(str, cell)) if cell else "-" for cell in cells]
-            print(table_row([label, *texts]), flush=True)
-    sys.exit(worst < 95)
+    main()

@@ -30,7 +30,7 @@ class Adapter(VecEnv):
     """Stable-Baselines3 has a vector interface of its own, which resets within the step."""
 
     def __init__(self, worlds: int, seed: int) -> None:
-        self._envs = gym.make_vec("CarlaRL/Straight-v0", worlds, **USED_CHANNELS)
+        self._envs = gym.make_vec("CarlaRL/Straight-v1", worlds, **USED_CHANNELS)
         self._seed = SeedSet.TRAINING.first(seed)
         super().__init__(worlds, self._envs.single_observation_space, self._envs.single_action_space)
 
