@@ -13,9 +13,8 @@ import numpy as np
 
 from carla_rl.jit import inner, kernel
 
-CELL_SIZE = 32.0  # of the spatial hash that finds neighbours, m
-SEARCH_MARGIN = 8.0  # no body that matters has its centre further from the path, m
-SEARCH_SLACK = 6.0  # metres that cover the margins, the lookahead's spacing, and a car that is off its path
+SWEEP_POINTS = 12  # lookahead points that are searched together
+SWEEP_SLACK = 0.01  # m; covers rounding
 CAR_MARGIN = 0.15  # the side clearance that a car keeps to other cars, m
 WALKER_MARGIN = 0.6  # and to walkers
 WALKER_PREDICTION_SECONDS = 3.0  # a crossing walker blocks the ground that it covers in this time
@@ -26,8 +25,11 @@ SAME_DIRECTION = 0.5  # the cosine above which another car drives along the path
 EXTRAPOLATION_SECONDS = 3.0  # for how long a body whose plan is unknown is assumed to keep its speed
 SKIP_DISTANCE = 2.5  # successive lookahead points are no further apart than this, m
 
-_HASH_PRIME = 7919
 _DEBRIS = 7  # as in BodyKind; a kernel uses no constant from another file
+
+_BOX_FIELDS = [(name, "f8") for name in ("x", "y", "cos", "sin", "half_length", "half_width")]
+_OBSTACLE = np.dtype([*_BOX_FIELDS, ("slot", "i8"), ("seen_by", "i8")])
+"""The ground that a body blocks, and the last car that has looked at it."""
 
 
 class _WorldRows(NamedTuple):
@@ -38,13 +40,26 @@ class _WorldRows(NamedTuple):
     crossing: np.ndarray
 
 
-class _SpatialHash(NamedTuple):
-    """One world's bodies, as a linked list of slots for each bucket. -1 ends a list."""
+class _Strips(NamedTuple):
+    """One world's obstacles, sorted into strips by x."""
 
-    first_in_bucket: np.ndarray
-    next_in_bucket: np.ndarray
-    cells: np.ndarray  # (slots, 2): column and row
-    headings: np.ndarray  # (slots, 2): the cosine and sine of the yaw
+    obstacles: np.ndarray  # _OBSTACLE
+    starts: np.ndarray  # strip i has `obstacles[starts[i] : starts[i + 1]]`
+    nearby: np.ndarray  # scratch space, for positions in `obstacles`
+    min_x: float
+    per_metre: float  # strips
+    radius: float  # no obstacle reaches further from its centre
+
+
+class _Sweep(NamedTuple):
+    """A rectangle that holds a car's box at each of several successive lookahead points."""
+
+    x: float
+    y: float
+    cos: float
+    sin: float
+    half_length: float
+    half_width: float
 
 
 class _ObstacleBox(NamedTuple):
@@ -70,47 +85,76 @@ def limit_speeds(
 ) -> None:
     """Sets each car's `limit`, `clearance` and `assured_distance`. `crossing` marks the walkers who cross a road."""
     num_slots = bodies.shape[1]
-    spatial_hash = _SpatialHash(
-        first_in_bucket=np.empty(2 * num_slots + 1, np.int32),
-        next_in_bucket=np.empty(num_slots, np.int32),
-        cells=np.empty((num_slots, 2), np.int64),
-        headings=np.empty((num_slots, 2)),
-    )
+    unsorted = np.empty(num_slots, _OBSTACLE)
+    obstacles = np.empty(num_slots, _OBSTACLE)
+    starts = np.empty(num_slots + 2, np.int64)
+    nearby = np.empty(num_slots, np.int64)
     for world in worlds:
         rows = _WorldRows(bodies[world], cars[world], crossing[world])
-        _fill_hash(spatial_hash, rows.bodies)
-        _limit_world(rows, lookahead[world], waypoints, spatial_hash, walker_kind, level_gap)
+        count = _list_obstacles(unsorted, rows)
+        min_x, per_metre, radius = _sort_into_strips(unsorted[:count], obstacles, starts)
+        strips = _Strips(obstacles, starts, nearby, min_x, per_metre, radius)
+        _limit_world(rows, lookahead[world], waypoints, strips, walker_kind, level_gap)
 
 
 @inner
-def _fill_hash(spatial_hash: _SpatialHash, bodies: np.ndarray) -> None:
-    first_in_bucket, next_in_bucket, cells, headings = spatial_hash
-    first_in_bucket[:] = -1
-    for slot in range(len(bodies)):
-        body = bodies[slot]
+def _list_obstacles(obstacles: np.ndarray, rows: _WorldRows) -> int:
+    """Returns their number."""
+    count = 0
+    for slot in range(len(rows.bodies)):
+        body = rows.bodies[slot]
         if body.kind == 0 or body.kind == _DEBRIS:
             continue
-        cells[slot, 0] = math.floor(body.x / CELL_SIZE)
-        cells[slot, 1] = math.floor(body.y / CELL_SIZE)
-        bucket = (cells[slot, 0] * _HASH_PRIME + cells[slot, 1]) % len(first_in_bucket)
-        next_in_bucket[slot] = first_in_bucket[bucket]
-        first_in_bucket[bucket] = slot
-        headings[slot, 0] = math.cos(body.yaw)
-        headings[slot, 1] = math.sin(body.yaw)
+        seconds = WALKER_PREDICTION_SECONDS if rows.crossing[slot] else 0.0
+        box = _swept_box(body, math.cos(body.yaw), math.sin(body.yaw), seconds)
+        obstacle = obstacles[count]
+        obstacle.x = box.x
+        obstacle.y = box.y
+        obstacle.cos = box.cos
+        obstacle.sin = box.sin
+        obstacle.half_length = box.half_length
+        obstacle.half_width = box.half_width
+        obstacle.slot = slot
+        obstacle.seen_by = -1
+        count += 1
+    return count
+
+
+@inner
+def _sort_into_strips(unsorted: np.ndarray, obstacles: np.ndarray, starts: np.ndarray) -> tuple[float, float, float]:
+    """A counting sort. Returns the last three fields of `_Strips`."""
+    min_x = np.inf
+    max_x = -np.inf
+    radius = 0.0
+    for obstacle in unsorted:
+        min_x = min(min_x, obstacle.x)
+        max_x = max(max_x, obstacle.x)
+        radius = max(radius, obstacle.half_length + obstacle.half_width)
+    per_metre = (len(starts) - 2) / max(max_x - min_x, 1.0)
+    starts[:] = 0
+    for obstacle in unsorted:
+        starts[_strip_of(obstacle.x, min_x, per_metre, starts)] += 1
+    for strip in range(1, len(starts)):
+        starts[strip] += starts[strip - 1]
+    for i in range(len(unsorted)):
+        strip = _strip_of(unsorted[i].x, min_x, per_metre, starts)
+        starts[strip] -= 1
+        obstacles[starts[strip]] = unsorted[i]
+    return min_x, per_metre, radius
+
+
+@inner
+def _strip_of(x: float, min_x: float, per_metre: float, starts: np.ndarray) -> int:
+    return min(max(int((x - min_x) * per_metre), 0), len(starts) - 2)
 
 
 @inner
 def _limit_world(
-    rows: _WorldRows,
-    lookahead: np.ndarray,
-    waypoints: np.ndarray,
-    spatial_hash: _SpatialHash,
-    walker_kind: int,
-    level_gap: float,
+    rows: _WorldRows, lookahead: np.ndarray, waypoints: np.ndarray, strips: _Strips, walker_kind: int, level_gap: float
 ) -> None:
     for slot in range(len(rows.cars)):
         if rows.cars[slot].active and rows.bodies[slot].kind != 0:
-            _limit_car(slot, rows, lookahead[slot], waypoints, spatial_hash, walker_kind, level_gap)
+            _limit_car(slot, rows, lookahead[slot], waypoints, strips, walker_kind, level_gap)
 
 
 @inner
@@ -119,87 +163,112 @@ def _limit_car(
     rows: _WorldRows,
     points: np.ndarray,
     waypoints: np.ndarray,
-    spatial_hash: _SpatialHash,
+    strips: _Strips,
     walker_kind: int,
     level_gap: float,
 ) -> None:
-    """Visits the bodies near one car's lookahead `points`, and keeps it behind each that is in its way."""
+    """Searches along one car's lookahead `points`, the nearest first, and keeps it behind each body in its way."""
     bodies, cars, crossing = rows
-    first_in_bucket, next_in_bucket, cells, headings = spatial_hash
     car = cars[slot]
     own = bodies[slot]
     car.limit = np.inf
     car.clearance = np.inf
     car.assured_distance = MAX_ASSURED_DISTANCE
-    relevant_distance = np.inf  # nothing further off than this could lower any of those three
-    num_points, min_x, max_x, min_y, max_y = _search_area(own, points, waypoints)
-    points = points[:num_points]
+    relevant_distance = np.inf  # no greater gap could lower any of those three
+    num_points = 0
+    while num_points < len(points) and points[num_points].waypoint >= 0:
+        num_points += 1
 
-    for column in range(math.floor(min_x / CELL_SIZE), math.floor(max_x / CELL_SIZE) + 1):
-        for row in range(math.floor(min_y / CELL_SIZE), math.floor(max_y / CELL_SIZE) + 1):
-            next_slot = first_in_bucket[(column * _HASH_PRIME + row) % len(first_in_bucket)]
-            while next_slot >= 0:
-                other = next_slot
-                next_slot = next_in_bucket[other]
-                body = bodies[other]
-                if other == slot or cells[other, 0] != column or cells[other, 1] != row:
-                    continue
-                if not (min_x < body.x < max_x and min_y < body.y < max_y):
-                    continue
-                is_walker = body.kind == walker_kind
-                if _is_out_of_reach(own, body, is_walker, crossing[other], relevant_distance):
-                    continue
-
-                cos = headings[other, 0]
-                sin = headings[other, 1]
-                half_width = own.half_width + (WALKER_MARGIN if is_walker else CAR_MARGIN)
-                box = _swept_box(body, cos, sin, WALKER_PREDICTION_SECONDS if crossing[other] else 0.0)
-                gap, alignment = _gap_to_box(points, waypoints, own.half_length, half_width, box, level_gap)
-                if crossing[other] and gap <= ALONGSIDE_GAP:
-                    # Once a walker's way is beside the car and not ahead, only the walker itself counts.
-                    box = _swept_box(body, cos, sin, 0.0)
-                    gap, alignment = _gap_to_box(points, waypoints, own.half_length, half_width, box, level_gap)
-                if gap < np.inf:
-                    speed = 0.0 if is_walker else (body.vx * cos + body.vy * sin) * alignment
-                    advance = _expected_advance(cars, other, max(speed, 0.0), alignment)
-                    relevant_distance = _keep_behind(car, gap, speed, advance)
+    for first in range(0, num_points, SWEEP_POINTS):
+        if first and points[first - 1].distance > 2 * relevant_distance:  # of an oncoming car, half the gap counts
+            break
+        end = min(first + SWEEP_POINTS, num_points)
+        sweep = _sweep_over(points[first:end], waypoints, own.half_length, own.half_width + WALKER_MARGIN)
+        for k in range(_list_nearby(strips, sweep)):
+            obstacle = strips.obstacles[strips.nearby[k]]
+            other = obstacle.slot
+            if other == slot or obstacle.seen_by == slot:
+                continue
+            obstacle.seen_by = slot
+            body = bodies[other]
+            is_walker = body.kind == walker_kind
+            half_width = own.half_width + (WALKER_MARGIN if is_walker else CAR_MARGIN)
+            rest = points[:num_points] if crossing[other] else points[max(first - 1, 0) : num_points]
+            box = _swept_box(body, obstacle.cos, obstacle.sin, WALKER_PREDICTION_SECONDS if crossing[other] else 0.0)
+            gap, alignment = _gap_to_box(rest, waypoints, own.half_length, half_width, box, level_gap)
+            if crossing[other] and gap <= ALONGSIDE_GAP:
+                # Once a walker's way is beside the car and not ahead, only the walker itself counts.
+                box = _swept_box(body, obstacle.cos, obstacle.sin, 0.0)
+                gap, alignment = _gap_to_box(rest, waypoints, own.half_length, half_width, box, level_gap)
+            if gap < np.inf:
+                speed = 0.0 if is_walker else (body.vx * obstacle.cos + body.vy * obstacle.sin) * alignment
+                advance = _expected_advance(cars, other, max(speed, 0.0), alignment)
+                relevant_distance = _keep_behind(car, gap, speed, advance)
 
 
 @inner
-def _search_area(own: np.record, points: np.ndarray, waypoints: np.ndarray) -> tuple[int, float, float, float, float]:
-    """How many lookahead points are valid, and the least and greatest x, then y, of a body that could block them."""
-    min_x = own.x
-    max_x = own.x
-    min_y = own.y
-    max_y = own.y
+def _sweep_over(points: np.ndarray, waypoints: np.ndarray, half_length: float, half_width: float) -> _Sweep:
+    """Along the middle point's heading."""
+    middle = waypoints[points[len(points) // 2].waypoint]
+    front = 0.0
+    rear = 0.0
+    right = 0.0
+    left = 0.0
+    for point in points:
+        waypoint = waypoints[np.uint32(point.waypoint)]
+        dx = waypoint.x - middle.x
+        dy = waypoint.y - middle.y
+        ahead = dx * middle.cos + dy * middle.sin
+        aside = dy * middle.cos - dx * middle.sin
+        across = abs(waypoint.cos * middle.sin - waypoint.sin * middle.cos)
+        front = max(front, ahead + half_width * across)
+        rear = max(rear, half_width * across - ahead)
+        right = max(right, aside + half_length * across)
+        left = max(left, half_length * across - aside)
+    ahead = (front - rear) / 2
+    aside = (right - left) / 2
+    x = middle.x + ahead * middle.cos - aside * middle.sin
+    y = middle.y + ahead * middle.sin + aside * middle.cos
+    length = (front + rear) / 2 + half_length + SWEEP_SLACK
+    width = (right + left) / 2 + half_width + SWEEP_SLACK
+    return _Sweep(x, y, middle.cos, middle.sin, length, width)
+
+
+@inner
+def _list_nearby(strips: _Strips, sweep: _Sweep) -> int:
+    """Writes into `strips.nearby` the obstacles that neither axis of the sweep separates from it. Returns how many.
+
+    It has no branches, which would be mispredicted.
+    """
+    obstacles, starts, nearby, min_x, per_metre, radius = strips
+    reach_x = sweep.half_length * abs(sweep.cos) + sweep.half_width * abs(sweep.sin) + radius
+    reach_y = sweep.half_length * abs(sweep.sin) + sweep.half_width * abs(sweep.cos) + radius
+    first = starts[_strip_of(sweep.x - reach_x, min_x, per_metre, starts)]
+    end = starts[_strip_of(sweep.x + reach_x, min_x, per_metre, starts) + 1]
+    candidates = 0
+    for i in range(first, end):
+        nearby[np.uint64(candidates)] = i
+        candidates += abs(obstacles[np.uint64(i)].y - sweep.y) < reach_y
+
     count = 0
-    while count < len(points) and points[count].waypoint >= 0:
-        waypoint = waypoints[points[count].waypoint]
-        min_x = min(min_x, waypoint.x)
-        max_x = max(max_x, waypoint.x)
-        min_y = min(min_y, waypoint.y)
-        max_y = max(max_y, waypoint.y)
-        count += 1
-    return count, min_x - SEARCH_MARGIN, max_x + SEARCH_MARGIN, min_y - SEARCH_MARGIN, max_y + SEARCH_MARGIN
-
-
-@inner
-def _is_out_of_reach(
-    own: np.record, body: np.record, is_walker: bool, is_crossing: bool, relevant_distance: float
-) -> bool:
-    reach = own.half_length + own.half_width + body.half_length + body.half_width + SEARCH_SLACK
-    if is_crossing:
-        reach += math.hypot(body.vx, body.vy) * WALKER_PREDICTION_SECONDS
-    if is_walker or abs(body.vx) + abs(body.vy) < MOVING_SPEED:
-        reach += relevant_distance
-    else:
-        reach += relevant_distance * 2  # it may be oncoming, and then only half the gap counts
-    return (body.x - own.x) ** 2 + (body.y - own.y) ** 2 > reach * reach
+    for i in nearby[:candidates]:
+        obstacle = obstacles[np.uint64(i)]
+        dx = obstacle.x - sweep.x
+        dy = obstacle.y - sweep.y
+        along = abs(sweep.cos * obstacle.cos + sweep.sin * obstacle.sin)
+        across = abs(sweep.cos * obstacle.sin - sweep.sin * obstacle.cos)
+        length = sweep.half_length + obstacle.half_length * along + obstacle.half_width * across
+        width = sweep.half_width + obstacle.half_length * across + obstacle.half_width * along
+        nearby[np.uint64(count)] = i
+        count += (abs(dx * sweep.cos + dy * sweep.sin) < length) & (abs(dy * sweep.cos - dx * sweep.sin) < width)
+    return count
 
 
 @inner
 def _swept_box(body: np.record, cos: float, sin: float, seconds: float) -> _ObstacleBox:
     """The box that covers a body now and for the next `seconds`."""
+    if not seconds:
+        return _ObstacleBox(body.x, body.y, body.z, cos, sin, body.half_length, body.half_width)
     half_time = seconds / 2
     x = body.x + body.vx * half_time
     y = body.y + body.vy * half_time
@@ -218,7 +287,7 @@ def _gap_to_box(
 ) -> tuple[float, float]:
     """How far a car of this size gets along `points` before it touches the box (infinity if it never does), and the
     cosine between their headings there."""
-    radii = math.hypot(half_length, half_width) + math.hypot(box.half_length, box.half_width)
+    radii = math.sqrt(half_length**2 + half_width**2) + math.sqrt(box.half_length**2 + box.half_width**2)
     k = 0
     while k < len(points):
         waypoint = waypoints[points[k].waypoint]

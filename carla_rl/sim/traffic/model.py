@@ -64,6 +64,7 @@ class TrafficModel:
         self.actor_counts = config.actor_counts
         self._ego_speed = ego_speed
         self._itineraries = itineraries
+        self._links_crossing: dict[int, np.ndarray] = {}  # by index into the itineraries
         self._all_worlds = np.arange(num_worlds)
         self._background_slots = np.arange(1 + config.leader, self.actor_counts.cars)
 
@@ -141,8 +142,14 @@ class TrafficModel:
         """
         starts = np.zeros((len(worlds), self.actor_counts.size), START)
         starts[:, : route_starts.shape[1]] = route_starts
+        self._clock[worlds] = 0.0
+        self._crossing[worlds] = False
+        for world in worlds.tolist():
+            self._light_cycle.offsets[world] = generators[world].random(self._light_cycle.offsets.shape[1])
+        self.cars[worlds] = self._draw_drivers([generators[world] for world in worlds.tolist()])
+        route_bodies = bodies_at(starts)
         for row, world in enumerate(worlds.tolist()):
-            self._reset_world(world, generators[world], starts[row], itinerary_indices[row])
+            self._reset_world(world, generators[world], starts[row], route_bodies[row], itinerary_indices[row])
         self._cap_start_speeds(worlds, starts, winnable)
         first_managed = self.actor_counts.cars - self.actor_counts.managed
         self.cars["active"][worlds, first_managed:] = False
@@ -151,10 +158,9 @@ class TrafficModel:
     def _cap_start_speeds(self, worlds: np.ndarray, starts: np.ndarray, winnable: bool) -> None:
         """Lets no car start faster than it could stop from, by a trial update with every body at rest."""
         bodies = np.zeros((len(self.cars), self.actor_counts.size), BODY)
-        bodies[worlds] = bodies_at(starts)
-        trial_speed = 2 * rules.STANDSTILL_SPEED if winnable else 0.0  # at rest, a car has obeyed its stop sign
-        bodies["vx"] = trial_speed * np.cos(bodies["yaw"])
-        bodies["vy"] = trial_speed * np.sin(bodies["yaw"])
+        trial_starts = starts.copy()
+        trial_starts["speed"] = 2 * rules.STANDSTILL_SPEED if winnable else 0.0  # at rest, a car has obeyed its sign
+        bodies[worlds] = bodies_at(trial_starts)
         lights = self.lights()
         if lights is None:
             lights = np.full((len(bodies), len(self._network.signs)), Light.OFF, np.int8)
@@ -176,15 +182,16 @@ class TrafficModel:
         self.cars["reserved_links"][worlds] = 0
 
     def _reset_world(
-        self, world: int, rng: np.random.Generator, starts: np.ndarray, itinerary_indices: np.ndarray
+        self,
+        world: int,
+        rng: np.random.Generator,
+        starts: np.ndarray,
+        route_bodies: np.ndarray,
+        itinerary_indices: np.ndarray,
     ) -> None:
-        """Draws one world's episode, and fills in its `starts`."""
+        """Places one world's road users around `route_bodies`, the ego and the leader, and fills in its `starts`."""
         cars = self.cars[world]
         num_cars = len(cars)
-        self._clock[world] = 0.0
-        self._crossing[world] = False
-        self._light_cycle.offsets[world] = rng.random(self._light_cycle.offsets.shape[1])
-        self._draw_drivers(cars, rng)
         for slot, itinerary_index in enumerate(itinerary_indices.tolist()):
             self._put_on_itinerary(world, slot, itinerary_index, starts[slot])
         if self.config.leader:
@@ -200,23 +207,29 @@ class TrafficModel:
             spawn_points = corridor.spawn_points
             nodes = corridor.nodes
         area = spawning.SpawnArea(spawn_points, targets, self.config.reach, min_ego_distance=0.0)
-        starts[slots] = self._spawn(world, slots, bodies_at(starts), area)
+        starts[slots] = self._spawn(world, slots, route_bodies, area)
         starts["speed"][1:num_cars] = cars["desired_speed"][1:] * rng.uniform(*SPAWN_SPEED_FRACTION, num_cars - 1)
         self._draw_walkers(self._walkers[world], rng, starts[num_cars:], nodes)
 
-    def _draw_drivers(self, cars: np.ndarray, rng: np.random.Generator) -> None:
-        cars[:] = 0
-        for name, (low, high) in DRIVER_RANGES.items():
-            cars[name] = rng.uniform(low, high, len(cars))
+    def _draw_drivers(self, generators: Sequence[np.random.Generator]) -> np.ndarray:
+        """The CARs of a world for each generator."""
+        num_cars = self.actor_counts.cars
+        cars = np.zeros((len(generators), num_cars), CAR)
+        draws = np.empty((len(generators), len(DRIVER_RANGES), num_cars))
+        for row, rng in enumerate(generators):
+            rng.random(out=draws[row])
+            cars["rng_state"][row] = rng.integers(1, _MAX_RNG_STATE, num_cars)
+        for position, (name, (low, high)) in enumerate(DRIVER_RANGES.items()):
+            cars[name] = low + (high - low) * draws[:, position]
         cars["desired_speed"] *= self.config.speed
-        cars["desired_speed"][0] = self._ego_speed
+        cars["desired_speed"][:, 0] = self._ego_speed
         for name, value in EGO_DRIVER.items():
-            cars[name][0] = value
-        cars["rng_state"] = rng.integers(1, _MAX_RNG_STATE, len(cars))
+            cars[name][:, 0] = value
         cars["active"] = True
         cars["itinerary_index"] = -1
         cars["obeyed_sign"] = -1
         cars["yellow_line"] = -1
+        return cars
 
     def _put_on_itinerary(self, world: int, slot: int, itinerary_index: int, start: np.void) -> None:
         network = self._network
@@ -231,6 +244,11 @@ class TrafficModel:
 
     def _crossing_links(self, itinerary_index: int) -> np.ndarray:
         """The links that cross the rest of a route: those with the right of way, if there are any."""
+        if itinerary_index not in self._links_crossing:
+            self._links_crossing[itinerary_index] = self._find_crossing_links(itinerary_index)
+        return self._links_crossing[itinerary_index]
+
+    def _find_crossing_links(self, itinerary_index: int) -> np.ndarray:
         links = self._network.links
         rest = self._itineraries[itinerary_index:]
         route_end = np.argmax(rest < 0)
