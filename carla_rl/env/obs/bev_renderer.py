@@ -10,6 +10,9 @@ import math
 from typing import Any, NamedTuple
 
 import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic
 
 from carla_rl.env.config.task import BevConfig
 from carla_rl.env.state import EnvState
@@ -26,7 +29,8 @@ ROUTE_BITS = 4  # the route's edges carry coverage, which shows shifts far below
 SUBROWS = 4  # scan lines in each row of the route's channel
 UPRIGHT_SLOPE = 0.3  # an edge that moves fewer columns than this in a row needs only one scan line there
 MIN_HALF_EXTENT = 0.75  # of a road user, pixels
-FILLED = np.array([2 ** (8 * count) - 1 for count in range(9)], np.uint64)  # words with their first pixels set
+WORD_BITS = 64  # pixels of a row that are filled at once; also the bytes of a cache line
+ROW_BLOCK = 8  # rows that are filled at once, as one SIMD vector
 
 # The rows of a palette, which gives the channel of the route, each Light, and each BodyKind now and before; or -1.
 # ALSO_NOW is for a kind that shows in a second channel.
@@ -111,10 +115,11 @@ class BevRenderer:
         y = np.empty(len(bodies))
         _fill_view_centres(x, y, bodies, self._centre_ahead)
         nearby = self._grid.near(x, y)
-        images = np.empty((len(bodies), *self._image_shape), np.uint8)
+        size = len(bodies) * math.prod(self._image_shape)
+        pixels = np.empty(size + 2 * WORD_BITS, np.uint8)
         worlds = bodies, state.past_bodies, state.scene.lights, state.frenet, route, nearby
-        _draw(images, worlds, self._shapes, self._view)
-        return images
+        first = _draw(pixels, self._image_shape, worlds, self._shapes, self._view)
+        return pixels[first : first + size].reshape(len(bodies), *self._image_shape)
 
 
 def _palette(config: BevConfig) -> np.ndarray:
@@ -190,21 +195,25 @@ def _fill_view_centres(x: np.ndarray, y: np.ndarray, bodies: np.ndarray, ahead: 
 
 
 @kernel
-def _draw(images: np.ndarray, world_fields: Fields, shape_fields: Fields, view_fields: Fields) -> None:
-    """World by world, so that an image stays in the cache from its clearing to its last shape."""
+def _draw(
+    pixels: np.ndarray, shape: tuple[int, ...], world_fields: Fields, shape_fields: Fields, view_fields: Fields
+) -> int:
+    """Writes images of this shape into `pixels`, which has two cache lines to spare. Returns where they begin.
+
+    Shapes are drawn as bits, (channel, word of a row, row), which stay in the cache. Each pixel is then written once.
+    """
     worlds = _Worlds(*world_fields)
     shapes = _Shapes(*shape_fields)
     view = _View(*view_fields)
-    size = images.shape[2]
-    words = images.view(np.uint64)
+    channels, size, _ = shape
+    first_pixel = -np.int64(pixels.ctypes.data) % WORD_BITS
+    bits = np.zeros((channels, (size + WORD_BITS - 1) // WORD_BITS, size + ROW_BLOCK), np.uint64)
     deltas = np.zeros((size, size + 2), np.float32)
     extents = np.zeros((size, 2), np.int64)
     route_lines = np.empty(view.points_ahead, np.int64)
     route_channel = view.palette[ROUTE, 0]
-    for world in range(len(images)):
-        image = words[world]
+    for world in range(len(worlds.bodies)):
         ego = worlds.bodies[world, 0]
-        _clear(image.reshape(-1))
         cos = math.cos(ego.yaw) / view.pixel
         sin = math.sin(ego.yaw) / view.pixel
         camera = _Camera(ego.x, ego.y, cos, sin, size / 2, size - view.behind / view.pixel)
@@ -212,13 +221,17 @@ def _draw(images: np.ndarray, world_fields: Fields, shape_fields: Fields, view_f
         nearby = shapes.by_cell[worlds.nearby[world, 0] : worlds.nearby[world, 1]]
         frenet = worlds.frenet[world]
         num_lines = _list_route_lines(route_lines, worlds.route, frenet) if view.only_route_lights else 0
-        _draw_town(image, camera, ego, nearby, shapes, worlds.lights[world], route_lines[:num_lines], view)
+        _draw_town(bits, camera, ego, nearby, shapes, worlds.lights[world], route_lines[:num_lines], view)
+        _draw_bodies(bits, camera, ego, worlds.bodies[world], NOW, view)
+        _draw_bodies(bits, camera, ego, worlds.past_bodies[world], PAST, view)
+        image = pixels[first_pixel + world * channels * size * size :]
+        _move_bits_to_pixels(bits, image)
         if route_channel >= 0:
+            plane = image[route_channel * size * size : (route_channel + 1) * size * size].reshape(size, size)
             first = max(frenet.index - view.points_behind, frenet.first)
             end = min(frenet.index + view.points_ahead + 1, frenet.end)
-            _draw_route(images[world, route_channel], camera, worlds.route[first:end], deltas, extents)
-        _draw_bodies(image, camera, ego, worlds.bodies[world], NOW, view)
-        _draw_bodies(image, camera, ego, worlds.past_bodies[world], PAST, view)
+            _draw_route(plane, camera, worlds.route[first:end], deltas, extents)
+    return first_pixel
 
 
 @inner
@@ -272,20 +285,85 @@ def _span(edges: Any, y: float, size: int) -> tuple[float, float]:
 
 @inner
 def _fill_quad(plane: np.ndarray, a: Point, b: Point, c: Point, d: Point) -> None:
-    """`plane` has eight pixels to a word."""
-    first, end = _scan_lines(a, b, c, d, len(plane), 1)
+    """`plane` is one channel's bits."""
+    size = plane.shape[1] - ROW_BLOCK
+    first, end = _scan_lines(a, b, c, d, size, 1)
     if first >= end:
         return
     edges = _edge(a, b), _edge(b, c), _edge(c, d), _edge(d, a)
-    for row in range(first, end):
-        left, right = _span(edges, row + 0.5, len(plane))
-        low = int(left + 0.5)
-        high = int(right + 0.5)
-        words = plane[np.uint64(row)]  # unsigned indices skip the check for negative ones
-        for word in range(low >> 3, (high + 7) >> 3):
-            below_high = FILLED[np.uint64(min(high - 8 * word, 8))]
-            below_low = FILLED[np.uint64(max(low - 8 * word, 0))]
-            words[np.uint64(word)] |= below_high & ~below_low
+    for word in range(len(plane)):
+        for row in range(first, end, ROW_BLOCK):
+            _fill_rows(plane[word], row, edges, float(size), WORD_BITS * word)
+
+
+@intrinsic
+def _fill_rows(typing_context: Any, words: Any, first_row: Any, edges: Any, size: Any, first_column: Any) -> Any:
+    """Sets the bits of ROW_BLOCK rows that lie between a quad's `edges`. It is `_span` for all of them at once."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        floats = ir.VectorType(ir.DoubleType(), ROW_BLOCK)
+        integers = ir.VectorType(ir.IntType(WORD_BITS), ROW_BLOCK)
+
+        def repeated(value: Any) -> Any:
+            vector = ir.Constant(ir.VectorType(value.type, ROW_BLOCK), None)
+            vector = builder.insert_element(vector, value, ir.IntType(32)(0))
+            return builder.shuffle_vector(vector, vector, ir.VectorType(ir.IntType(32), ROW_BLOCK)(0))
+
+        def bits_below(edge: Any) -> Any:
+            """The pixels of this word whose centres lie left of `edge`."""
+            column = builder.fsub(
+                builder.fadd(edge, floats(0.5)), repeated(builder.sitofp(arguments[4], floats.element))
+            )
+            column = builder.select(builder.fcmp_ordered(">", column, floats(0)), column, floats(0))
+            count = builder.zext(builder.fptosi(column, ir.VectorType(ir.IntType(32), ROW_BLOCK)), integers)
+            some = builder.not_(builder.shl(integers(-1), count))
+            return builder.select(builder.icmp_unsigned("<", count, integers(WORD_BITS)), some, integers(-1))
+
+        centres = floats([row + 0.5 for row in range(ROW_BLOCK)])
+        y = builder.fadd(repeated(builder.sitofp(arguments[1], floats.element)), centres)
+        width = repeated(arguments[3])
+        left = width
+        right = floats(0)
+        for edge in range(4):
+            top, bottom, intercept, slope = (repeated(builder.extract_value(arguments[2], [edge, i])) for i in range(4))
+            x = builder.fadd(intercept, builder.fmul(y, slope))
+            crosses = builder.and_(builder.fcmp_ordered("<=", top, y), builder.fcmp_ordered("<", y, bottom))
+            left = builder.select(builder.and_(crosses, builder.fcmp_ordered("<", x, left)), x, left)
+            right = builder.select(builder.and_(crosses, builder.fcmp_ordered(">", x, right)), x, right)
+        right = builder.select(builder.fcmp_ordered("<", right, width), right, width)
+        inside = builder.and_(bits_below(right), builder.not_(bits_below(left)))
+
+        array = context.make_array(signature.args[0])(context, builder, arguments[0])
+        pointer = builder.bitcast(builder.gep(array.data, [arguments[1]]), integers.as_pointer())
+        builder.store(builder.or_(builder.load(pointer, align=8), inside), pointer, align=8)
+
+    return types.void(words, types.intp, edges, types.float64, types.intp), generate
+
+
+@intrinsic
+def _store_as_pixels(typing_context: Any, pixels: Any, start: Any, word: Any) -> Any:
+    """Writes WORD_BITS pixels from `start` on: 255 for each bit that is set, and else 0."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        bits = builder.bitcast(arguments[2], ir.VectorType(ir.IntType(1), WORD_BITS))
+        values = builder.sext(bits, ir.VectorType(ir.IntType(8), WORD_BITS))
+        array = context.make_array(signature.args[0])(context, builder, arguments[0])
+        pointer = builder.bitcast(builder.gep(array.data, [arguments[1]]), values.type.as_pointer())
+        builder.store(values, pointer, align=1)
+
+    return types.void(pixels, types.intp, types.uint64), generate
+
+
+@inner
+def _move_bits_to_pixels(bits: np.ndarray, pixels: np.ndarray) -> None:
+    """Leaves `bits` zero. A row's last word may run on into the next row, or past the image."""
+    size = bits.shape[2] - ROW_BLOCK
+    for channel in range(len(bits)):
+        for word in range(bits.shape[1] - 1, -1, -1):  # so that the first word of a row overwrites that overrun
+            rows = bits[channel, word]
+            for row in range(size):
+                _store_as_pixels(pixels, (channel * size + row) * size + WORD_BITS * word, rows[row])
+    _clear(bits.reshape(-1))
 
 
 @inner
@@ -305,7 +383,7 @@ def _draw_town(
     route_lines: np.ndarray,
     view: _View,
 ) -> None:
-    half = image.shape[1] / 2
+    half = camera.column
     for shape in nearby:
         quad = shapes.corners[shape]
         a = _project(camera, quad[0, 0], quad[0, 1])
@@ -328,7 +406,7 @@ def _draw_town(
 @inner
 def _draw_bodies(image: np.ndarray, camera: _Camera, ego: Any, bodies: np.ndarray, when: int, view: _View) -> None:
     """`when` is NOW or PAST."""
-    half = image.shape[1] / 2
+    half = camera.column
     channels = view.palette[when]
     for body in bodies[1:]:
         channel = channels[body.kind]
