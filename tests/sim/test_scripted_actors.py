@@ -222,11 +222,11 @@ def test_a_step_takes_few_calls_however_many_bodies_move(server, simulator, scri
     put_every_model(scripted)
     simulator.place(FIRST_WORLD, ego_starts())
     scripted.bodies["x"] += 0.2
-    assert len(calls_of_a_step()) == 5  # the control, and for each of two ticks a batch and the tick
+    assert len(calls_of_a_step()) == 4  # for each of two ticks, a batch of moves and the tick with any controls
     scripted.serials[0, 1:-1] += 1
-    assert len(calls_of_a_step()) == 7
+    assert len(calls_of_a_step()) == 6
     scripted.bodies["vx"] = 0.0
-    assert len(calls_of_a_step()) == 3
+    assert len(calls_of_a_step()) == 2
 
 
 def test_closing_leaves_nothing_on_the_server(server, scripted):

@@ -148,9 +148,9 @@ class Actors:
             self.ids[slot] = 0
             self._sent_controls[slot] = np.nan
 
-    def apply_controls(self, controls: np.ndarray) -> None:
-        """Sends one world's controls, (slots, 3) as in `Simulator.step`, in one batch."""
-        commands = {}
+    def control_commands(self, controls: np.ndarray) -> list[Any]:
+        """For one world's controls, (slots, 3) as in `Simulator.step`. They must be sent with the next tick."""
+        commands = []
         for slot in self._slots_to_control(controls):
             actor_id = self.ids[slot]
             if not actor_id:
@@ -158,12 +158,12 @@ class Actors:
             if self._is_car(slot):
                 throttle, steer, brake = controls[slot].tolist()
                 control = carla.VehicleControl(abs(throttle), steer, brake, reverse=throttle < 0)
-                commands[slot] = [command.ApplyVehicleControl(actor_id, control)]
+                commands.append(command.ApplyVehicleControl(actor_id, control))
             else:
                 speed, yaw, _ = controls[slot].tolist()
                 control = carla.WalkerControl(carla.Vector3D(math.cos(yaw), math.sin(yaw), 0.0), speed)
-                commands[slot] = [command.ApplyWalkerControl(actor_id, control)]
-        self._send(commands)
+                commands.append(command.ApplyWalkerControl(actor_id, control))
+        return commands
 
     def _slots_to_control(self, controls: np.ndarray) -> list[int]:
         """The ego's slot, and the others that we drive whose control has changed. Records their controls as sent."""
@@ -276,24 +276,22 @@ class Actors:
         controls = {}
         for slot, start in starts.items():
             controls[slot] = carla.VehicleControl(manual_gear_shift=True, gear=self._gear_for(start["speed"]))
-        self._send({slot: [command.ApplyVehicleControl(self.ids[slot], controls[slot])] for slot in slots})
-        self._connection.tick()
+        self._connection.tick([command.ApplyVehicleControl(self.ids[slot], controls[slot]) for slot in slots])
 
         speeds = np.array([start["speed"] for start in starts.values()])
         cruise_pedals = vehicle.pedal_for(np.zeros_like(speeds), speeds)
-        commands: dict[int, list[Any]] = {slot: [] for slot in slots}
+        commands = []
         for slot, pedal in zip(slots, cruise_pedals, strict=True):
             actor_id = self.ids[slot]
             controls[slot].throttle = max(pedal, 0.0)
             if slot in rest_transforms:
-                commands[slot].append(command.ApplyTransform(actor_id, rest_transforms[slot]))
-            commands[slot].append(command.ApplyVehicleControl(actor_id, controls[slot]))
-            commands[slot].append(command.ApplyTargetVelocity(actor_id, _start_velocity(starts[slot])))
+                commands.append(command.ApplyTransform(actor_id, rest_transforms[slot]))
+            commands.append(command.ApplyVehicleControl(actor_id, controls[slot]))
+            commands.append(command.ApplyTargetVelocity(actor_id, _start_velocity(starts[slot])))
 
         previous_deceleration = math.inf
         for _ in range(round(MAX_LAUNCH_SECONDS / self._tick_seconds)):
-            self._send(commands)
-            self._connection.tick()
+            self._connection.tick(commands)
             states = self._find_states(world.get_snapshot(), slots)
             speed_losses = [starts[slot]["speed"] - state.get_velocity().length() for slot, state in states.items()]
             deceleration = max(speed_losses, default=0.0) / self._tick_seconds

@@ -122,28 +122,36 @@ class Connection:
         assert self._reader is not None
         return self._reader
 
-    def tick(self) -> None:
-        """Advances the world by one tick, and waits for its frame.
+    def tick(self, commands: Sequence[Any] = ()) -> None:
+        """Applies the commands, advances the world by one tick, and waits for its frame. Commands may fail unnoticed.
 
-        The client's own `tick` spins on a core until the frame comes, so for a slow server we sleep instead. That is
-        not possible with a Traffic Manager, which only the client's own `tick` steps.
+        One message carries both, so the tick cannot overtake them, and no answer is waited for. That is not possible
+        with a Traffic Manager, which only the client's own `tick` steps.
         """
-        start_time = time.monotonic()
-        if self._expected_tick_time < SLOW_TICK_SECONDS or self.traffic_manager is not None:
+        if self.traffic_manager is not None:
+            self.apply_batch(optional=commands)
             self.world.tick()
-        else:
-            self._tick_with_sleep(deadline=start_time + self.server.timeouts.tick)
+            return
+        start_time = time.monotonic()
+        previous_frame = self.world.get_snapshot().frame
+        self.client.apply_batch(commands, True)
+        self._wait_for_frame(previous_frame, deadline=start_time + self.server.timeouts.tick)
         upper_bound = TICK_TIME_GROWTH * self._expected_tick_time + SLOW_TICK_SECONDS / 10
         self._expected_tick_time = min(time.monotonic() - start_time, upper_bound)
 
-    def _tick_with_sleep(self, deadline: float) -> None:
-        previous_frame = self.world.get_snapshot().frame
-        self.client.apply_batch([], True)  # an empty batch that asks for a tick, and does not wait for it
-        time.sleep(SLEEP_FRACTION * self._expected_tick_time)
+    def _wait_for_frame(self, previous_frame: int, deadline: float) -> None:
+        """Spins while a fast server works, as the client's own `tick` always does, and sleeps for a slow one."""
+        spin_until = time.monotonic() + SLOW_TICK_SECONDS
+        if self._expected_tick_time >= SLOW_TICK_SECONDS:
+            time.sleep(SLEEP_FRACTION * self._expected_tick_time)
         while self.world.get_snapshot().frame == previous_frame:
-            if time.monotonic() > deadline:
+            now = time.monotonic()
+            if now > deadline:
                 raise RuntimeError("time-out of a tick")
-            time.sleep(POLL_SECONDS)
+            if now < spin_until:
+                os.sched_yield()
+            else:
+                time.sleep(POLL_SECONDS)
 
     def set_weather(self, weather: Any) -> None:
         if self._original_weather is None:

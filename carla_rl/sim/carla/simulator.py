@@ -159,10 +159,11 @@ class CarlaSimulator:
         with self._guard("ticking"):
             if lights is not None:
                 self._set_lights(lights)
-            self._actors.apply_controls(controls[0])
+            commands = self._actors.control_commands(controls[0])
             for ticks_left in reversed(range(self._ticks)):
                 self._update_scripted_actors(seconds_early=ticks_left * STEP / self._ticks)
-                self._connection.tick()
+                self._connection.tick(commands)
+                commands = []
             self._update_scene()
 
     def replace(self, world: int, slot: int, start: np.void) -> None:
