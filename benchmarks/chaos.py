@@ -62,7 +62,7 @@ def inject(part: str, how: str, trainer: psutil.Process, external: ExternalServe
         if part == "server":
             victims = [psutil.Process(entry.pid) for entry in record.read() if entry.server.version(0.5)]
         else:
-            victims = [child for child in trainer.children() if part in child.cmdline()]
+            victims = [child for child in trainer.children() if child.name().startswith(part)]
         victim = rng.choice([each for each in victims if each.status() != psutil.STATUS_STOPPED])
         if how == "frozen" and time.time() - victim.create_time() < 15:
             return False  # a process that freezes while it starts has minutes before it times out

@@ -61,14 +61,14 @@ def _gpus(flags: argparse.Namespace) -> Iterator[Finding]:
 
 
 def _shared_memory(flags: argparse.Namespace) -> Iterator[Finding]:
-    from carla_rl.agents.replay.buffer import transition_bytes
+    from carla_rl.agents.replay.buffer import expected_bytes
     from carla_rl.agents.shared_memory import SharedMemory
     from carla_rl.env.config.task import TaskConfig
     from carla_rl.runs.env_spec import TaskEnvSpec
     from carla_rl.training.config.resolve import default_replay_size
     from carla_rl.training.runtime import resources
 
-    bytes_per_transition = transition_bytes(TaskEnvSpec(TaskConfig()).space_spec())
+    bytes_per_transition = expected_bytes(TaskEnvSpec(TaskConfig()).space_spec())
     size = default_replay_size(bytes_per_transition)
     replay_bytes = size * bytes_per_transition
     SharedMemory(replay_bytes).bytes[-1] = 1  # raises if it cannot be allocated

@@ -9,10 +9,13 @@ examples:
 
 from __future__ import annotations
 
+import argparse
+import contextlib
 from collections.abc import Sequence
 
 from carla_rl import cli
 from carla_rl.training.config.flags import add_train_flags
+from carla_rl.training.runtime.forking.client import ForkServer
 
 SIGNAL_STATUS_BASE = 128  # a shell reports a process that signal N ended as 128 + N
 
@@ -25,6 +28,13 @@ def _parser() -> cli.Parser:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     flags = _parser().parse_args(arguments)
+    with contextlib.closing(ForkServer()) as fork_server:
+        if not (flags.serial or flags.print_config):
+            fork_server.start()  # it imports while this process does
+        return _train(flags, fork_server)
+
+
+def _train(flags: argparse.Namespace, fork_server: ForkServer) -> int:
     from carla_rl.training.job import TrainingJob  # only now, so that --help is quick
     from carla_rl.training.runtime import resources
     from carla_rl.training.runtime.interrupts import Interrupts
@@ -36,7 +46,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if job.config.serial:
         resources.keep_freed_memory()
     interrupts = Interrupts()
-    result = job.run(interrupts)
+    result = job.run(interrupts, fork_server=fork_server)
     return 0 if result.finished else SIGNAL_STATUS_BASE + interrupts.signal
 
 

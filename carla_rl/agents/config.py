@@ -121,8 +121,13 @@ class AgentConfig(Settings):
     gamma: float = setting(0.95, "Discount factor for each step", ge=0, lt=1)
     critic_warmup_updates: int = setting(0, "Updates at the start in which only the critics learn", ge=0)
     reward_scale: float = setting(1.0, "Multiplies rewards for learning; returns are reported unscaled", gt=0)
-    precision: Literal["auto", "fp32", "bf16"] = setting("auto", "Of the convolutions; auto is bf16 on GPUs with it")
+    precision: Literal["auto", "fp32", "bf16"] = setting(
+        "auto", "Of convolutions, and of PPO's hidden layers; auto is bf16 where the device has it and it pays"
+    )
     compile: bool = setting(False, "Run the networks through torch.compile; it needs a C++ compiler")
+    capture: Literal["auto", "on", "off"] = setting(
+        "auto", "Repeat updates from a trace, or on a GPU from CUDA graphs; auto is only on a CPU"
+    )
     network: NetworkConfig = NetworkConfig()
     observation: PreprocessingConfig = PreprocessingConfig()
 
@@ -159,8 +164,13 @@ class AgentConfig(Settings):
 
     @property
     def rollout_steps(self) -> int:
-        """On-policy only: the steps that are collected with one version of the weights."""
+        """On-policy only: the steps that are collected for one round of updates."""
         raise NotImplementedError
+
+    @property
+    def overlaps_rollouts(self) -> bool:
+        """On-policy only: whether the actors go on collecting during a round."""
+        return False
 
 
 def algorithms_with(key: str) -> list[str]:

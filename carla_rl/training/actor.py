@@ -12,6 +12,7 @@ import torch
 from carla_rl.agents import serialization
 from carla_rl.agents.policy.exploration import Explorer
 from carla_rl.agents.policy.history import History
+from carla_rl.agents.policy.inference_device import move_to_fastest
 from carla_rl.agents.policy.policy import load_weights, make_inference_network
 from carla_rl.agents.replay.buffer import Shard
 from carla_rl.agents.shared_memory import VersionedBuffer
@@ -56,6 +57,7 @@ class Actor:
         self._policy = policy
         self._training = training
         self._network = make_inference_network(config.policy_spec)
+        self._device: torch.device | None = None  # of the network; chosen when it first acts
         self._policy_version = 0  # of the buffer that the network was loaded from
         self._policy_updates = 0  # the learner's update count behind those weights
         self._env: Vector | None = None
@@ -121,6 +123,7 @@ class Actor:
             cost=costs,
             episode_cost=self._episode_costs,
             ended=just_ended,
+            log_prob=self._explorer.log_prob,
         )
         self._history.push(packed, was_reset)
         self._explorer.reset(was_reset)
@@ -183,7 +186,11 @@ class Actor:
             arrays, notes = serialization.decode("policy", data, "the learner's policy")
             load_weights(self._network, arrays)
             self._policy_updates = notes["updates"]
-        return self._explorer.act(self._network, self._history.stacked(), self._training.progress)
+        observations = self._history.stacked()
+        if self._device is None:
+            inputs = self._config.policy_spec.inputs
+            self._device = move_to_fastest(self._network, inputs, observations, self._config.devices)
+        return self._explorer.act(self._network, observations, self._training.progress, self._device)
 
     def _episode_state(self) -> _EpisodeState | None:
         """None if the environment cannot be restored."""

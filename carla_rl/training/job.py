@@ -33,6 +33,7 @@ from carla_rl.training.coordinator import Coordinator
 from carla_rl.training.data.datasets import describe_datasets
 from carla_rl.training.display import Display
 from carla_rl.training.logger import RunLabels, RunLogger
+from carla_rl.training.runtime.forking.client import ForkServer
 from carla_rl.training.runtime.interrupts import Interrupts
 from carla_rl.training.runtime.messages import Failed
 from carla_rl.training.runtime.supervisor import Supervisor
@@ -77,13 +78,20 @@ class TrainingJob:
     def print_config(self) -> None:
         print(with_folders(self.config).as_toml(), end="")
 
-    def run(self, interrupts: Interrupts, callbacks: Callbacks | None = None) -> TrainingResult:
+    def run(
+        self, interrupts: Interrupts, callbacks: Callbacks | None = None, fork_server: ForkServer | None = None
+    ) -> TrainingResult:
         """Trains until the budget is used, a target or a callback ends it, or a signal arrives. Raises if it fails.
 
-        Another call continues the same run.
+        Another call continues the same run. A `fork_server` that was started earlier saves time, and is closed.
         """
         display = Display(self._verbose)
         with contextlib.ExitStack() as stack:
+            fork_server = stack.enter_context(contextlib.closing(fork_server or ForkServer()))
+            if self.config.serial:
+                fork_server.close()
+            else:
+                fork_server.start()
             folder = None
             if self._existing is not None:
                 folder = stack.enter_context(contextlib.closing(RunFolder.reopen(self._existing)))
@@ -105,7 +113,7 @@ class TrainingJob:
                 if had_finished and coordinator.finished:
                     _leave_finished(coordinator, resolved, folder)
                 else:
-                    self._train_in(folder, resolved, coordinator, interrupts)
+                    self._train_in(folder, resolved, coordinator, interrupts, fork_server)
             return TrainingResult(working_folder / folder.path, finished=coordinator.logger.status == "finished")
 
     def _folder_to_resume(self, flags: Mapping[str, Any]) -> Path:
@@ -134,7 +142,12 @@ class TrainingJob:
         return dataclasses.replace(resolved, servers=remote + local)
 
     def _train_in(
-        self, folder: RunFolder, resolved: ResolvedConfig, coordinator: Coordinator, interrupts: Interrupts
+        self,
+        folder: RunFolder,
+        resolved: ResolvedConfig,
+        coordinator: Coordinator,
+        interrupts: Interrupts,
+        fork_server: ForkServer,
     ) -> None:
         logger = coordinator.logger
         logger.log_datasets(describe_datasets(resolved.datasets))
@@ -143,7 +156,7 @@ class TrainingJob:
         _start_trackers(logger, resolved.config, folder)
         try:
             with logger.display.live():
-                self._run_loop(resolved, coordinator, folder.pinned, interrupts)
+                self._run_loop(resolved, coordinator, folder.pinned, interrupts, fork_server)
                 coordinator.record_progress(force=True)
             saved = coordinator.save_checkpoint()
             status = "finished" if coordinator.final_evaluation_done else "interrupted"
@@ -202,14 +215,19 @@ class TrainingJob:
         return coordinator
 
     def _run_loop(
-        self, resolved: ResolvedConfig, coordinator: Coordinator, paths: PinnedPaths, interrupts: Interrupts
+        self,
+        resolved: ResolvedConfig,
+        coordinator: Coordinator,
+        paths: PinnedPaths,
+        interrupts: Interrupts,
+        fork_server: ForkServer,
     ) -> None:
         if resolved.config.serial:
             from carla_rl.training.runtime.serial import SerialRunner  # loads all three workers' code
 
             SerialRunner(resolved, coordinator, paths, interrupts).run()
         else:
-            Supervisor(resolved, coordinator, paths, interrupts).run()
+            Supervisor(resolved, coordinator, paths, interrupts, fork_server).run()
 
 
 def _smoke_test(env_spec: EnvSpec) -> None:

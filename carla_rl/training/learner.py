@@ -15,6 +15,7 @@ from carla_rl.agents import serialization
 from carla_rl.agents.algorithms.base import SINGLE_LEARNER, Algorithm
 from carla_rl.agents.distributed import DistributedContext
 from carla_rl.agents.policy.policy import decode_policy_as, encode_policy, read_policy_spec
+from carla_rl.agents.replay.overlapped_loader import OverlappedLoader
 from carla_rl.errors import DivergedError
 from carla_rl.runs.policy_files import read_policy
 from carla_rl.training.config.workers import LearnerConfig
@@ -46,6 +47,9 @@ class Learner:
 
         restored = self._restore(distributed.rank)
         if self._is_first:
+            if isinstance(self._loader, OverlappedLoader):
+                shared.steps_taken = self._loader.steps_taken
+                shared.steps_learned = self._loader.steps_taken
             if not restored or self._rollout_weights_differ():
                 self.publish()
                 self.snapshot()
@@ -53,6 +57,8 @@ class Learner:
 
     def update(self, progress: float) -> None:
         algorithm = self.algorithm
+        if isinstance(self._loader, OverlappedLoader) and not self._loader.mid_round:
+            self._take_rollout(self._loader)
         info = algorithm.learn(self._loader.next(progress), progress)
         self._loader.report(info.errors)
         self._scalars.update(info.scalars)
@@ -62,9 +68,17 @@ class Learner:
             # In this order, so that a replacement has the weights that the actors collect with.
             self.snapshot()
             self.publish()
+            self._shared.steps_learned = self._shared.steps_taken
         elif algorithm.updates % PUBLISH_EVERY[algorithm.device.type] == 0:
             self.publish()
         self._shared.updates = algorithm.updates
+
+    def _take_rollout(self, loader: OverlappedLoader) -> None:
+        """All learners take the same rows, and then the actors may go on."""
+        heads = [shard.head for shard in self._shared.replay.shards]
+        loader.take_rollout([int(self.algorithm.distributed.broadcast(head)) for head in heads])
+        if self._is_first:
+            self._shared.steps_taken = loader.steps_taken
 
     def publish(self) -> None:
         """Shares the policy with the actors and the evaluator. Does nothing in the middle of an on-policy round."""
@@ -109,7 +123,7 @@ class Learner:
             # Its own kind of actor, with the encoder that the run trusts.
             spec = dataclasses.replace(config.policy_spec, user_actor_is_deterministic=stored_spec.deterministic)
             self.algorithm.start_from(decode_policy_as(data, str(path), spec)._network)
-        own_notes = notes if self._is_first else {}  # the stored RNG state is the first learner's
+        own_notes = notes if self._is_first or self.algorithm.ON_POLICY else {}  # an RNG state is the first learner's
         self._loader.restore(arrays, own_notes, [config.seed, rank, self.algorithm.updates])
         return bool(version)
 

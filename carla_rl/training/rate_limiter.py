@@ -223,3 +223,14 @@ class OnPolicyRateLimiter(RateLimiter):
             _, valid = shard.cells_of_version(version)
             collected += int(np.count_nonzero(valid))
         return self._rollout_steps - collected
+
+
+class OverlappedRateLimiter(OnPolicyRateLimiter):
+    """The actors collect the next rollout during each round, and wait only if they have all of it before that ends."""
+
+    @property
+    def update_is_due(self) -> bool:
+        return self._shared.replay.steps - self._shared.steps_learned >= self._rollout_steps
+
+    def _steps_missing(self) -> int:
+        return self._rollout_steps - (self._shared.replay.steps - self._shared.steps_taken)

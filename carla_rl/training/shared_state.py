@@ -28,6 +28,7 @@ class SharedState:
         self.policy = VersionedBuffer()  # a policy file
         self.snapshot = VersionedBuffer()  # the learner's whole state, for its replacement and for checkpoints
         self._update_counter = SharedMemory(8)
+        self._rollout_counters = SharedMemory(16)
         self._seconds = SharedMemory(8)
         self._suspension_counter = SharedMemory(8)
 
@@ -35,7 +36,12 @@ class SharedState:
     def descriptors(self) -> list[int]:
         """The file descriptors that a child process must inherit before it unpickles this."""
         files = [*self.policy.files, *self.snapshot.files]
-        files += [self._update_counter.file, self._seconds.file, self._suspension_counter.file]
+        files += [
+            self._update_counter.file,
+            self._rollout_counters.file,
+            self._seconds.file,
+            self._suspension_counter.file,
+        ]
         files += [shard.block.file for shard in self.replay.sampled_shards]
         return [file.descriptor for file in files]
 
@@ -56,6 +62,24 @@ class SharedState:
     @updates.setter
     def updates(self, count: int) -> None:
         self._update_counter.bytes.view(np.int64)[0] = count
+
+    @property
+    def steps_taken(self) -> int:
+        """With overlapped rollouts: how many steps belong to a round that has begun."""
+        return int(self._rollout_counters.bytes.view(np.int64)[0])
+
+    @steps_taken.setter
+    def steps_taken(self, count: int) -> None:
+        self._rollout_counters.bytes.view(np.int64)[0] = count
+
+    @property
+    def steps_learned(self) -> int:
+        """And how many to a round that has ended."""
+        return int(self._rollout_counters.bytes.view(np.int64)[1])
+
+    @steps_learned.setter
+    def steps_learned(self, count: int) -> None:
+        self._rollout_counters.bytes.view(np.int64)[1] = count
 
     @property
     def seconds(self) -> float:

@@ -113,12 +113,13 @@ def test_a_snapshot_moves_between_the_cpu_and_the_device_and_training_continues(
 @pytest.mark.parametrize("algo", ALGORITHMS)
 def test_an_update_keeps_to_its_device_and_reads_nothing_back(algo, monkeypatch):
     """The meta device has no data, so a stray CPU tensor or `.item()` raises, as it would fail or stall on a GPU."""
-    adam = torch.optim.Adam
+
     generator = torch.Generator
-    monkeypatch.setattr(torch.optim, "Adam", lambda parameters, rate, fused: adam(parameters, rate))
+
     monkeypatch.setattr(torch, "Generator", lambda device: generator())
     algorithm = agent(algo, IMAGE_SPEC, "meta", observation={"normalise": True})
     monkeypatch.undo()
+
     algorithm.generator = None
     scalars = learn(algorithm, image_transitions())
     assert {value.device.type for value in scalars.values()} == {"meta"}

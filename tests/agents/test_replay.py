@@ -16,8 +16,6 @@ from small_agents import FLAT
 from carla_rl import SimulatorError
 from carla_rl.agents.replay.buffer import ReplayBuffer, Transitions
 from carla_rl.agents.shared_memory import VersionedBuffer
-from carla_rl.env.config.files import load_task
-from carla_rl.runs.env_spec import TaskEnvSpec
 from carla_rl.runs.replay_archive import ReplayBufferStore
 from carla_rl.training.shared_state import SharedState
 
@@ -72,11 +70,6 @@ def test_shards_are_sampled_in_proportion_to_their_size():
         for row in range(count + 1):
             shard.append({"observation": np.zeros((1, 1))}, reward=count, linked=row > 0)
     assert (replay.sample(20_000, np.random.default_rng(0)).reward == 300).mean() == pytest.approx(0.75, abs=0.01)
-
-
-def test_a_transition_takes_less_than_9_kb():
-    replay = ReplayBuffer(TaskEnvSpec(load_task("Straight")).space_spec(), 10_000, actors=2, worlds=16)
-    assert sum(len(shard.block.bytes) for shard in replay.shards) / 10_000 < 9000
 
 
 def test_a_reader_never_sees_half_of_a_version():

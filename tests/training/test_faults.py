@@ -135,7 +135,7 @@ def test_a_worker_that_keeps_failing_ends_the_run_with_a_checkpoint(trainer):
     def kill_every_learner():
         for child in psutil.Process(run.process.pid).children():
             with contextlib.suppress(psutil.Error):
-                if "learner" in child.cmdline() and child.pid not in killed:
+                if child.name() == "learner-0" and child.pid not in killed:
                     child.kill()
                     killed.add(child.pid)
         return run.process.poll() is not None

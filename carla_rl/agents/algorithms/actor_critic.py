@@ -9,6 +9,7 @@ from __future__ import annotations
 import abc
 import copy
 import math
+from collections.abc import Hashable
 from typing import ClassVar, NamedTuple
 
 import torch
@@ -172,6 +173,11 @@ class ActorCritic(OffPolicyAlgorithm):
     def targets_are_due(self) -> bool:
         """Whether this update also moves the target networks, and the actor unless it is frozen."""
         return self.updates % self.settings.policy_delay == 0
+
+    @property
+    def _phase(self) -> Hashable | None:
+        is_ramping = 0 <= self.updates - self.settings.critic_warmup_updates < self.settings.actor_ramp_updates
+        return None if is_ramping else (self.critic_is_warming_up, self.targets_are_due)
 
     def _ramp_actor_rate(self) -> None:
         """After a critic warm-up, the actor's rate rises from 0. Adam's first full steps would undo a cloned policy."""

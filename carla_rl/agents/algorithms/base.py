@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import abc
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -12,13 +12,18 @@ import torch
 from torch import Tensor, nn
 
 from carla_rl.agents.algorithms.hook_checks import HookChecks
+from carla_rl.agents.capture.updates import CapturedUpdates
 from carla_rl.agents.config import AgentConfig
+from carla_rl.agents.cost_limit import cost_limit_of
 from carla_rl.agents.distributed import DistributedContext
-from carla_rl.agents.networks.actors import PolicyNetwork
+from carla_rl.agents.networks.actors import MLP, PolicyNetwork
 from carla_rl.agents.networks.critics import Critics
 from carla_rl.agents.networks.encoders import ImageEncoder
 from carla_rl.agents.networks.inputs import CPU
 from carla_rl.agents.networks.modes import TrainingMode, seeded
+from carla_rl.agents.networks.precision import has_bf16
+from carla_rl.agents.networks.set_encoder import SetEncoder
+from carla_rl.agents.optimizer import Adam
 from carla_rl.agents.policy.spec import PolicySpec
 from carla_rl.agents.policy.warm_start import copy_policy
 from carla_rl.agents.replay.buffer import ReplayBuffer
@@ -26,10 +31,10 @@ from carla_rl.agents.replay.her import GoalRewardFn
 from carla_rl.agents.replay.loader import Loader
 from carla_rl.agents.spaces import DESIRED, SpaceSpec
 from carla_rl.errors import CarlaRLError
-from carla_rl.user_code import UserCodeError, reported
+from carla_rl.user_code import UserCodeError, is_reference, reported
 
 SINGLE_LEARNER = DistributedContext()
-FIRST_BF16_CAPABILITY = 8  # NVIDIA's Ampere
+MIN_BF16_BATCH = 512  # in a smaller one, the hidden layers lose more by converting than they gain
 POSE_SIZE = 4  # x, y, cos, sin
 RUN_METRICS = (
     "step",
@@ -94,7 +99,7 @@ class Algorithm(nn.Module, abc.ABC, Generic[BatchType]):
         learns: bool = True,
         last_action_inputs: Sequence[int] = (),
     ) -> None:
-        """Unless it `learns`, it has no optimizers. A process's first one takes 1.5 s, to import torch's compiler.
+        """Unless it `learns`, it has no optimizers.
 
         `last_action_inputs` are the positions, among the policy's numbers, of those that give earlier actions away.
         """
@@ -107,8 +112,9 @@ class Algorithm(nn.Module, abc.ABC, Generic[BatchType]):
         self.last_action_inputs = last_action_inputs
         self.generator = torch.Generator(device).manual_seed(seed + 1)
         self.updates = 0
-        self._optimizers: list[torch.optim.Optimizer] = []
+        self._optimizers: list[Adam] = []
         self._logged: dict[str, Any] = {}
+        self._captured: CapturedUpdates[UpdateInfo] | None = None
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)
             self.build()
@@ -167,20 +173,29 @@ class Algorithm(nn.Module, abc.ABC, Generic[BatchType]):
         """Whether the actor and the encoder are still frozen."""
         return self.updates < self.settings.critic_warmup_updates
 
+    @property
+    def _phase(self) -> Hashable | None:
+        """Equal for updates that run the same operators with the same constants. None if this one has no equal."""
+        return self.critic_is_warming_up
+
     def start_from(self, policy: PolicyNetwork) -> None:
         """Takes the weights of a trained policy."""
         copy_policy(policy, self.policy)
 
     def accelerate(self) -> None:
-        """Applies the `precision` and `compile` settings.
+        """Applies the `precision`, `compile` and `capture` settings.
 
-        Only convolutions use bf16: a Q of 20 would move in steps of 0.125.
+        No output layer uses bf16: a Q of 20 would move in steps of 0.125.
         """
+        # Runs that must repeat, and those of 0.1.0, do not overlap their rollouts.
+        is_large = self.settings.overlaps_rollouts and self.settings.batch_size >= MIN_BF16_BATCH
         use_bf16 = self.settings.precision == "bf16"
-        if self.settings.precision == "auto" and self.device.type == "cuda":
-            use_bf16 = torch.cuda.get_device_capability(self.device)[0] >= FIRST_BF16_CAPABILITY
+        if self.settings.precision == "auto":
+            use_bf16 = has_bf16(self.device) and (is_large or self.device != CPU)
         compilable: list[nn.Module] = []
         for module in self.modules():
+            if isinstance(module, (MLP, Critics, SetEncoder)):
+                module.bf16 = use_bf16 and is_large
             if isinstance(module, ImageEncoder):
                 module.bf16 = use_bf16
                 compilable += [module.convolutions, module.features]  # the first layer may be a kernel of ours
@@ -189,15 +204,25 @@ class Algorithm(nn.Module, abc.ABC, Generic[BatchType]):
         if self.settings.compile:
             for module in compilable:
                 module.compile()
+        wants_capture = self.settings.capture == "on" or (self.settings.capture == "auto" and self.device == CPU)
+        if wants_capture and not capture_obstacle(self.settings, self.policy_spec.algo, self.distributed.size):
+            self._captured = CapturedUpdates(self._run_update, self.generator)
+            for optimizer in self._optimizers:
+                optimizer.keep_rates_in_tensors()
 
     def learn(self, batch: BatchType, progress: float) -> UpdateInfo:
         """One update, with learning rates annealed for a run that is `progress` (0 to 1) of the way through."""
         final = self.settings.final_lr_fraction
         fraction = final + (1 - final) * (1 + math.cos(math.pi * progress)) / 2
         for optimizer in self._optimizers:
-            for group in optimizer.param_groups:
-                group["lr"] = group.setdefault("initial_lr", group["lr"]) * fraction
-        info = self._run_update(batch) if self._training_mode is None else self._update_with_user_code(batch)
+            optimizer.anneal(fraction)
+        if self._training_mode is not None:
+            info = self._update_with_user_code(batch)
+        elif self._captured is None or self._phase is None:
+            info = self._run_update(batch)
+        else:
+            scalars, errors = self._captured.run(batch, self._phase)
+            info = UpdateInfo(scalars, errors.clone())  # the loader's thread may read them after the next update
         self.updates += 1
         return info
 
@@ -275,7 +300,7 @@ class Algorithm(nn.Module, abc.ABC, Generic[BatchType]):
     def adam(self, parameters: Iterable[Tensor], learning_rate: float) -> torch.optim.Optimizer:
         """An optimizer that is annealed and stored with the algorithm. It leaves out frozen parameters."""
         trainable = [parameter for parameter in parameters if parameter.requires_grad]
-        optimizer = torch.optim.Adam(trainable, learning_rate, fused=True)
+        optimizer = Adam(trainable, learning_rate)
         self._optimizers.append(optimizer)
         return optimizer
 
@@ -283,9 +308,7 @@ class Algorithm(nn.Module, abc.ABC, Generic[BatchType]):
         """Everything needed to resume exactly, on the CPU."""
         state = {f"networks.{name}": value for name, value in self.state_dict().items()}
         for i, optimizer in enumerate(self._optimizers):
-            for parameter, parameter_state in optimizer.state_dict()["state"].items():
-                for name, value in parameter_state.items():
-                    state[f"optimisers.{i}.{parameter}.{name}"] = value
+            state |= {f"optimisers.{i}.{name}": value for name, value in optimizer.snapshot().items()}
         state[f"generator.{self.device.type}"] = self.generator.get_state()
         state["updates"] = torch.tensor(self.updates)
         return {name: value.detach().cpu().contiguous() for name, value in state.items()}
@@ -303,16 +326,22 @@ class Algorithm(nn.Module, abc.ABC, Generic[BatchType]):
                 "Resume with the run's own copy of the code, or start a new run."
             ) from None
         for i, optimizer in enumerate(self._optimizers):
-            optimizer_state: dict[int, dict[str, Tensor]] = {}
-            for key, value in _with_prefix(state, f"optimisers.{i}.").items():
-                parameter, name = key.split(".")
-                optimizer_state.setdefault(int(parameter), {})[name] = value
-            param_groups = optimizer.state_dict()["param_groups"]
-            optimizer.load_state_dict({"state": optimizer_state, "param_groups": param_groups})
+            optimizer.restore(_with_prefix(state, f"optimisers.{i}."))
         rng_state = state.get(f"generator.{self.device.type}")
         if rng_state is not None:
             self.generator.set_state(rng_state)
         self.updates = int(state["updates"])
+
+
+def capture_obstacle(settings: AgentConfig, algo: str, learners: int) -> str | None:
+    """What keeps updates from being captured, if anything. Each of these runs Python that a graph would skip."""
+    obstacles = {
+        "an algorithm or an encoder of your own": is_reference(algo) or settings.network.encoder,
+        "agent.cost_limit": cost_limit_of(settings) is not None,
+        "agent.compile": settings.compile,
+        "several learners": learners > 1,
+    }
+    return next((name for name, applies in obstacles.items() if applies), None)
 
 
 def require_goals(key: str, env_name: str, space_spec: SpaceSpec) -> None:
@@ -327,8 +356,9 @@ def require_goals(key: str, env_name: str, space_spec: SpaceSpec) -> None:
 @torch.no_grad()
 def polyak_update(target: nn.Module, source: nn.Module, tau: float) -> None:
     """θ′ ← (1 − τ)θ′ + τθ. Buffers, such as batch norm's running statistics, are copied."""
-    for target_parameter, parameter in zip(target.parameters(), source.parameters(), strict=True):
-        target_parameter.lerp_(parameter, tau)
+    parameters: list[Tensor] = list(source.parameters())
+    if parameters:
+        torch._foreach_lerp_(list(target.parameters()), parameters, tau)
     for target_buffer, buffer in zip(target.buffers(), source.buffers(), strict=True):
         target_buffer.copy_(buffer)
 

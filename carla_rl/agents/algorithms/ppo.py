@@ -18,6 +18,7 @@ from carla_rl.agents.networks.actors import PolicyNetwork, StochasticActor
 from carla_rl.agents.networks.critics import Critics
 from carla_rl.agents.networks.inputs import Inputs
 from carla_rl.agents.replay.buffer import ReplayBuffer
+from carla_rl.agents.replay.overlapped_loader import OverlappedLoader
 from carla_rl.agents.replay.rollout_loader import Minibatch, RolloutLoader
 from carla_rl.settings import Settings, setting
 
@@ -29,13 +30,14 @@ MAX_LOG_RATIO = 20  # keeps the ratio finite
 class PPOUpdateConfig(Settings):
     """The table `agent.ppo`."""
 
-    rollout_steps: int = setting(2048, "Steps that all actors together collect with one version of the weights", ge=2)
+    rollout_steps: int = setting(2048, "Steps that all actors together collect for one round of updates", ge=2)
     epochs: int = setting(3, "Passes over each rollout", ge=1, le=100)
     clip_range: float = setting(0.2, "How far the probability ratio may move from 1", gt=0, le=1)
     gae_lambda: float = setting(0.9, "Advantages go from one step's TD error at 0 to the whole return at 1", ge=0, le=1)
     entropy_coef: float = setting(0.005, "Weight of the policy's entropy in the loss", ge=0, le=10)
     value_coef: float = setting(0.5, "Weight of the value loss, on standardised returns", gt=0, le=100)
     max_grad_norm: float = setting(1.0, "The gradient is clipped to this norm", gt=0)
+    overlap: bool = setting(False, "Collect the next rollout during each round; new runs do, unless they are serial")
 
 
 class PPOConfig(CostLimitConfig):
@@ -46,6 +48,10 @@ class PPOConfig(CostLimitConfig):
     @property
     def rollout_steps(self) -> int:
         return self.ppo.rollout_steps
+
+    @property
+    def overlaps_rollouts(self) -> bool:
+        return self.ppo.overlap
 
 
 class PPO(Lagrangian[Minibatch]):
@@ -72,7 +78,8 @@ class PPO(Lagrangian[Minibatch]):
         self, replay: ReplayBuffer, make_goal_reward_fn: GoalRewardFactory, prefetch: bool
     ) -> RolloutLoader:
         options = self.settings.ppo
-        return RolloutLoader(replay, self, options.epochs, options.gae_lambda, self if self.is_constrained else None)
+        loader_class = OverlappedLoader if options.overlap else RolloutLoader
+        return loader_class(replay, self, options.epochs, options.gae_lambda, self if self.is_constrained else None)
 
     @property
     def _actor(self) -> StochasticActor:
@@ -137,8 +144,10 @@ class PPO(Lagrangian[Minibatch]):
         options = self.settings.ppo
         with torch.set_grad_enabled(not self.critic_is_warming_up):
             features = self.policy.encoder(batch.observation)
-            log_ratio = self._actor.log_prob(features, batch.action) - batch.log_prob
-            entropy = self._actor.entropy(features, self.randn(*batch.action.shape)).mean()
+            noise = self.randn(*batch.action.shape)
+            log_prob, entropies = self._actor.log_prob_and_entropy(features, batch.action, noise)
+        log_ratio = log_prob - batch.log_prob
+        entropy = entropies.mean()
         ratio = log_ratio.clamp(max=MAX_LOG_RATIO).exp()
         value = self.value(features)
         clipped_ratio = ratio.clamp(1 - options.clip_range, 1 + options.clip_range)

@@ -12,6 +12,7 @@ from torch.nn import functional as F
 from carla_rl.agents.config import NetworkConfig
 from carla_rl.agents.networks.encoders import Encoder
 from carla_rl.agents.networks.inputs import Inputs
+from carla_rl.agents.networks.precision import lower_precision
 from carla_rl.agents.policy.spec import PolicySpec
 
 LOG_STD_RANGE = (-5.0, 1.0)
@@ -19,14 +20,25 @@ MAX_ACTION = 1 - 1e-6  # beyond this, tanh can no longer be inverted
 INITIAL_LOGIT_SCALE = 0.01  # a new categorical policy is all but uniform
 
 
-def _mlp(input_dim: int, output_dim: int, config: NetworkConfig) -> nn.Sequential:
+class MLP(nn.Sequential):
+    bf16 = False  # of the hidden layers
+
+    def forward(self, features: Tensor) -> Tensor:
+        *hidden_layers, output_layer = self
+        with lower_precision(features.device, self.bf16):
+            for layer in hidden_layers:
+                features = layer(features)
+        return output_layer(features.float() if self.bf16 else features)
+
+
+def _mlp(input_dim: int, output_dim: int, config: NetworkConfig) -> MLP:
     layers: list[nn.Module] = []
     for _ in range(config.depth):
         layers.append(nn.Linear(input_dim, config.width))
         layers.append(nn.ReLU(inplace=True))
         input_dim = config.width
     layers.append(nn.Linear(config.width, output_dim))
-    return nn.Sequential(*layers)
+    return MLP(*layers)
 
 
 class DeterministicActor(nn.Module):
@@ -73,6 +85,14 @@ class StochasticActor(nn.Module, abc.ABC):
     def log_prob(self, features: Tensor, action: Tensor) -> Tensor:
         """The log probability of given actions, (batch,)."""
 
+    def explore(self, features: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
+        """As `sample`, but the log probability is that which `log_prob` gives for the action as it was rounded."""
+        return self.sample(features, noise)
+
+    @abc.abstractmethod
+    def log_prob_and_entropy(self, features: Tensor, action: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
+        """Both from one pass through the layers."""
+
     def entropy(self, features: Tensor, noise: Tensor) -> Tensor:
         """(batch,): exact where there is a closed form, and otherwise from the one sample that the noise gives."""
         _, log_prob = self.sample(features, noise)
@@ -107,6 +127,10 @@ class CategoricalActor(StochasticActor):
         log_probs = self.logits(features).log_softmax(1)
         return -(log_probs.exp() * log_probs).sum(1)
 
+    def log_prob_and_entropy(self, features: Tensor, action: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
+        log_probs = self.logits(features).log_softmax(1)
+        return log_probs.gather(1, action.long())[:, 0], -(log_probs.exp() * log_probs).sum(1)
+
 
 class GaussianActor(StochasticActor):
     """A Gaussian squashed by tanh into actions from -1 to 1."""
@@ -126,11 +150,18 @@ class GaussianActor(StochasticActor):
         unsquashed = mean + noise * log_std.exp()
         return unsquashed.tanh(), _squashed_log_prob(unsquashed, noise, log_std)
 
-    def log_prob(self, features: Tensor, action: Tensor) -> Tensor:
+    def explore(self, features: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
         mean, log_std = self._mean_and_log_std(features)
-        unsquashed = action.clamp(-MAX_ACTION, MAX_ACTION).atanh()
-        noise = (unsquashed - mean) / log_std.exp()
-        return _squashed_log_prob(unsquashed, noise, log_std)
+        action = (mean + noise * log_std.exp()).tanh()
+        return action, _log_prob_of(action, mean, log_std)
+
+    def log_prob(self, features: Tensor, action: Tensor) -> Tensor:
+        return _log_prob_of(action, *self._mean_and_log_std(features))
+
+    def log_prob_and_entropy(self, features: Tensor, action: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
+        mean, log_std = self._mean_and_log_std(features)
+        sampled = mean + noise * log_std.exp()
+        return _log_prob_of(action, mean, log_std), -_squashed_log_prob(sampled, noise, log_std)
 
     def _mean_and_log_std(self, features: Tensor) -> tuple[Tensor, Tensor]:
         mean, raw_log_std = self.layers(features).chunk(2, dim=1)
@@ -138,6 +169,12 @@ class GaussianActor(StochasticActor):
         # The offset of 1 gives a new actor a standard deviation of about 0.5.
         log_std = low + (high - low) * torch.sigmoid(raw_log_std + 1)
         return mean, log_std
+
+
+def _log_prob_of(action: Tensor, mean: Tensor, log_std: Tensor) -> Tensor:
+    unsquashed = action.clamp(-MAX_ACTION, MAX_ACTION).atanh()
+    noise = (unsquashed - mean) / log_std.exp()
+    return _squashed_log_prob(unsquashed, noise, log_std)
 
 
 def _squashed_log_prob(unsquashed: Tensor, noise: Tensor, log_std: Tensor) -> Tensor:

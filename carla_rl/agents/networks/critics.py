@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from carla_rl.agents.config import NetworkConfig
+from carla_rl.agents.networks.precision import lower_precision
 
 
 class Critics(nn.Module):
@@ -17,6 +18,7 @@ class Critics(nn.Module):
 
     def __init__(self, count: int, input_dim: int, output_dim: int, config: NetworkConfig) -> None:
         super().__init__()
+        self.bf16 = False  # of the hidden layers
         self.weights = nn.ParameterList()
         self.biases = nn.ParameterList()
         hidden_dims = [config.width] * config.depth
@@ -31,7 +33,8 @@ class Critics(nn.Module):
         output_weight, output_bias = layers[-1]
         count = len(output_weight)
         x = torch.cat([features, action], dim=1).expand(count, -1, -1)
-        for weight, bias in layers[:-1]:
-            x = torch.baddbmm(bias, x, weight)
-            x = F.relu(F.layer_norm(x, weight.shape[2:]))
-        return torch.baddbmm(output_bias, x, output_weight)
+        with lower_precision(x.device, self.bf16):
+            for weight, bias in layers[:-1]:
+                x = torch.baddbmm(bias, x, weight)
+                x = F.relu(F.layer_norm(x, weight.shape[2:]))
+        return torch.baddbmm(output_bias, x.to(output_weight.dtype), output_weight)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
 
 import torch
@@ -13,6 +12,7 @@ from carla_rl.agents.config import NetworkConfig
 from carla_rl.agents.distributed import DistributedContext
 from carla_rl.agents.networks import sparse_conv
 from carla_rl.agents.networks.inputs import Image, Inputs, unpack_on_cpu
+from carla_rl.agents.networks.precision import lower_precision
 from carla_rl.agents.networks.set_encoder import SetEncoder
 from carla_rl.agents.networks.sparse_conv import PATCH_SIZE
 from carla_rl.agents.networks.user_encoder import UserEncoder
@@ -63,8 +63,7 @@ class ImageEncoder(nn.Module):
         weight = self.patches.weight * self.channel_mask
         bias = self.patches.bias
         assert bias is not None
-        precision = torch.autocast(weight.device.type, torch.bfloat16) if self.bf16 else contextlib.nullcontext()
-        with precision:
+        with lower_precision(weight.device, self.bf16):
             feature_maps = _first_convolution(image, weight, bias)
             feature_maps = self.convolutions(feature_maps)
         flat = feature_maps.permute(0, 2, 3, 1).flatten(1)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from carla_rl.agents.spaces import Field, Packed, SpaceSpec
+from carla_rl.agents.spaces import SET_STEPS, Field, Packed, SpaceSpec
 from carla_rl.jit import kernel
 
 CPU = torch.device("cpu")
@@ -48,9 +48,25 @@ def to_inputs(space_spec: SpaceSpec, packed: Packed, device: torch.device) -> In
         else:
             images.append(unpack_on_device(field, to_device(packed[field.name], device)))
     batch_size = len(packed[space_spec.fields[0].name])
-    vectors = [np.empty((batch_size, 0), np.float32)]  # so that there is something to concatenate
-    vectors += [field.unpack_vector(packed[field.name]) for field in space_spec.vector_fields]
-    return Inputs(tuple(images), to_device(np.concatenate(vectors, axis=1), device))
+    numbers = np.empty((batch_size, sum(field.packed_size for field in space_spec.vector_fields)), np.float32)
+    first = 0
+    for field in space_spec.vector_fields:
+        if field.role:
+            _scale_into(numbers, first, packed[field.name], np.float32(1 / SET_STEPS))
+        else:
+            numbers[:, first : first + field.packed_size] = packed[field.name]
+        first += field.packed_size
+    return Inputs(tuple(images), to_device(numbers, device))
+
+
+@kernel
+def _scale_into(numbers: np.ndarray, first: int, values: np.ndarray, scale: np.float32) -> None:
+    """Fills the columns from `first` on. numpy would convert a set, scale it and copy it in three passes."""
+    for row in range(len(numbers)):
+        source = values[row]
+        target = numbers[row, first:]
+        for column in range(len(source)):
+            target[column] = np.float32(source[column]) * scale
 
 
 def unpack_on_device(field: Field, packed: torch.Tensor) -> torch.Tensor:

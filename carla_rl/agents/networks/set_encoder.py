@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from carla_rl.agents.config import NetworkConfig
-from carla_rl.jit import kernel
+from carla_rl.agents.networks.sparse_set import pool_present
 
 
 class SetEncoder(nn.Module):
@@ -19,6 +18,7 @@ class SetEncoder(nn.Module):
         self._shape = shape
         self._history = history
         self._width = config.features
+        self.bf16 = False
         self.rows = nn.Sequential(
             nn.Linear(shape[1], config.features),
             nn.ReLU(inplace=True),
@@ -34,7 +34,7 @@ class SetEncoder(nn.Module):
         """From (batch, history * rows * columns) and (batch, history * rows) to (batch, config.features)."""
         rows = rows.reshape(-1, *self._shape)
         is_present = mask.reshape(-1, self._shape[0]) > 0
-        can_skip_padding = rows.device.type == "cpu" and not torch.compiler.is_compiling()
+        can_skip_padding = rows.device.type == "cpu" and not (rows.requires_grad or torch.compiler.is_compiling())
         pooled = self._pool_present(rows, is_present) if can_skip_padding else self._pool_all(rows, is_present)
         return self.features(pooled.reshape(-1, self._history * self._width))
 
@@ -45,30 +45,5 @@ class SetEncoder(nn.Module):
         return torch.where(is_present, encoded, 0.0).amax(1).relu()
 
     def _pool_present(self, rows: Tensor, is_present: Tensor) -> Tensor:
-        """The same, with no work for the padding."""
-        encoded = self.rows(rows[is_present])
-        encoded = torch.cat([encoded, encoded.new_zeros(1, self._width)])
-        winners = _find_maxima(encoded.detach().numpy(), is_present.sum(1).numpy())
-        return encoded.gather(0, torch.from_numpy(winners))
-
-
-@kernel
-def _find_maxima(encoded: np.ndarray, counts: np.ndarray) -> np.ndarray:
-    """For each set and feature, the row with the greatest value.
-
-    The sets' rows follow one another, `counts` each. The last row of all is 0, and belongs to every set.
-    """
-    width = encoded.shape[1]
-    winners = np.full((len(counts), width), len(encoded) - 1, np.int64)
-    greatest = np.empty(width, encoded.dtype)
-    first = 0
-    for own in range(len(counts)):
-        greatest[:] = 0
-        for row in range(first, first + counts[own]):
-            for feature in range(width):
-                value = encoded[row, feature]
-                is_greater = not value <= greatest[feature]  # true of NaN too, which must not go unseen
-                greatest[feature] = value if is_greater else greatest[feature]
-                winners[own, feature] = row if is_greater else winners[own, feature]
-        first += counts[own]
-    return winners
+        """The same, with no work for the padding. The rows get no gradient."""
+        return pool_present(rows, is_present, list(self.rows.parameters()), self.bf16)

@@ -18,6 +18,7 @@ from numba.cpython.unsafe.numbers import trailing_zeros
 from numba.extending import intrinsic
 from torch import Tensor
 
+from carla_rl.agents.networks.operators import cpu_operator
 from carla_rl.agents.spaces import Field
 from carla_rl.jit import inner, kernel
 
@@ -34,53 +35,63 @@ def supports(field: Field, filters: int) -> bool:
 
 def convolve(field: Field, packed: np.ndarray, weight: Tensor, bias: Tensor) -> Tensor:
     """The convolution and its ReLU: (n, filters, height / 4, width / 4), with the filters last in memory."""
-    return _SparseConv.apply(field, np.ascontiguousarray(packed), weight, bias)
+    return _SparseConv.apply(field, torch.from_numpy(np.require(packed, requirements=["C", "W"])), weight, bias)
 
 
 class _SparseConv(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, field: Field, packed: np.ndarray, weight: Tensor, bias: Tensor) -> Tensor:
+    def forward(context: Any, field: Field, packed: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
         _, height, width = field.chw_shape
-        filters = len(bias)
-        bits = np.array(field.bits)
-        table = _zero_table(field, filters)
-        _weights_to_table(table, weight.detach().contiguous().numpy(), bits, backward=False)
-        output = torch.empty(len(packed), height // PATCH_SIZE, width // PATCH_SIZE, filters)
-        scratch = _aligned_scratch(math.prod(output.shape[1:]))
-        _forward(packed, bits, table, bias.detach().numpy(), output.numpy(), scratch)
+        output = torch.empty(len(packed), height // PATCH_SIZE, width // PATCH_SIZE, len(bias))
+        _sparse_conv(packed, field.bits, weight.detach().contiguous(), bias.detach(), output)
         output = output.permute(0, 3, 1, 2)
-        context.field = field
-        context.packed = packed
+        context.bits = field.bits
         context.weight_shape = weight.shape
-        context.save_for_backward(output)
+        context.save_for_backward(packed, output)
         return output
 
     @staticmethod
     def backward(context: Any, output_grad: Tensor) -> tuple[None, None, Tensor, Tensor]:
-        output = _channels_last_array(context.saved_tensors[0])
-        filters = context.weight_shape[0]
-        bits = np.array(context.field.bits)
+        packed, output = context.saved_tensors
         weight_grad = torch.zeros(context.weight_shape)
-        bias_grad = torch.zeros(filters)
-        table_grad = _zero_table(context.field, filters)
-        scratch = _aligned_scratch(output[0].size)
-        _backward(
-            context.packed, bits, table_grad, bias_grad.numpy(), output, _channels_last_array(output_grad), scratch
-        )
-        _weights_to_table(table_grad, weight_grad.numpy(), bits, backward=True)
+        bias_grad = torch.zeros(len(weight_grad))
+        output = _channels_last(output)
+        _sparse_conv_backward(packed, context.bits, output, _channels_last(output_grad), weight_grad, bias_grad)
         return None, None, weight_grad, bias_grad
 
 
-def _channels_last_array(feature_maps: Tensor) -> np.ndarray:
-    return feature_maps.detach().permute(0, 2, 3, 1).contiguous().numpy()
+@cpu_operator("(Tensor packed, int[] bits, Tensor weight, Tensor bias, Tensor(a!) output) -> ()")
+def _sparse_conv(packed: Tensor, bits: list[int], weight: Tensor, bias: Tensor, output: Tensor) -> None:
+    depths = np.array(bits)
+    table = _zero_table(bits, len(weight))
+    _weights_to_table(table, weight.numpy(), depths, False)
+    _forward(packed.numpy(), depths, table, bias.numpy(), output.numpy(), _aligned_scratch(math.prod(output.shape[1:])))
 
 
-def _zero_table(field: Field, filters: int) -> np.ndarray:
+@cpu_operator(
+    "(Tensor packed, int[] bits, Tensor output, Tensor output_grad, Tensor(a!) weight_grad, Tensor(b!) bias_grad) -> ()"
+)
+def _sparse_conv_backward(
+    packed: Tensor, bits: list[int], output: Tensor, output_grad: Tensor, weight_grad: Tensor, bias_grad: Tensor
+) -> None:
+    """Adds to the last two."""
+    depths = np.array(bits)
+    table_grad = _zero_table(bits, len(weight_grad))
+    scratch = _aligned_scratch(math.prod(output.shape[1:]))
+    _backward(packed.numpy(), depths, table_grad, bias_grad.numpy(), output.numpy(), output_grad.numpy(), scratch)
+    _weights_to_table(table_grad, weight_grad.numpy(), depths, True)
+
+
+def _channels_last(feature_maps: Tensor) -> Tensor:
+    return feature_maps.detach().permute(0, 2, 3, 1).contiguous()
+
+
+def _zero_table(bits: list[int], filters: int) -> np.ndarray:
     """The lookup table, (slot, row of the patch, the nibble's value, filter).
 
     A row of a patch has as many nibbles in a channel as the channel has bits a pixel. Each of them is one slot.
     """
-    return torch.zeros(sum(field.bits), PATCH_SIZE, NIBBLE_VALUES, filters).numpy()
+    return torch.zeros(sum(bits), PATCH_SIZE, NIBBLE_VALUES, filters).numpy()
 
 
 def _aligned_scratch(size: int) -> np.ndarray:

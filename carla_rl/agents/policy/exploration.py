@@ -19,9 +19,8 @@ class Explorer:
         self._policy_spec = policy_spec
         self._config = config
         self.generator = torch.Generator().manual_seed(seed)
-        self.noise_state = np.zeros(
-            (worlds, policy_spec.space_spec.actions), np.float32
-        )  # the Ornstein-Uhlenbeck state
+        self.noise_state = np.zeros((worlds, policy_spec.space_spec.actions), np.float32)  # Ornstein-Uhlenbeck's
+        self.log_prob = np.zeros(worlds, np.float32)  # of the last actions that a stochastic policy gave
 
     def random_actions(self) -> np.ndarray:
         """Uniform random actions, (worlds, action_dim)."""
@@ -32,18 +31,21 @@ class Explorer:
         return (2 * uniform - 1).numpy()
 
     @torch.inference_mode()
-    def act(self, network: PolicyNetwork, observations: Packed, progress: float) -> np.ndarray:
+    def act(
+        self, network: PolicyNetwork, observations: Packed, progress: float, device: torch.device = CPU
+    ) -> np.ndarray:
         """Exploring actions, (worlds, action_dim). Added noise decays as `progress` goes from 0 to 1."""
-        features = network.encoder(to_inputs(self._policy_spec.inputs, observations, CPU))
+        features = network.encoder(to_inputs(self._policy_spec.inputs, observations, device))
         noise = torch.randn(self.noise_state.shape, generator=self.generator)
         if isinstance(network.actor, StochasticActor):
-            actions, _ = network.actor.sample(features, noise)
-            return actions.numpy()
+            actions, log_prob = network.actor.explore(features, noise.to(device))
+            self.log_prob = log_prob.cpu().numpy()
+            return actions.cpu().numpy()
         config = self._config
         correlation = 1 - config.theta if config.kind == "ou" else 0.0
         std = config.std * (1 - progress * (1 - config.final_fraction))
         self.noise_state[:] = correlation * self.noise_state + std * noise.numpy()
-        return np.clip(network.actor(features).numpy() + self.noise_state, -1, 1)
+        return np.clip(network.actor(features).cpu().numpy() + self.noise_state, -1, 1)
 
     def reset(self, worlds: np.ndarray) -> None:
         """Resets the noise of the worlds whose episodes have ended."""

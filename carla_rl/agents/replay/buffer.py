@@ -2,9 +2,10 @@
 
 A shard is a ring buffer of rows, with one cell in a row for each of the actor's worlds. A cell holds an observation.
 If it is `linked` to the cell in the row before, it also holds the action, reward and cost that led from there to here,
-and as `version` the number of updates behind the policy that acted. It says whether the episode `ended` there, and has
-its `episode_cost` so far. The first observation of an episode is not linked, so no transition spans two episodes. A row
-exists once `head` has moved past it, so one that a killed actor left half-written is never read.
+the action's `log_prob`, and as `version` the number of updates behind the policy that acted. It says whether the
+episode `ended` there, and has its `episode_cost` so far. The first observation of an episode is not linked, so no
+transition spans two episodes. A row exists once `head` has moved past it, so one that a killed actor left half-written
+is never read.
 
 Row numbers only grow. Row r is stored in slot r % rows.
 
@@ -20,21 +21,22 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from carla_rl.agents.replay import sparse_frames
 from carla_rl.agents.shared_memory import SharedMemory
 from carla_rl.agents.spaces import Packed, SpaceSpec
 
 Rows = dict[str, np.ndarray]
 """By name, each (rows, worlds, ...): `action`, `reward`, `terminated`, `linked`, `version`, `obs.<field>`, and
-the COST_COLUMNS.
+the LATER_COLUMNS.
 
 These are also the array names in a checkpoint's replay files."""
 
-COST_COLUMNS = ("cost", "episode_cost", "ended")
+LATER_COLUMNS = ("cost", "episode_cost", "ended", "log_prob")
 """Release 0.1.0 stored none of these. They are 0 in its rows."""
 
 MIN_ROWS = 8
 FIRST_SEARCH_ROWS = 512  # that are searched for the latest episodes, before going further back
-CACHE_LINE = 64  # bytes; each array of a shard is aligned to it
+PAGE = 4096  # bytes; each array of a shard is aligned to it
 
 
 class Transitions(NamedTuple):
@@ -111,23 +113,39 @@ def _cell_dtypes(space_spec: SpaceSpec) -> dict[str, np.dtype[Any]]:
     dtypes["cost"] = np.dtype(np.float32)
     dtypes["episode_cost"] = np.dtype(np.float32)
     dtypes["ended"] = np.dtype(bool)
+    dtypes["log_prob"] = np.dtype(np.float32)
     return dtypes
 
 
+def _sparse_columns(space_spec: SpaceSpec) -> set[str]:
+    return {f"obs.{field.name}" for field in space_spec.fields if sparse_frames.is_sparse(field)}
+
+
 def transition_bytes(space_spec: SpaceSpec) -> int:
-    """The memory that one transition takes."""
+    """The size of one transition in `Rows`."""
     return sum(dtype.itemsize for dtype in _cell_dtypes(space_spec).values())
+
+
+def expected_bytes(space_spec: SpaceSpec) -> int:
+    """The memory to plan for one transition in a shard. That of a bird's-eye view depends on what it shows."""
+    dtypes = _cell_dtypes(space_spec)
+    sparse_bytes = sum(dtypes[name].itemsize for name in _sparse_columns(space_spec))
+    return transition_bytes(space_spec) - round((1 - sparse_frames.EXPECTED_FRACTION) * sparse_bytes)
 
 
 def _region_sizes(space_spec: SpaceSpec, rows: int, worlds: int) -> list[int]:
     """Of a shard's bounds, its counts of steps, and each of its columns, in bytes."""
     counter_bytes = np.dtype(np.int64).itemsize
-    column_sizes = [rows * worlds * dtype.itemsize for dtype in _cell_dtypes(space_spec).values()]
+    sparse = _sparse_columns(space_spec)
+    column_sizes = []
+    for name, dtype in _cell_dtypes(space_spec).items():
+        cell_bytes = sparse_frames.reserved_bytes(dtype.itemsize) if name in sparse else dtype.itemsize
+        column_sizes.append(rows * worlds * cell_bytes)
     return [2 * counter_bytes, rows * counter_bytes, *column_sizes]
 
 
 def _padded(size: int) -> int:
-    return math.ceil(size / CACHE_LINE) * CACHE_LINE
+    return math.ceil(size / PAGE) * PAGE
 
 
 def shard_bytes(space_spec: SpaceSpec, rows: int, worlds: int) -> int:
@@ -150,9 +168,13 @@ class Shard:
         regions = [self.block.bytes[start : start + size] for start, size in zip(starts, sizes, strict=True)]
         self._bounds = regions[0].view(np.int64)  # the first row ever written, and the head
         self._cumulative_steps = regions[1].view(np.int64)  # transitions written up to and including each row
-        self.data: Rows = {}
+        self.data: dict[str, Any] = {}  # as Rows, but with SparseFrames for some observations
+        sparse = _sparse_columns(space_spec)
         for region, (name, dtype) in zip(regions[2:], dtypes.items(), strict=True):
-            self.data[name] = region.view(dtype.base).reshape(rows, worlds, *dtype.shape)
+            if name in sparse:
+                self.data[name] = sparse_frames.SparseFrames(region, rows, worlds, dtype.itemsize)
+            else:
+                self.data[name] = region.view(dtype.base).reshape(rows, worlds, *dtype.shape)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Shard, (self.space_spec, self.rows, self.worlds, self.block)
@@ -187,6 +209,17 @@ class Shard:
 
     def _steps_through(self, row: int) -> int:
         return int(self._cumulative_steps[row % self.rows])
+
+    def steps_before(self, row: int) -> int:
+        """How many transitions were written before this row, which is the head or one that can be sampled."""
+        return self._steps_through(row - 1)
+
+    def row_after(self, steps: int) -> int:
+        """The first row that can be sampled and that comes after this many transitions; or else the head."""
+        head = self.head
+        rows = np.arange(self.oldest + 1, head)
+        later = rows[self._cumulative_steps[(rows - 1) % self.rows] >= steps]
+        return int(later[0]) if len(later) else head
 
     def cells_of_version(self, version: int) -> tuple[np.ndarray, np.ndarray]:
         """The rows that can be sampled, and which of their cells end a transition of that version of the policy."""
@@ -228,11 +261,11 @@ class Shard:
         terminated: Any = False,
         linked: Any = False,
         version: int = 0,
-        **costs: Any,
+        **later: Any,
     ) -> None:
-        """Writes one row. With only an observation, every world starts a new episode. `costs` are COST_COLUMNS."""
+        """Writes one row. With only an observation, every world starts a new episode. `later` are LATER_COLUMNS."""
         row: dict[str, Any] = {f"obs.{name}": values for name, values in observation.items()}
-        row.update(action=action, reward=reward, terminated=terminated, linked=linked, version=version, **costs)
+        row.update(action=action, reward=reward, terminated=terminated, linked=linked, version=version, **later)
         self._write(row)
 
     def extend(self, rows: Rows) -> None:
@@ -255,7 +288,7 @@ class Shard:
         slot = self.head % self.rows
         steps = self.steps
         for name, column in self.data.items():
-            column[slot] = row.get(name, 0) if name in COST_COLUMNS else row[name]
+            column[slot] = row.get(name, 0) if name in LATER_COLUMNS else row[name]
         self._cumulative_steps[slot] = steps + np.count_nonzero(self.linked[slot])
         self._bounds[1] += 1  # last, since it publishes the row
 

@@ -24,14 +24,14 @@ NORMALISER_SAMPLES = 4096  # observations of each round that update the running 
 class Minibatch(NamedTuple):
     observation: Inputs
     action: Tensor
-    log_prob: Tensor  # of the action, under the weights that chose it
+    log_prob: Tensor  # of the action, under the weights at the start of the round
     advantage: Tensor  # standardised over the rollout
     target: Tensor  # the λ-return
     cost_target: Tensor | None = None  # with a cost limit: the same of the cost
     episode_costs: Tensor | None = None  # and the summed cost of each of the latest episodes
 
 
-class _Rollout(NamedTuple):
+class Rollout(NamedTuple):
     """The same on the host, with one row for each step."""
 
     observation: Packed
@@ -40,6 +40,7 @@ class _Rollout(NamedTuple):
     advantage: np.ndarray
     target: np.ndarray
     cost_target: np.ndarray
+    actor_log_prob: np.ndarray  # as the actor stored it
 
 
 class OnPolicyAlgorithm(Protocol):
@@ -158,24 +159,29 @@ class RolloutLoader:
         selected = {name: values[indices] for name, values in observations.items()}
         return to_inputs(self._algorithm.policy_spec.inputs, selected, self._algorithm.device)
 
-    def _read_rollout(self) -> _Rollout:
+    def _read_rollout(self) -> Rollout:
         """Joins the parts of all shards, and standardises the advantages."""
         parts = [part for part in map(self._read_shard, self._replay.shards) if part is not None]
         names = parts[0].observation.keys()
         advantage = np.concatenate([part.advantage for part in parts])
-        return _Rollout(
+        return Rollout(
             observation={name: np.concatenate([part.observation[name] for part in parts]) for name in names},
             action=np.concatenate([part.action for part in parts]),
             log_prob=np.concatenate([part.log_prob for part in parts]),
             advantage=(advantage - advantage.mean()) / (advantage.std() + 1e-8),
             target=np.concatenate([part.target for part in parts]),
             cost_target=np.concatenate([part.cost_target for part in parts]),
+            actor_log_prob=np.concatenate([part.actor_log_prob for part in parts]),
         )
 
-    def _read_shard(self, shard: Shard) -> _Rollout | None:
-        """The steps of this shard that the current weights collected, if there are any."""
+    def _cells(self, shard: Shard) -> tuple[np.ndarray, np.ndarray]:
+        """Consecutive rows, and which of their cells end a step of the rollout."""
+        return shard.cells_of_version(self._algorithm.updates)
+
+    def _read_shard(self, shard: Shard) -> Rollout | None:
+        """The rollout's steps in this shard, if there are any."""
         settings = self._settings
-        rows, valid = shard.cells_of_version(self._algorithm.updates)
+        rows, valid = self._cells(shard)
         used = np.flatnonzero(valid.any(1))
         if not len(used):
             return None
@@ -205,13 +211,14 @@ class RolloutLoader:
             cost_target = cost_advantage + cost_values[:-1]
             advantage = advantage - self._cost_model.lagrange_multiplier.item() * cost_advantage
         acted_on = begins_step[row, world]
-        return _Rollout(
+        return Rollout(
             observation={name: array[acted_on] for name, array in observations.items()},
             action=action[valid],
             log_prob=log_prob[acted_on],
             advantage=advantage[valid],
             target=target[valid],
             cost_target=cost_target[valid],
+            actor_log_prob=shard.data["log_prob"][rows % shard.rows][valid],
         )
 
     @torch.no_grad()

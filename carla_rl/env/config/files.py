@@ -52,12 +52,13 @@ def task_file(task: str | os.PathLike[str]) -> Path:
 
 
 def read_task(task: str | os.PathLike[str]) -> dict[str, Any]:
-    """The checked values of a task. Its file's [agent] table is left out: that is for training."""
+    """The checked values of a task. Its file's [agent] and [defaults] tables are left out: they are for training."""
     path = task_file(task)
     values = TaskConfig.with_current_names(read_toml(path, "task file"), str(path))
     if not values.keys() - {"name"}:
         raise CarlaRLError(f"the task file {path} sets nothing. Start from a copy of {shipped_tasks()['Straight']}.")
     values.pop("agent", None)
+    values.pop("defaults", None)
     return with_paths_from(path, {"name": path.stem, **values}, str(path))
 
 

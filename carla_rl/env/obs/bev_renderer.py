@@ -206,7 +206,7 @@ def _draw(
     shapes = _Shapes(*shape_fields)
     view = _View(*view_fields)
     channels, size, _ = shape
-    first_pixel = -np.int64(pixels.ctypes.data) % WORD_BITS
+    first_pixel = int(-np.int64(pixels.ctypes.data) % WORD_BITS)
     bits = np.zeros((channels, (size + WORD_BITS - 1) // WORD_BITS, size + ROW_BLOCK), np.uint64)
     deltas = np.zeros((size, size + 2), np.float32)
     extents = np.zeros((size, 2), np.int64)

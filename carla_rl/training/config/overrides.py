@@ -36,6 +36,7 @@ from carla_rl.settings import merge, parse_assignment, read_toml
 from carla_rl.training.config import named_code
 from carla_rl.training.config.data_paths import check_teacher_trust, with_data_paths
 from carla_rl.training.config.schema import OFF_POLICY_KEYS, Config, unused_keys
+from carla_rl.training.config.task_defaults import task_defaults
 from carla_rl.user_code import Reference
 
 Values = dict[str, Any]
@@ -132,6 +133,11 @@ def new_config(flags: Mapping[str, Any], assignments: Sequence[Assignment]) -> C
         task_is_trusted = trusted or "task" in named
         task_values = _agent_table(task_file(task_source), algo, merge(stored, overrides), task_is_trusted)
     defaults = _default_values(algo, GYM_ENV_VALUES if "env" in stored else task_values, initial_policy)
+    config = _parse(merge(defaults, stored), overrides, partial=True)
+    if config.algorithm.ON_POLICY and not config.serial and "ppo" in config.algorithm.CONFIG.model_fields:
+        defaults = merge(defaults, {"agent": {"ppo": {"overlap": True}}})  # a stored run without the key had none
+    if task_source is not None and "env" not in stored:
+        defaults = merge(defaults, task_defaults(task_file(task_source), config))
     config = _parse(merge(defaults, stored), overrides)
     if not init_from:
         return config

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from carla_rl.agents.cost_limit import cost_limit_of
 from carla_rl.agents.policy.spec import PolicySpec
-from carla_rl.agents.replay.buffer import MIN_ROWS, transition_bytes
+from carla_rl.agents.replay.buffer import MIN_ROWS, expected_bytes
 from carla_rl.agents.spaces import SpaceSpec
 from carla_rl.errors import CarlaRLError
 from carla_rl.fleet.selection import check_renders, choose_servers
@@ -36,6 +36,7 @@ from carla_rl.training.rate_limiter import (
     OfflineRateLimiter,
     OffPolicyRateLimiter,
     OnPolicyRateLimiter,
+    OverlappedRateLimiter,
     RateLimiter,
 )
 from carla_rl.training.ray.nodes import Node, list_nodes
@@ -67,6 +68,8 @@ MIN_STEPS = 100
 MAX_REPLAY_MEMORY_FRACTION = 0.8
 MAX_LEARNER_THREADS = 4  # small batches gain little from more
 MAX_DEFAULT_ACTORS = 4
+MIN_WORLDS_FOR_A_GPU = 64  # of one actor
+MIN_WORLDS_PER_ACTOR = 32  # by default, on-policy; with fewer, most of a step is spent in Python
 
 
 @dataclasses.dataclass(frozen=True)
@@ -106,7 +109,8 @@ class ResolvedConfig:
         agent = self.config.agent
         rollout = 2 * self.space_spec.agents * agent.rollout_steps
         spare_rows = 2 * (MIN_ROWS + 2 * agent.observation.steps_back[-1])
-        return self.num_actors * (rollout + spare_rows * self.envs_per_actor)
+        rollouts = 2 if agent.overlaps_rollouts else 1
+        return rollouts * self.num_actors * (rollout + spare_rows * self.envs_per_actor)
 
     @property
     def evaluator_takes_turns(self) -> bool:
@@ -116,7 +120,7 @@ class ResolvedConfig:
     @property
     def replay_bytes(self) -> int:
         """The memory that the actors' steps will take. The buffer takes it only as it fills."""
-        return min(self.replay_size, self.config.steps or self.replay_size) * transition_bytes(self.space_spec)
+        return min(self.replay_size, self.config.steps or self.replay_size) * expected_bytes(self.space_spec)
 
     @property
     def dataset_bytes(self) -> int:
@@ -137,7 +141,8 @@ class ResolvedConfig:
         if config.algorithm.OFFLINE:
             return OfflineRateLimiter(shared, budget)
         if config.algorithm.ON_POLICY:
-            return OnPolicyRateLimiter(shared, budget, config.agent.rollout_steps)
+            limiter_class = OverlappedRateLimiter if config.agent.overlaps_rollouts else OnPolicyRateLimiter
+            return limiter_class(shared, budget, config.agent.rollout_steps)
         return OffPolicyRateLimiter(
             shared,
             budget,
@@ -159,6 +164,7 @@ class ResolvedConfig:
             random_warmup=not self.config.init_from,
             seed=self.config.seed,
             teacher=self.teacher,
+            devices=self._actor_devices(index),
         )
 
     def learner_config(self) -> LearnerConfig:
@@ -199,6 +205,15 @@ class ResolvedConfig:
             connect=timeouts.start + timeouts.load,
         )
 
+    def _actor_devices(self, index: int) -> tuple[str, ...]:
+        """Actors share the learners' GPUs. Each that tries one takes about 0.5 GB of its memory."""
+        config = self.config
+        gpu = self.devices[index % len(self.devices)]
+        if config.collect.device == "cuda":
+            return (gpu,)
+        may_pay = gpu != "cpu" and self.envs_per_actor >= MIN_WORLDS_FOR_A_GPU and not (config.serial or config.ray)
+        return ("cpu", gpu) if config.collect.device == "auto" and may_pay else ("cpu",)
+
     def _learner_threads(self) -> int:
         """One thread makes a serial run the same on any number of cores."""
         if self.config.serial or self.devices[0] != "cpu":
@@ -237,6 +252,8 @@ def resolve(config: Config, warn: Callable[[str], None], trust_code: bool = Fals
         values["servers"] = [str(server) for server in servers]
     config = Config.parse(values)
     devices = resources.choose_devices(config.device.lower(), config.gpus, config.learners, warn)
+    if config.collect.device == "cuda" and (devices[0] == "cpu" or config.ray):
+        raise CarlaRLError('collect.device = "cuda" needs local actors, and a learner on a GPU. Leave it out.')
     resolved = ResolvedConfig(config, env_spec, space_spec, devices, tuple(servers), datasets, teacher)
     if actors:
         _check_sizes(resolved)
@@ -282,7 +299,7 @@ def _default_values(config: Config, space_spec: SpaceSpec, uses_servers: bool) -
             "warmup": defaults.warmup if steps is None else min(defaults.warmup, steps // 4),
             "steps_per_update": defaults.steps_per_update,
             "max_updates_per_step": SERVER_MAX_UPDATES_PER_STEP if uses_servers and not config.serial else 0.0,
-            "replay_size": default_replay_size(transition_bytes(space_spec), replay_size),
+            "replay_size": default_replay_size(expected_bytes(space_spec), replay_size),
         }
     return values
 
@@ -302,7 +319,7 @@ def _available_servers(config: Config, nodes: Sequence[Node]) -> list[ServerAddr
 
 
 def _default_actors(config: Config, num_towns: int, num_servers: int, nodes: Sequence[Node]) -> int:
-    """From three servers on, the evaluator has one to itself. One built-in actor outruns a learner on a CPU."""
+    """From three servers on, the evaluator has one to itself. One built-in actor outruns an off-policy learner."""
     if num_servers:
         evaluator_has_own_server = bool(nodes) or num_servers > max(2, num_towns)
         return max(num_servers - 1, 1) if evaluator_has_own_server else num_servers
@@ -310,7 +327,10 @@ def _default_actors(config: Config, num_towns: int, num_servers: int, nodes: Seq
         return max(num_towns, sum(node.cpus >= 1 for node in nodes))
     if config.serial:
         return num_towns
-    return max(num_towns, min(resources.cores() // 3, MAX_DEFAULT_ACTORS))
+    actors = min(resources.cores() // 3, MAX_DEFAULT_ACTORS)
+    if config.algorithm.ON_POLICY:  # its steps cost about as much as their updates
+        actors = max(actors, min(resources.cores() // 2, config.collect.num_envs // MIN_WORLDS_PER_ACTOR))
+    return max(num_towns, actors)
 
 
 def _check_algorithm_fits(config: Config, env_spec: EnvSpec, space_spec: SpaceSpec) -> None:
@@ -354,7 +374,7 @@ def _check_sizes(resolved: ResolvedConfig) -> None:
             f"each of the {num_envs:,} worlds. Raise it, or lower those."
         )
 
-    bytes_per_transition = transition_bytes(resolved.space_spec)
+    bytes_per_transition = expected_bytes(resolved.space_spec)
     capacity = resources.memory() // bytes_per_transition
     if size > MAX_REPLAY_MEMORY_FRACTION * capacity:
         if config.algorithm.ON_POLICY:

@@ -45,6 +45,9 @@ class CollectConfig(Settings):
         None, "The update-to-data ratio that an idle learner goes up to", ge=0, le=100
     )
     replay_size: int | None = setting(None, "Transitions that the replay buffer holds", ge=1000)
+    device: Literal["auto", "cpu", "cuda"] = setting(
+        "auto", "Where actors run the policy; auto times a GPU beside a CPU"
+    )
 
 
 class EvalConfig(Settings):
@@ -158,11 +161,20 @@ class Config(Settings):
             raise ValueError("--env goes with no task, town, --obs or server. Leave those out.")
         if self.agent.batch_size % self.learners:
             raise ValueError(f"agent.batch_size ({self.agent.batch_size}) must be a multiple of --learners.")
+        if self.agent.capture == "on":
+            self._check_capture()
         if self.serial and (self.learners > 1 or self.ray):
             raise ValueError("--serial is one process, so it cannot go with --learners or --ray.")
         if self.ray and (self.faults.recycle_steps or self.faults.recycle_megabytes):
             raise ValueError("servers on a cluster cannot be recycled. Leave out the faults.recycle_* settings.")
         return self
+
+    def _check_capture(self) -> None:
+        from carla_rl.agents.algorithms.base import capture_obstacle
+
+        obstacle = capture_obstacle(self.agent, self.algo, self.learners)
+        if obstacle:
+            raise ValueError(f'agent.capture = "on" cannot go with {obstacle}. Leave out one of the two.')
 
     def _check_sources(self) -> None:
         """Of what the run learns from: its actors, data sets and teacher."""

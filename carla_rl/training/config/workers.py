@@ -37,6 +37,7 @@ class ActorConfig:
     random_warmup: bool  # False if the run starts from a trained policy
     seed: int
     teacher: TeacherConfig | None = None
+    devices: tuple[str, ...] = ("cpu",)  # that it may run the policy on
 
 
 @dataclasses.dataclass(frozen=True)

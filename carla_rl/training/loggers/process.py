@@ -19,9 +19,9 @@ import psutil
 from carla_rl.runs.folder import RunFolder
 from carla_rl.training.loggers import TRACKERS
 from carla_rl.training.loggers.tracker import CallFailed, Finish, Opened, TrackerJob
+from carla_rl.training.runtime.forking.client import child_environment
 from carla_rl.training.runtime.interrupts import Interrupts
 from carla_rl.training.runtime.messages import Channel
-from carla_rl.training.runtime.process import child_environment
 
 SILENCE_SECONDS = 30.0  # after which a library counts as hung, unless it was computing, as it does when it starts
 FINISH_SECONDS = 120.0  # for sending the rest after a run

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import os
 import signal
 import socket
 import subprocess
@@ -11,39 +10,32 @@ import sys
 import tempfile
 from typing import Any
 
+from carla_rl.training.runtime.forking.client import ForkServer, child_environment
 from carla_rl.training.runtime.messages import Channel, Failed, HeartbeatMessage, Ready, Spawned, Stop
 from carla_rl.training.runtime.suspension import RunClock
 from carla_rl.training.runtime.worker_args import STARTUP_SECONDS, WorkerArgs
 
 SEND_TIMEOUT_SECONDS = 30  # bounds sending to a frozen child
 
-# Each process sets torch's threads itself. Left alone, every library would start a thread for each core in each one.
-_ONE_THREAD = dict.fromkeys(("OPENBLAS_NUM_THREADS", "OPENCV_FOR_THREADS_NUM"), "1")
-
-
-def child_environment() -> dict[str, str]:
-    """With it, a child finds the modules that this process does, such as those beside the user's script."""
-    folders = [entry or os.curdir for entry in sys.path if isinstance(entry, str) and os.pathsep not in entry]
-    return {**os.environ, **_ONE_THREAD, "PYTHONPATH": os.pathsep.join(folders)}
-
 
 class WorkerProcess:
     """Starts one worker, and tells from its heartbeats and its exit whether it has failed."""
 
-    def __init__(self, job: WorkerArgs, clock: RunClock) -> None:
+    def __init__(self, job: WorkerArgs, clock: RunClock, fork_server: ForkServer) -> None:
         self._job = job
         self._clock = clock
         parent_end, child_end = socket.socketpair()
         parent_end.settimeout(SEND_TIMEOUT_SECONDS)
         with child_end, job.paths.log.open("ab") as log:
             arguments = [job.role, str(job.index), str(child_end.fileno())]
-            self._child = subprocess.Popen(
+            descriptors = [child_end.fileno(), job.paths.descriptor, *job.shared.descriptors]
+            self._child = fork_server.fork(arguments, log.fileno(), descriptors) or subprocess.Popen(
                 [sys.executable, "-m", "carla_rl.training.runtime.worker", *arguments],
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
                 env=child_environment(),
-                pass_fds=[child_end.fileno(), job.paths.descriptor, *job.shared.descriptors],
+                pass_fds=descriptors,
                 start_new_session=True,  # Ctrl-C and Ctrl-Z reach only the supervisor, which passes them on
             )
         self.pid = self._child.pid
@@ -78,7 +70,7 @@ class WorkerProcess:
         if self.reported_failure is not None:
             return self.reported_failure
         if self.channel.closed and not self.running:
-            status = self._child.returncode
+            status = self._child.returncode or 0
             how = f"was killed by {_signal_name(-status)}" if status < 0 else f"exited with status {status}"
             return Failed(Exception, f"its process {how}")
         if self._clock.now() > self._last_message_at + self._timeout:
@@ -100,14 +92,14 @@ class WorkerProcess:
 class ProcessGroup:
     """The processes of one worker: a single one, or learners that cannot go on without one another."""
 
-    def __init__(self, job: WorkerArgs, clock: RunClock) -> None:
+    def __init__(self, job: WorkerArgs, clock: RunClock, fork_server: ForkServer) -> None:
         count = len(job.learner.devices) if job.learner else 1
         self._rendezvous_folder = None
         if count > 1:
             self._rendezvous_folder = tempfile.TemporaryDirectory(prefix="carla_rl-")
             job = dataclasses.replace(job, rendezvous_file=f"{self._rendezvous_folder.name}/rendezvous")
-        indices = range(job.index, job.index + count)
-        self.members = {index: WorkerProcess(dataclasses.replace(job, index=index), clock) for index in indices}
+        jobs = [dataclasses.replace(job, index=job.index + rank) for rank in range(count)]
+        self.members = {each.index: WorkerProcess(each, clock, fork_server) for each in jobs}
         self.stop_requested = False
 
     @property

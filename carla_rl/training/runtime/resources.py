@@ -14,12 +14,13 @@ import psutil
 from carla_rl.training.runtime import cgroups
 from carla_rl.training.runtime.devices import choose_devices
 
-__all__ = ["choose_devices", "cores", "end_with_parent", "keep_freed_memory", "memory"]
+__all__ = ["choose_devices", "cores", "end_with_parent", "keep_freed_memory", "memory", "name_process"]
 
 # From malloc.h and prctl.h.
 M_TRIM_THRESHOLD = -1
 M_MMAP_THRESHOLD = -3
 PR_SET_PDEATHSIG = 1
+PR_SET_NAME = 15
 
 CORES_VARIABLE = "CARLA_RL_CORES"  # by which a sweep gives each run its share
 
@@ -48,6 +49,12 @@ def keep_freed_memory() -> None:
             mallopt = ctypes.CDLL(None).mallopt
             mallopt(M_MMAP_THRESHOLD, 32 << 20)
             mallopt(M_TRIM_THRESHOLD, 512 << 20)
+
+
+def name_process(name: str) -> None:
+    """For `top` and `ps`. All forks of one process have the same command line."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(PR_SET_NAME, name.encode())
 
 
 def end_with_parent() -> None:

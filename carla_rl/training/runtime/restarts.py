@@ -15,6 +15,7 @@ from carla_rl.fleet import control
 from carla_rl.sim.carla.address import ServerAddress
 from carla_rl.training.config.schema import FaultConfig
 from carla_rl.training.logger import RunLogger
+from carla_rl.training.runtime.forking.client import ForkServer
 from carla_rl.training.runtime.messages import Evaluate, Evaluated, Failed
 from carla_rl.training.runtime.process import ProcessGroup
 from carla_rl.training.runtime.suspension import RunClock
@@ -31,17 +32,24 @@ class RestartingWorker:
     """Keeps one worker running, such as actor 2 on port 2006, through failures of its process and its server."""
 
     def __init__(
-        self, job: WorkerArgs, server: ServerAddress | None, faults: FaultConfig, logger: RunLogger, clock: RunClock
+        self,
+        job: WorkerArgs,
+        server: ServerAddress | None,
+        faults: FaultConfig,
+        logger: RunLogger,
+        clock: RunClock,
+        fork_server: ForkServer,
     ) -> None:
         self.job = job
         self.name = f"actor {job.index}" if job.role == "actor" else job.role  # its key in run.json
         self._faults = faults
         self._logger = logger
         self._clock = clock
+        self._fork_server = fork_server
         self._address = str(server) if server else None
         # A Ray actor's server is on another node, where the actor's replacement brings it back.
         self.server = None if job.ray else server
-        self.group: ProcessGroup | None = ProcessGroup(job, clock)  # None while it is being restarted
+        self.group: ProcessGroup | None = ProcessGroup(job, clock, fork_server)  # None while it is being restarted
         self.pending_request: Evaluate | None = None  # a replacement is asked again
         self._consecutive_failures = 0
         self._evaluated_steps = 0
@@ -127,7 +135,7 @@ class RestartingWorker:
         assert self._recovery is not None
         if self._recovery.done():
             self._recovery.result()  # raises if the server did not come back
-            self.group = ProcessGroup(self.job, self._clock)
+            self.group = ProcessGroup(self.job, self._clock, self._fork_server)
             if self.pending_request is not None:
                 self.group.send(self.pending_request)
 

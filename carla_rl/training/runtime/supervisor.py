@@ -14,6 +14,7 @@ from carla_rl.sim.carla.address import ServerAddress
 from carla_rl.training import registrations
 from carla_rl.training.config.resolve import ResolvedConfig
 from carla_rl.training.coordinator import Coordinator
+from carla_rl.training.runtime.forking.client import ForkServer
 from carla_rl.training.runtime.interrupts import Interrupts
 from carla_rl.training.runtime.messages import Evaluate, Failed
 from carla_rl.training.runtime.restarts import RestartingWorker
@@ -29,8 +30,14 @@ GRACE_SECONDS = 8.0  # for a process to stop by itself; clusters allow about 30 
 
 class Supervisor:
     def __init__(
-        self, resolved: ResolvedConfig, coordinator: Coordinator, paths: PinnedPaths, interrupts: Interrupts
+        self,
+        resolved: ResolvedConfig,
+        coordinator: Coordinator,
+        paths: PinnedPaths,
+        interrupts: Interrupts,
+        fork_server: ForkServer,
     ) -> None:
+        self._fork_server = fork_server
         self._jobs = _make_jobs(resolved, coordinator, paths)
         self._faults = resolved.config.faults
         self._uses_ray = bool(resolved.config.ray)
@@ -57,7 +64,8 @@ class Supervisor:
     def _run(self) -> None:
         try:
             for job, server in self._jobs:
-                self._workers.append(RestartingWorker(job, server, self._faults, self._logger, self._clock))
+                worker = RestartingWorker(job, server, self._faults, self._logger, self._clock, self._fork_server)
+                self._workers.append(worker)
             evaluator = next(worker for worker in self._workers if worker.job.evaluator is not None)
             self._train(evaluator)
 

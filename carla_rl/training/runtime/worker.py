@@ -12,8 +12,8 @@ import socket
 import sys
 import time
 import traceback
-from collections.abc import Callable
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, NoReturn
 
 from carla_rl import cli
 from carla_rl.errors import NodeError, SimulatorError
@@ -254,14 +254,16 @@ def _wait_for_job(channel: Channel, inbox: list[object]) -> WorkerArgs | None:
     return None
 
 
-def main() -> None:
-    """The arguments are the role and its index (for `ps`), and the channel's file descriptor."""
+def main(arguments: Sequence[str]) -> NoReturn:
+    """The arguments are the role, its index and the channel's file descriptor."""
+    role, index, descriptor = arguments
+    resources.name_process(f"{role}-{index}")
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     resources.end_with_parent()
     continue_when_orphaned()
     resources.keep_freed_memory()
     cli.limit_garbage_collection()
-    channel = Channel(socket.socket(fileno=int(sys.argv[-1])))
+    channel = Channel(socket.socket(fileno=int(descriptor)))
     status = 0
     try:
         inbox: list[object] = []
@@ -282,4 +284,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    main(sys.argv[1:])
