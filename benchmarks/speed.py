@@ -11,14 +11,17 @@ import tempfile
 from pathlib import Path
 
 from common import isolate, table_header
-from rows import learning, scaling, serving, stepping
+from rows import learning, memory, ppo, scaling, serving, stepping
 
 GROUPS = {
     "stepping": stepping.rows,
     "solving": learning.solving,
+    "whole-run": learning.whole_run,
+    "ppo": ppo.rows,
     "updating": learning.updating,
     "serving": serving.rows,
     "scaling": scaling.rows,
+    "memory": memory.rows,
 }
 
 if __name__ == "__main__":

@@ -37,6 +37,7 @@ TINY = [
     *("--task", "Straight", "--obs", "vector", "--device", "cpu"),
     *settings(agent__batch_size=32, agent__network__width=32, collect__warmup=300, collect__num_envs=8),
     *settings(collect__steps_per_update=8, eval__episodes=2, eval__videos=0, eval__final_videos=0),
+    *settings(eval__every=10_000),
 ]
 
 

@@ -1,26 +1,40 @@
-"""Time to a policy, beside Stable-Baselines3; and how much of the learner's speed a real run keeps."""
+"""Time to a policy, beside the peers and release 0.1.0; and how much of the learner's speed a real run keeps."""
 
 from __future__ import annotations
 
 import contextlib
+import importlib.util
+import json
 import subprocess
 import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any, NamedTuple
 
-from common import meets_straight
+from common import meets_straight, module
 
 from carla_rl.runs.metrics import read_rows
 from rows import Row, rate_between, training, wait_for_metrics
 
 SEEDS = range(5)
-TIMEOUT_SECONDS = 240.0  # a baseline that has not solved it by then counts as if it had
+TIMEOUT_SECONDS = 240.0  # a peer that has not solved it by then, or within its steps, counts as if it had
+RELEASE = "e3c6f38"  # 0.1.0
+BENCHMARKS = Path(__file__).resolve().parent.parent
+
+
+class Peer(NamedTuple):
+    name: str
+    seeds: int
+    target: float | None
+
+
+PEERS = {"sb3_sac": Peer("SB3's SAC", 5, 4), "sbx_sac": Peer("SBX's SAC", 2, None)}
 
 
 def our_seconds(out: Path, seed: int) -> float:
     started_at = time.monotonic()
-    with training(out, "--seed", seed) as run:
+    with training(out, "--seed", seed, "--device", "cpu") as run:
         while not any(map(meets_straight, read_rows(out / "evals.jsonl"))):
             if run.poll() is not None:
                 return float("inf")
@@ -28,58 +42,84 @@ def our_seconds(out: Path, seed: int) -> float:
         return time.monotonic() - started_at
 
 
-def sb3_seconds(kind: str, seed: int) -> float:
+def peer_seconds(peer: str, settings: dict[str, Any]) -> float:
+    """Without its evaluations but the last: ours run beside the learner, and a peer's hold it up."""
     started_at = time.monotonic()
-    command = [sys.executable, "-m", "rows.sb3", kind, str(seed)]
+    evaluating = 0.0
+    command = [sys.executable, "-m", f"peers.{peer}", json.dumps(settings)]
     with contextlib.suppress(subprocess.TimeoutExpired):
-        subprocess.run(command, cwd=Path(__file__).parent.parent, timeout=TIMEOUT_SECONDS, stdout=sys.stderr)
-    return time.monotonic() - started_at
+        done = subprocess.run(command, cwd=BENCHMARKS, timeout=TIMEOUT_SECONDS, capture_output=True, text=True)
+        assert "Traceback" not in done.stderr, done.stderr
+        evaluating = sum(map(float, done.stdout.split()))
+        if done.returncode:
+            print(f"{peer} did not solve it with seed {settings['seed']}.", file=sys.stderr)
+    return time.monotonic() - started_at - evaluating
 
 
 def solving(folder: Path) -> Iterator[Row]:
+    from carla_rl import Trainer
+
+    _compile_kernels(folder, BENCHMARKS.parent)
     ours = []
-    tuned = []
+    theirs: dict[str, list[float]] = {"sb3_sac": []}
+    if importlib.util.find_spec("sbx"):
+        theirs["sbx_sac"] = []
     for seed in SEEDS:
         ours.append(our_seconds(folder / f"solve-{seed}", seed))
-        tuned.append(sb3_seconds("tuned", seed))
-    yield Row("Seconds to solve Straight from `bev`, 5 seeds; SB3's SAC, tuned", ours, tuned, min_ratio=4, inverse=True)
-    defaults = [sb3_seconds("defaults", 0)]
-    yield Row(f"The same; SB3's defaults, one seed, stopped at {TIMEOUT_SECONDS:.0f} s", ours, defaults, inverse=True)
+        for peer, seconds in theirs.items():
+            if seed < PEERS[peer].seeds:
+                seconds.append(peer_seconds(peer, Trainer(task="Straight", seed=seed).settings))
+    for peer, seconds in theirs.items():
+        name, seeds, target = PEERS[peer]
+        yield Row(
+            f"Seconds to solve Straight from `bev`, 5 seeds; {name}, tuned, {seeds} seeds",
+            ours,
+            seconds,
+            target,
+            inverse=True,
+        )
 
 
-def update_rate_alone(seconds: float) -> float:
-    """Updates a second on one batch, with the threads that a run's learner gets."""
-    import numpy as np
-    import torch
+def _compile_kernels(folder: Path, source: Path) -> None:
+    seconds_to_exit(folder / f"warm-{source.name}-{time.time_ns()}", source, "--steps", 1000)
 
-    from carla_rl.agents.replay.loader import to_batch
-    from carla_rl.env.config.files import read_task
-    from carla_rl.training.actor import Actor
-    from carla_rl.training.config.resolve import resolve
-    from carla_rl.training.config.schema import Config
-    from carla_rl.training.learner import Learner
-    from carla_rl.training.runtime import resources
 
-    resources.keep_freed_memory()
-    resolved = resolve(Config.parse({"task": read_task("Straight"), "device": "cpu"}), print)
-    shared = resolved.make_shared_state()
-    rate_limiter = resolved.make_rate_limiter(shared)
-    learner_config = resolved.learner_config()
-    torch.set_num_threads(learner_config.threads)
-    algorithm = Learner(learner_config, shared).algorithm
-    actor = Actor(resolved.actor_config(0), shared.replay.shards[0], shared.policy, rate_limiter)
-    actor.open()
-    while rate_limiter.warming_up:
-        actor.step()
-    transitions = shared.replay.sample(algorithm.settings.batch_size, np.random.default_rng(0))
-    batch = to_batch(transitions, resolved.space_spec, algorithm.settings, algorithm.device)
-    for _ in range(10):
-        algorithm.learn(batch, 0.5)
+def seconds_to_exit(out: Path, source: Path, *arguments: object) -> float:
+    """Of `train --task Straight`, with the package that lies in `source`."""
     started_at = time.monotonic()
-    first = algorithm.updates
-    while time.monotonic() < started_at + seconds:
-        algorithm.learn(batch, 0.5)
-    return (algorithm.updates - first) / (time.monotonic() - started_at)
+    command = module("train", "--task", "Straight", "--out", out.resolve(), *arguments)
+    subprocess.run(command, cwd=source, stdout=subprocess.DEVNULL, check=True)
+    return time.monotonic() - started_at
+
+
+def whole_run(folder: Path) -> Iterator[Row]:
+    """A run of ours that ends unsolved, or without its videos, counts as endless. It needs a clone with its history."""
+    release = folder / "release"
+    release.mkdir()
+    archive = subprocess.check_output(["git", "archive", RELEASE], cwd=BENCHMARKS.parent)
+    subprocess.run(["tar", "-x", "-C", release], input=archive, check=True)
+    for source in (BENCHMARKS.parent, release):
+        _compile_kernels(folder, source)
+    ours = []
+    released = []
+    for seed in range(3):
+        out = folder / f"whole-{seed}"
+        seconds = seconds_to_exit(out, BENCHMARKS.parent, "--seed", seed)
+        is_solved = meets_straight(json.loads((out / "run.json").read_text())["best"])
+        has_videos = len(list(out.glob("videos/best-*.mp4"))) == 3
+        ours.append(seconds if is_solved and has_videos else float("inf"))
+        released.append(seconds_to_exit(folder / f"released-{seed}", release, "--seed", seed))
+    yield Row("Seconds of `train --task Straight`, from the command to its exit; 0.1.0", ours, released, max_ratio=0.5)
+
+
+def update_rate_alone(seconds: float, device: str = "cpu", **settings: Any) -> float:
+    """Updates a second on one batch of Straight, with the threads that a run's learner gets."""
+    from rows.parts import Parts
+
+    parts = Parts(task="Straight", device=device, settings=settings)
+    while parts.rate_limiter.warming_up:
+        parts.actor.step()
+    return 1 / parts.seconds_per_update(seconds)
 
 
 def updating(folder: Path) -> Iterator[Row]:
@@ -93,4 +133,4 @@ def updating(folder: Path) -> Iterator[Row]:
         in_a_run.append(rate_between(points[0], points[-1], "updates"))
         on_one_batch.append(update_rate_alone(4))
     name = "Updates a second in a run, with evaluations and videos; alone on one batch"
-    yield Row(name, in_a_run, on_one_batch, min_ratio=0.85)
+    yield Row(name, in_a_run, on_one_batch, min_ratio=0.9)

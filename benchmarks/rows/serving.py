@@ -77,7 +77,7 @@ def rows(folder: Path) -> Iterator[Row]:
         for _ in range(5):
             ours.append(through_the_back_end())
             baseline.append(bare_client())
-    yield Row("Steps a second through the CARLA back end; a bare client loop", ours, baseline, min_ratio=0.5)
+    yield Row("Steps a second through the CARLA back end; a bare client loop", ours, baseline, min_ratio=0.7)
     from_eight = collection(folder, 8)
     from_one = collection(folder, 1)
     yield Row("Steps a second from 8 servers at 50 ms a tick; from 1", from_eight, from_one, min_ratio=7.5)

@@ -75,6 +75,6 @@ def rows(folder: Path) -> Iterator[Row]:
         for name, env in envs.items():
             rates[name].append(rate(env))
     name = f"Steps per CPU second, {WORLDS} worlds, alone; highway-env"
-    yield Row(name, rates["batched"], rates["highway"], min_ratio=100)
-    yield Row("The same with 20 cars within 100 m", rates["traffic"], rates["highway traffic"], min_ratio=100)
+    yield Row(name, rates["batched"], rates["highway"], min_ratio=200)
+    yield Row("The same with 20 cars within 100 m", rates["traffic"], rates["highway traffic"], min_ratio=200)
     yield Row("A single `gym.make` environment, alone", rates["single"], rates["highway"], min_ratio=15)

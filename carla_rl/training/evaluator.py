@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import dataclasses
+import math
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -45,6 +46,7 @@ class Evaluator:
         self._first_seed = config.env_spec.seed(SeedSet.VALIDATION, 0)
         self._suite = make_suite(config.env_spec, config.server, config.eval.episodes or 1, heartbeat, "validation")
         self._reported_at = time.monotonic()
+        self._video_step = -math.inf  # of the last evaluation that had videos
 
     def open(self) -> Ready:
         return ready_message(self._suite.vector_env())
@@ -97,11 +99,12 @@ class Evaluator:
 
         self._store_episodes(evaluation, step)
         with _videos_may_fail(notices):
-            if not final:
+            if final:
+                self._replace_best_videos(best["step"], evaluation if best is scores else None)
+            elif not settings.video_every or step >= self._video_step + settings.video_every:
+                self._video_step = step
                 stem = self._paths.videos / self._archive_path(step).stem
                 evaluation.record_videos(settings.videos, stem, self._caption(step))
-            else:
-                self._replace_best_videos(best["step"], evaluation if best is scores else None)
         if not final and time.monotonic() > self._reported_at + REPORT_SECONDS:
             notices += refresh_report(self._paths, self._heartbeat)
             self._reported_at = time.monotonic()

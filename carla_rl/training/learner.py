@@ -15,6 +15,7 @@ from carla_rl.agents import serialization
 from carla_rl.agents.algorithms.base import SINGLE_LEARNER, Algorithm
 from carla_rl.agents.distributed import DistributedContext
 from carla_rl.agents.policy.policy import decode_policy_as, encode_policy, read_policy_spec
+from carla_rl.agents.replay.loader import UNIFORM
 from carla_rl.agents.replay.overlapped_loader import OverlappedLoader
 from carla_rl.errors import DivergedError
 from carla_rl.runs.policy_files import read_policy
@@ -24,6 +25,7 @@ from carla_rl.training.runtime.messages import MetricValues
 from carla_rl.training.shared_state import SharedState
 
 PUBLISH_EVERY = {"cpu": 10, "cuda": 50}  # updates; publishing waits for a GPU, and its updates are quick
+MIN_SAMPLES_PER_PUBLICATION = 800  # or with small batches, it would take a twentieth of the time
 
 
 class Learner:
@@ -40,8 +42,12 @@ class Learner:
             config.policy_spec, config.agent, config.seed, device, distributed, last_action_inputs=last_action
         )
         self.algorithm.accelerate()
-        prefetch = device.type == "cuda" and not config.repeatable
+        prioritizes = getattr(config.agent, "priority", UNIFORM).enabled  # on a CPU, a thread would only be in the way
+        prefetch = not config.repeatable and (device.type == "cuda" or not prioritizes)
         self._loader = self.algorithm.make_loader(shared.replay, config.env_spec.goal_reward_fn, prefetch)
+        self._publish_every = PUBLISH_EVERY[device.type]
+        if not config.repeatable:
+            self._publish_every = max(self._publish_every, MIN_SAMPLES_PER_PUBLICATION // config.agent.batch_size)
         self._scalars: dict[str, torch.Tensor] = {}
         self.metrics: MetricValues = collections.defaultdict(list)
 
@@ -69,7 +75,7 @@ class Learner:
             self.snapshot()
             self.publish()
             self._shared.steps_learned = self._shared.steps_taken
-        elif algorithm.updates % PUBLISH_EVERY[algorithm.device.type] == 0:
+        elif algorithm.updates % self._publish_every == 0:
             self.publish()
         self._shared.updates = algorithm.updates
 

@@ -101,7 +101,10 @@ def test_prefetching_gives_the_same_batches_and_updates_priorities(device):
     replay = ReplayBuffer(FLAT, 200, 1, 1)
     device = torch.device(device)
     write_episode(replay.shards[0], 0, 90)
-    direct, ahead = (BatchLoader(replay, ONE_STEP, FLAT, AgentConfig(), 16, device, each) for each in (False, True))
+    priority = PriorityConfig(enabled=device.type == "cpu")  # only then does a CPU get the thread
+    direct, ahead = (
+        BatchLoader(replay, ONE_STEP, FLAT, AgentConfig(), 16, device, each, priority) for each in (False, True)
+    )
     direct.rng = np.random.default_rng(0)
     ahead.rng = np.random.default_rng(0)
     for _ in range(5):
@@ -115,3 +118,17 @@ def test_prefetching_gives_the_same_batches_and_updates_priorities(device):
         batch = loader.next(0)
         loader.report((batch.reward == 7).float())
     assert (batch.reward == 7).float().mean() > 0.5
+
+
+def test_small_batches_that_are_drawn_together_are_whole_and_mix_the_shards():
+    replay = ReplayBuffer(FLAT, 400, 2, 1)
+    for number, shard in enumerate(replay.shards):
+        write_episode(shard, number, 90)
+    loader = BatchLoader(replay, ONE_STEP, FLAT, AgentConfig(), 32, torch.device("cpu"), prefetch=True)
+    loader.rng = np.random.default_rng(0)
+    batches = [loader.next(0) for _ in range(20)]
+    assert len({tuple(batch.reward.tolist()) for batch in batches}) == 20
+    for batch in batches:
+        assert len(batch.reward) == 32
+        assert batch.reward.equal(batch.observation.numbers[:, 0] + 1)
+        assert 0.2 < (batch.reward > 100).float().mean() < 0.8

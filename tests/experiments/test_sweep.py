@@ -102,12 +102,12 @@ def test_values_are_split_outside_brackets_and_quotes():
 def test_flags_settings_and_lists_vary_in_every_combination():
     variants, *_ = variants_of("--vary", "town=Ring,[Ring,Grid]", "--vary", "agent.delay=,3", "--vary", "serial=true")
     found = [(each.config.task.towns, each.config.agent.policy_delay, each.config.serial) for each in variants]
-    assert found == [(towns, delay, True) for towns in (("Ring",), ("Ring", "Grid")) for delay in (2, 3)]
+    assert found == [(towns, delay, True) for towns in (("Ring",), ("Ring", "Grid")) for delay in (1, 3)]
     variants, *_ = variants_of("--vary", "task=Curve,Lane", "--vary", "task.view.channels=[road,route]")
     assert [(each.config.task.name, each.config.task.view.channels) for each in variants] == [
         (name, ("road", "route")) for name in ("Curve", "Lane")
     ]
-    assert [each.config.agent.batch_size for each in variants_of("--vary", "agent.batch_size=,8")[0]] == [128, 8]
+    assert [each.config.agent.batch_size for each in variants_of("--vary", "agent.batch_size=,8")[0]] == [32, 8]
 
 
 def test_a_key_goes_only_to_the_algorithms_that_have_it():

@@ -45,7 +45,12 @@ def test_traffic_is_driven_by_batched_controls_and_behaves_as_on_the_built_in_si
         batches.append(collections.Counter(type(command).__name__ for command in [*required, *optional]))
         return apply_batch(connection, required, optional)
 
+    def record_tick(connection, commands=(), tick=Connection.tick):
+        batches.append(collections.Counter(type(command).__name__ for command in commands))
+        tick(connection, commands)
+
     monkeypatch.setattr(Connection, "apply_batch", record_batch)
+    monkeypatch.setattr(Connection, "tick", record_tick)
     with make(server, "Town") as remote, make(None, "Town") as local:
         for seed in (0, 1):
             remote.reset(seed=seed)

@@ -156,7 +156,7 @@ def test_a_task_table_without_a_name_changes_the_task_given(resolved, tmp_path):
         (settings(task__view__size=50), "task.view.size should be a multiple of 8"),
         (settings(task__view__behind=40), "make it less than range"),
         (settings(task__routes__min_length=900), "above max_length"),
-        (settings(collect__warmup="1e6"), "would use up all 120,000 steps"),
+        (settings(collect__warmup="1e6"), "would use up all 40,000 steps"),
         (settings(collect__replay_size="1e10"), "GB of memory. Set collect.replay_size to"),
         (["--servers", "localhost:2000,127.0.0.1:2000"], "listed twice"),
         (["--servers", "localhost:2000,localhost:2002"], "overlap"),
@@ -227,7 +227,7 @@ def test_bad_input_exits_with_status_2_and_one_line():
 
 
 def test_defaults_follow_the_machine(resolved, monkeypatch):
-    for cores, memory, actors, replay in ((2, 4e9, 1, 149_000), (64, 500e9, 4, 300_000)):
+    for cores, memory, actors, replay in ((2, 2e9, 1, 163_500), (64, 500e9, 4, 300_000)):
         monkeypatch.setattr(resources, "cores", lambda cores=cores: cores)
         monkeypatch.setattr(resources, "memory", lambda memory=memory: int(memory))
         config = resolved("--task", "Straight")

@@ -125,3 +125,14 @@ def test_an_actor_on_a_gpu_takes_the_same_actions():
         assert actor._device.type == device
         actions.append(run.shared.replay.shards[0].data["action"][:4].copy())
     torch.testing.assert_close(*actions, atol=1e-3, rtol=0)
+
+
+def test_only_evaluations_that_are_far_enough_apart_have_videos(tmp_path, monkeypatch):
+    filmed = []
+    monkeypatch.setattr("carla_rl.evaluation.video.driving.record", lambda _, count, stem, *rest: filmed.append(stem))
+    changes = {"eval.every": 500, "eval.video_every": 900, "eval.episodes": 1, "eval.final_videos": 0}
+    flags = {"obs": "vector", "serial": True, "verbose": False, "out": tmp_path / "run"}
+    run = Trainer(task="Straight", steps=2900, settings={**changes, "collect.warmup": 100}, **flags).train()
+    steps = [row["step"] for row in run.evaluations[:-1]]
+    assert len(steps) == 5
+    assert [int(stem.name.removeprefix("step-")) for stem in filmed] == steps[::2]

@@ -101,7 +101,7 @@ def test_ctrl_c_saves_and_leaves_no_process_or_shared_memory(trainer):
     run = trainer(*TINY, "--steps", "1e7", "--actors", 2)
     run.makes_progress()
     children = run.children()
-    assert len(children) == 4
+    assert len(children) == 5  # with the fork server
     os.killpg(run.process.pid, signal.SIGINT)
     assert f"and saved. Continue with: python -m carla_rl.train --resume {run.out}" in run.ends_with(130)
     assert not any(map(psutil.pid_exists, children))

@@ -149,7 +149,7 @@ class Algorithm(nn.Module, abc.ABC, Generic[BatchType]):
     def make_loader(
         self, replay: ReplayBuffer, make_goal_reward_fn: GoalRewardFactory, prefetch: bool
     ) -> Loader[BatchType]:
-        """The source of this learner's batches. `prefetch` allows a background thread."""
+        """The source of this learner's batches. `prefetch` allows it to work ahead, which cannot be repeated."""
 
     @abc.abstractmethod
     def update(self, batch: BatchType) -> UpdateInfo:

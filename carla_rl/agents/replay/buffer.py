@@ -379,6 +379,17 @@ def concatenate_transitions(parts: Sequence[Transitions], keep: np.ndarray | Non
     return Transitions(*fields)
 
 
+def deal(transitions: Transitions, count: int) -> list[Transitions]:
+    """Into this many batches, as cards are dealt, since a sample is in the order of its shards."""
+    return [Transitions(*(_select(field, slice(i, None, count)) for field in transitions)) for i in range(count)]
+
+
+def _select(value: Any, rows: slice) -> Any:
+    if isinstance(value, Mapping):
+        return {name: _select(item, rows) for name, item in value.items()}
+    return None if value is None else np.ascontiguousarray(value[rows])
+
+
 def _concatenate(pieces: Sequence[Any], keep: np.ndarray | None) -> Any:
     """Concatenates arrays, or nested mappings of arrays key by key."""
     if pieces[0] is None:

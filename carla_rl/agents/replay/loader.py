@@ -14,11 +14,12 @@ from torch import Tensor
 from carla_rl.agents.config import AgentConfig, PriorityConfig
 from carla_rl.agents.distributed import set_device
 from carla_rl.agents.networks.inputs import Inputs, to_device, to_inputs
-from carla_rl.agents.replay.buffer import ReplayBuffer, Transitions, TransitionSampler
+from carla_rl.agents.replay.buffer import ReplayBuffer, Transitions, TransitionSampler, deal
 from carla_rl.agents.replay.prioritized import PrioritizedReplay
 from carla_rl.agents.spaces import SpaceSpec
 
 UNIFORM = PriorityConfig(enabled=False)
+DRAWN_AT_ONCE = 256  # transitions; drawing fewer takes nearly as long
 
 BatchType = TypeVar("BatchType", covariant=True)
 
@@ -121,8 +122,9 @@ class _Sample(NamedTuple):
 class BatchLoader:
     """The off-policy `Loader`.
 
-    With `prefetch`, a thread prepares the next batch during each update. On a GPU it copies packed frames from pinned
-    memory and unpacks them on a stream of its own. Without it, batches are exactly repeatable.
+    With `prefetch`, it works ahead. For a GPU, a thread prepares the next batch during each update: it copies packed
+    frames from pinned memory, and unpacks them on a stream of its own. For a CPU, small uniform batches are drawn
+    several at a time. Without `prefetch`, batches are exactly repeatable.
     """
 
     mid_round = False
@@ -146,7 +148,10 @@ class BatchLoader:
         self._device = device
         self.rng = np.random.default_rng()
         self.priorities = PrioritizedReplay(replay, priority) if priority.enabled else None
-        self._thread = ThreadPoolExecutor(1, initializer=set_device, initargs=(device,)) if prefetch else None
+        self._draws_ahead = prefetch and device.type == "cpu" and not priority.enabled
+        self._drawn: list[Transitions] = []
+        has_thread = prefetch and not self._draws_ahead
+        self._thread = ThreadPoolExecutor(1, initializer=set_device, initargs=(device,)) if has_thread else None
         self._stream = torch.cuda.Stream(device) if prefetch and device.type == "cuda" else None
         self._prefetched: Future[_Sample] | None = None
         self._last_indices: np.ndarray | None = None
@@ -194,9 +199,15 @@ class BatchLoader:
         else:
             self._thread.submit(update_priorities)
 
+    def _draw_uniformly(self) -> Transitions:
+        if not self._drawn:
+            count = max(DRAWN_AT_ONCE // self._batch_size, 1) if self._draws_ahead else 1
+            self._drawn = deal(self._replay.sample(count * self._batch_size, self.rng, self._sampler), count)
+        return self._drawn.pop()
+
     def _sample(self, progress: float) -> _Sample:
         if self.priorities is None:
-            transitions = self._replay.sample(self._batch_size, self.rng, self._sampler)
+            transitions = self._draw_uniformly()
             weight = None
             indices = None
         else:

@@ -65,6 +65,7 @@ SERVER_MAX_UPDATES_PER_STEP = 1.0  # from benchmarks/ratio.py
 DEFAULT_REPLAY_SIZE = 300_000
 MIN_REPLAY_SIZE = 1000
 MIN_STEPS = 100
+MIN_STEPS_PER_WARMUP = 4  # a default warm-up is shortened to this fraction of the run
 MAX_REPLAY_MEMORY_FRACTION = 0.8
 MAX_LEARNER_THREADS = 4  # small batches gain little from more
 MAX_DEFAULT_ACTORS = 4
@@ -296,7 +297,7 @@ def _default_values(config: Config, space_spec: SpaceSpec, uses_servers: bool) -
         if config.teacher and steps:  # a label never goes stale
             replay_size = max(replay_size, round(ROWS_PER_STEP * steps))
         values["collect"] = {
-            "warmup": defaults.warmup if steps is None else min(defaults.warmup, steps // 4),
+            "warmup": defaults.warmup if steps is None else min(defaults.warmup, steps // MIN_STEPS_PER_WARMUP),
             "steps_per_update": defaults.steps_per_update,
             "max_updates_per_step": SERVER_MAX_UPDATES_PER_STEP if uses_servers and not config.serial else 0.0,
             "replay_size": default_replay_size(expected_bytes(space_spec), replay_size),

@@ -54,6 +54,7 @@ class EvalConfig(Settings):
     every: int | None = setting(None, "Steps between evaluations", ge=1)
     episodes: int | None = setting(None, "Validation episodes in each evaluation", ge=1, le=100_000)
     videos: int = setting(1, "Videos from each evaluation", ge=0, le=1000)
+    video_every: int = setting(0, "Steps between the evaluations that have videos; 0 for all", ge=0)
     final_videos: int = setting(3, "Videos of the best policy at the end", ge=0, le=1000)
     bias_episodes: int = setting(2, "Minimum episodes for measuring value bias; 0 for none", ge=0, le=100_000)
     stop_at_return: float | None = setting(None, "Stop once the best policy's validation return reaches this")

@@ -10,6 +10,7 @@ from carla_rl.agents.config import settings_for
 from carla_rl.errors import CarlaRLError, unknown
 from carla_rl.fleet import record
 from carla_rl.settings import read_toml
+from carla_rl.training.config.resolve import MIN_STEPS_PER_WARMUP
 from carla_rl.training.config.schema import Config
 
 FAMILIES = {"off_policy": "dsac", "on_policy": "ppo"}  # and the algorithm whose settings each table may have
@@ -26,6 +27,8 @@ def task_defaults(task_path: Path, config: Config) -> dict[str, Any]:
     values["agent"] = settings_for(config.algo, values.get("agent", {}))
     if config.minutes is not None:  # which lifts the step budget
         values.pop("steps", None)
+    if config.steps is not None and config.steps < MIN_STEPS_PER_WARMUP * values.get("collect", {}).get("warmup", 0):
+        values["collect"] = {key: value for key, value in values["collect"].items() if key != "warmup"}
     rollout_steps = values["agent"].get("ppo", {}).get("rollout_steps", 0)
     is_too_short = config.steps is not None and config.steps < rollout_steps
     return {} if is_too_short else values
