@@ -64,7 +64,7 @@ if __name__ == "__main__":
     parser.add_argument("--out", type=Path, default=Path("runs", time.strftime("collection-%Y%m%d-%H%M%S")))
     flags = parser.parse_args()
     isolate(flags.out)
-    columns = ["Bytes a step on disk", "In replay", "Recorded a CPU second", "Read a CPU second", "Wall seconds"]
+    columns = ["Bytes a step on disk", "As packed rows", "Recorded a CPU second", "Read a CPU second", "Wall seconds"]
     print(table_header("Observation", "Steps", *columns))
     for obs in flags.obs:
         print(table_row(measure(flags.out / obs, flags.task, obs)), flush=True)

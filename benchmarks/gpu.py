@@ -28,7 +28,7 @@ MAX_ACTORS = 8
 
 
 def sb3_update_rate(batch_size: int, device: str) -> float:
-    """It includes drawing each batch, which SB3 does not offer apart."""
+    """With drawing each batch, as ours is timed."""
     settings = Trainer(task="Straight", settings={"agent.batch_size": batch_size}).settings
     model = make_sac(settings, device).learn(settings["collect"]["warmup"] + 2 * settings["collect"]["num_envs"])
     updates = 0
@@ -44,7 +44,7 @@ def rows(folder: Path, device: str) -> Iterator[Row]:
         theirs = sb3_update_rate(batch_size, device)
         for capture in ("off", "on"):
             settings = {"agent.batch_size": batch_size, "agent.capture": capture}
-            ours = update_rate_alone(SECONDS, device, **settings)
+            ours = update_rate_alone(SECONDS, device, draws=True, **settings)
             yield Row(f"DSAC's updates a second from `bev`, batch {batch_size}, capture {capture}", [ours], [theirs])
 
     actors = min(max(resources.cores() // 2, 1), MAX_ACTORS)

@@ -14,12 +14,15 @@ from pathlib import Path
 from common import isolate, meets_straight, set_flags, table_header, table_row
 from rows import median_and_range, training
 
+from carla_rl.algorithms import DSAC
 from carla_rl.runs.metrics import read_rows
 from carla_rl.training.config.resolve import SERVER_DEFAULTS
 
+RECIPE_KEYS = ("batch_size", "n_step", "policy_delay")  # which Straight changes on the built-in simulator alone
+
 
 def steps_needed(out: Path, ratio: float, seed: int) -> float:
-    changes = {
+    changes = {f"agent.{key}": getattr(DSAC.CONFIG(), key) for key in RECIPE_KEYS} | {
         "collect.steps_per_update": ratio,
         "collect.warmup": SERVER_DEFAULTS.warmup,
         "collect.num_envs": 4,

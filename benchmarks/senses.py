@@ -24,7 +24,7 @@ import torch
 from common import set_flags, table_header, table_row, train
 
 import carla_rl
-from carla_rl.agents.replay.buffer import transition_bytes
+from carla_rl.agents.replay.buffer import expected_bytes
 from carla_rl.env.config.files import load_task
 from carla_rl.evaluation.envs import EvalEnvs
 from carla_rl.evaluation.metrics import summarise
@@ -137,7 +137,7 @@ def speed(flags: argparse.Namespace) -> bool:
     titles = [f"Steps a CPU second, {task} x {worlds}" for task, worlds, _ in SPEED_COLUMNS]
     print(table_header("Sense", *titles, *(f"Bytes a transition, {task}" for task in tasks)))
     for sense in flags.senses:
-        sizes = [transition_bytes(TaskEnvSpec(load_task(task, {"obs": sense})).space_spec()) for task in tasks]
+        sizes = [expected_bytes(TaskEnvSpec(load_task(task, {"obs": sense})).space_spec()) for task in tasks]
         speeds = [float(f"{column[sense]:.3g}") for column in columns]
         print(table_row([f"`{sense}`", *(f"{value:,.0f}" for value in [*speeds, *sizes])]))
     if not {"objects", "vector"} <= set(flags.senses):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import importlib.util
 import json
 import subprocess
@@ -45,15 +44,19 @@ def our_seconds(out: Path, seed: int) -> float:
 def peer_seconds(peer: str, settings: dict[str, Any]) -> float:
     """Without its evaluations but the last: ours run beside the learner, and a peer's hold it up."""
     started_at = time.monotonic()
-    evaluating = 0.0
     command = [sys.executable, "-m", f"peers.{peer}", json.dumps(settings)]
-    with contextlib.suppress(subprocess.TimeoutExpired):
-        done = subprocess.run(command, cwd=BENCHMARKS, timeout=TIMEOUT_SECONDS, capture_output=True, text=True)
-        assert "Traceback" not in done.stderr, done.stderr
-        evaluating = sum(map(float, done.stdout.split()))
-        if done.returncode:
-            print(f"{peer} did not solve it with seed {settings['seed']}.", file=sys.stderr)
-    return time.monotonic() - started_at - evaluating
+    try:
+        done = subprocess.run(command, cwd=BENCHMARKS, timeout=TIMEOUT_SECONDS, capture_output=True)
+        assert done.returncode in (0, 1), done.stderr.decode()
+        assert b"Traceback" not in done.stderr, done.stderr.decode()
+        evaluation_times = done.stdout
+        is_solved = done.returncode == 0
+    except subprocess.TimeoutExpired as error:
+        evaluation_times = error.stdout or b""
+        is_solved = False
+    if not is_solved:
+        print(f"{peer} did not solve it with seed {settings['seed']}.", file=sys.stderr)
+    return time.monotonic() - started_at - sum(map(float, evaluation_times.split()))
 
 
 def solving(folder: Path) -> Iterator[Row]:
@@ -112,14 +115,15 @@ def whole_run(folder: Path) -> Iterator[Row]:
     yield Row("Seconds of `train --task Straight`, from the command to its exit; 0.1.0", ours, released, max_ratio=0.5)
 
 
-def update_rate_alone(seconds: float, device: str = "cpu", **settings: Any) -> float:
-    """Updates a second on one batch of Straight, with the threads that a run's learner gets."""
+def update_rate_alone(seconds: float, device: str = "cpu", draws: bool = False, **settings: Any) -> float:
+    """Updates a second on Straight, with the threads that a run's learner gets. Unless it `draws`, on one batch."""
     from rows.parts import Parts
 
     parts = Parts(task="Straight", device=device, settings=settings)
     while parts.rate_limiter.warming_up:
         parts.actor.step()
-    return 1 / parts.seconds_per_update(seconds)
+    batch = None if draws else parts.next_batch()
+    return 1 / parts.seconds_per_update(seconds, batch)
 
 
 def updating(folder: Path) -> Iterator[Row]:
@@ -128,7 +132,7 @@ def updating(folder: Path) -> Iterator[Row]:
     for repeat in range(3):
         on_one_batch.append(update_rate_alone(4))
         out = folder / f"update-{repeat}"
-        with training(out, "--device", "cpu") as run:
+        with training(out, "--device", "cpu", "--minutes", 5) as run:
             points = wait_for_metrics(run, out, count=10, after_updates=50)
         in_a_run.append(rate_between(points[0], points[-1], "updates"))
         on_one_batch.append(update_rate_alone(4))

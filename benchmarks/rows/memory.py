@@ -35,7 +35,10 @@ def resident_bytes(task: str, obs: str = "bev") -> float:
 
 def rows(folder: Path) -> Iterator[Row]:
     packed = transition_bytes(TaskEnvSpec(load_task("Straight")).space_spec())
+    sizes = [resident_bytes(task) for task in TASKS]
+    max_ratio = round(TARGET_BYTES / packed, 3)
     name = f"Bytes a `bev` transition in replay, over {len(TASKS)} tasks; bit-packed only"
-    yield Row(name, [resident_bytes(task) for task in TASKS], [packed], max_ratio=round(TARGET_BYTES / packed, 3))
+    yield Row(name, sizes, [packed], max_ratio=max_ratio)
+    yield Row("The same for the worst of them", [max(sizes)], [packed], max_ratio=max_ratio)
     packed = transition_bytes(TaskEnvSpec(load_task("Drive")).space_spec())
     yield Row("The same for Drive's larger view", [resident_bytes("Drive")], [packed])

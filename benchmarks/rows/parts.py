@@ -31,15 +31,17 @@ class Parts:
         self.actor = Actor(resolved.actor_config(0), shard, self.shared.policy, self.rate_limiter)
         self.actor.open()
 
+    def next_batch(self) -> Any:
+        return self.learner._loader.next(0.5)
+
     def seconds_per_update(self, seconds: float, batch: Any = None) -> float:
-        """On one batch, by default the loader's next."""
+        """On this batch, or else on a new one each time."""
         algorithm = self.learner.algorithm
-        batch = batch or self.learner._loader.next(0.5)
         for _ in range(WARMUP_UPDATES):
-            algorithm.learn(batch, 0.5)
+            algorithm.learn(batch or self.next_batch(), 0.5)
         first = algorithm.updates
         started_at = time.monotonic()
         while time.monotonic() < started_at + seconds:
-            errors = algorithm.learn(batch, 0.5).errors
+            errors = algorithm.learn(batch or self.next_batch(), 0.5).errors
         errors.cpu()  # waits for a GPU
         return (time.monotonic() - started_at) / (algorithm.updates - first)

@@ -1,7 +1,7 @@
 """PPO's steps a second on Drive from `objects`, beside Stable-Baselines3 and the machine's limit.
 
 A tiny learning rate keeps the first policy in all three. One that learns changes how long episodes are, and a
-reset costs as much as fifty steps.
+reset costs as much as fifty steps. Only our run evaluates, and only it leaves resets out of its count of steps.
 """
 
 from __future__ import annotations
@@ -28,7 +28,7 @@ def our_rate(out: Path, device: str = "cpu", **settings: Any) -> float:
     command = module("train", *flags, "--device", device, "--minutes", 60, "--out", out, *set_flags(FROZEN | settings))
     with subprocess.Popen(command, stdout=subprocess.DEVNULL) as run:
         try:
-            points = wait_for_metrics(run, out, count=10, after_updates=50)
+            points = wait_for_metrics(run, out, count=15, after_updates=50)
         finally:
             run.terminate()
     return rate_between(points[0], points[-1], "step")
@@ -49,7 +49,7 @@ def sb3_rate(threads: int, device: str = "cpu", rollouts: int = ROLLOUTS, **sett
     return rollouts * rollout_steps / (time.monotonic() - started_at)
 
 
-def limit() -> float:
+def throughput_bound() -> float:
     """If every core did nothing but step the simulator and run the networks, each as fast as on one core alone."""
     import torch
 
@@ -65,7 +65,7 @@ def limit() -> float:
     while parts.rate_limiter.actors_may_step:
         actor.step()
     parts.learner.update(0.5)
-    batch = parts.learner._loader.next(0.5)
+    batch = parts.next_batch()
     learning = agent.ppo.epochs * parts.seconds_per_update(2, batch)
     with torch.no_grad():
         started_at = time.monotonic()
@@ -97,7 +97,7 @@ def rows(folder: Path) -> Iterator[Row]:
     theirs = []
     limits = []
     for repeat in range(3):
-        limits.append(limit())
+        limits.append(throughput_bound())
         ours.append(our_rate(folder / f"ppo-{repeat}"))
         theirs.append(sb3_rate(resources.cores()))
     yield Row("PPO's steps a second on Drive from `objects`; SB3's PPO", ours, theirs, min_ratio=2.5)

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
+from common import set_flags
 
 from rows import Row, stepping
 
@@ -79,7 +80,7 @@ def run_length(factor: int, folder: Path) -> float:
     from carla_rl.runs.metrics import read_rows
 
     arguments = ["--task", "Straight", "--obs", "vector", "--serial", "--steps", str(30_000 * factor)]
-    changes = ["--set", "collect.replay_size=10000", "--set", "eval.videos=0", "--set", "eval.final_videos=0"]
+    changes = set_flags({"collect.replay_size": 10_000, "eval.every": 10_000, "eval.videos": 0, "eval.final_videos": 0})
     with contextlib.redirect_stdout(io.StringIO()):
         train.main([*arguments, *changes, "--out", str(folder / "run")])
     evaluations = read_rows(folder / "run" / "evals.jsonl")

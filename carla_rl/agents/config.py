@@ -122,7 +122,7 @@ class AgentConfig(Settings):
     critic_warmup_updates: int = setting(0, "Updates at the start in which only the critics learn", ge=0)
     reward_scale: float = setting(1.0, "Multiplies rewards for learning; returns are reported unscaled", gt=0)
     precision: Literal["auto", "fp32", "bf16"] = setting(
-        "auto", "Of convolutions, and of PPO's hidden layers; auto is bf16 where the device has it and it pays"
+        "auto", "Of convolutions, and of hidden layers in overlapped PPO with large batches; auto is bf16 where it pays"
     )
     compile: bool = setting(False, "Run the networks through torch.compile; it needs a C++ compiler")
     capture: Literal["auto", "on", "off"] = setting(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -17,7 +17,9 @@ class Adam(torch.optim.Optimizer):
         super().__init__(parameters, {"lr": learning_rate, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0.0})
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        self.param_groups.append({**self.defaults, **param_group, "params": list(param_group["params"])})
+        given = param_group["params"]
+        parameters = [given] if isinstance(given, Tensor) else list(given)
+        self.param_groups.append({**self.defaults, **param_group, "params": parameters})
 
     def keep_rates_in_tensors(self) -> None:
         """A captured step would hold a float as a constant."""
@@ -43,8 +45,13 @@ class Adam(torch.optim.Optimizer):
             elif parameter.grad is not None:
                 parameter.grad.zero_()
 
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        loss = None if closure is None else torch.enable_grad()(closure)()
+        self._step()
+        return loss
+
     @torch.no_grad()
-    def step(self) -> None:  # type: ignore[override]
+    def _step(self) -> None:
         for group in self.param_groups:
             parameters = [parameter for parameter in group["params"] if parameter.grad is not None]
             states = [self._state_of(parameter) for parameter in parameters]

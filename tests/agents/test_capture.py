@@ -16,6 +16,7 @@ from carla_rl.agents.optimizer import Adam
 from carla_rl.agents.spaces import Field
 
 VIEW = space_spec_of(Field("bev", (2, 32, 32), (1, 4)), Field("state", (3,)))
+ODD_VIEW = space_spec_of(Field("bev", (2, 24, 24), (1, 4)), Field("state", (3,)))  # which has to be unpacked
 CAMERA = space_spec_of(Field("camera", (3, 16, 16), (8, 8, 8)), Field("state", (3,)))
 SET = space_spec_of(Field("mask", (5,), role="mask"), Field("objects", (5, 3), role="set"), Field("state", (3,)))
 UPDATES = 30
@@ -55,7 +56,7 @@ def test_every_algorithm_learns_the_same(algo, device):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("space_spec", [VIEW, CAMERA, SET], ids=["bev", "camera", "objects"])
+@pytest.mark.parametrize("space_spec", [VIEW, ODD_VIEW, CAMERA, SET], ids=["bev", "odd bev", "camera", "objects"])
 def test_so_does_every_encoder(space_spec, device):
     assert_captured_equals_eager("dsac", space_spec, device, precision="fp32")
 
@@ -65,10 +66,11 @@ def test_so_does_every_encoder(space_spec, device):
     [
         ("dsac", {"actor_ramp_updates": 7}),
         ("dsac", {"precision": "bf16"}),
+        ("dsac", {"network": {"filters": 8}}),
         ("ppo", {"precision": "bf16", "batch_size": 512, "ppo": {"overlap": True}}),
     ],
 )
-def test_so_do_a_ramp_and_bf16(algo, changes):
+def test_so_do_other_settings(algo, changes):
     assert_captured_equals_eager(algo, SET if algo == "ppo" else VIEW, "cpu", **changes)
 
 
@@ -80,7 +82,13 @@ def test_a_repeated_update_runs_none_of_its_python():
     assert not algorithm.critics.weights[0].equal(before)
 
 
-@pytest.mark.parametrize("read", [lambda x: x.sum().item(), lambda x: x[x > 0]])
+def copied_by_numpy(x):
+    copy = torch.empty(2)
+    copy.numpy()[:] = x.numpy()
+    return copy[:1] + 1
+
+
+@pytest.mark.parametrize("read", [lambda x: x.sum().item(), lambda x: x[x > 0], copied_by_numpy])
 def test_what_depends_on_the_data_is_refused_and_not_frozen(read):
     with pytest.raises(RuntimeError, match="cannot be captured"):
         Trace(lambda: read(torch.ones(2)))
@@ -102,6 +110,21 @@ def test_our_adam_takes_the_steps_of_torchs():
             optimizer.step()
     assert ours.equal(theirs)
     assert not ours.equal(torch.ones(5))
+
+
+def test_our_adam_takes_a_lone_tensor_and_a_closure():
+    first = torch.nn.Parameter(torch.ones(2))
+    added = torch.nn.Parameter(torch.ones(2))
+    optimizer = Adam([first], 0.1)
+    optimizer.add_param_group({"params": added, "lr": 0.5})
+
+    def closure():
+        loss = (first + added).sum()
+        loss.backward()
+        return loss
+
+    assert optimizer.step(closure) == 4
+    torch.testing.assert_close(torch.stack([first, added]), torch.tensor([[0.9, 0.9], [0.5, 0.5]]))
 
 
 @pytest.mark.slow

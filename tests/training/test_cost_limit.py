@@ -86,7 +86,7 @@ def test_a_restored_learner_and_actor_go_on_exactly():
         task = {**read_task("Straight"), "obs": "vector"}
         agent = {"cost_limit": 0.01, "n_step": 3, "batch_size": 8, "network": {"width": 8}}
         collect = {"num_envs": 4, "warmup": 200, "steps_per_update": 10}
-        parts = InProcessRun({"task": task, "actors": 1, "device": "cpu", "agent": agent, "collect": collect})
+        parts = InProcessRun({"task": task, "serial": True, "device": "cpu", "agent": agent, "collect": collect})
         learner = parts.make_learner()
         actor = parts.open_actor()
         for step in range(100):

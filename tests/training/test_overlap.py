@@ -94,11 +94,20 @@ def test_advantages_are_weighted_by_how_much_likelier_their_actions_have_become(
     assert weights == pytest.approx([0.5, 1.5, MAX_WEIGHT])
 
 
+@pytest.mark.parametrize(("worlds", "taken"), [([4, 4], 0), ([3, 3], ROLLOUT)])
+def test_steps_that_were_moved_to_other_shards_are_not_learned_from_again(run, worlds, taken):
+    loader = run.make_learner()._loader
+    collect(run, run.open_actor(0))
+    loader.restore({}, {"steps_learned": [0, 0], "worlds": worlds}, [0])
+    assert taken <= loader.steps_taken < taken + 4
+
+
 def test_new_runs_overlap_unless_they_are_serial():
     def overlaps(**flags):
         return Trainer(task="Straight", algo="ppo", **flags).settings["agent"]["ppo"]["overlap"]
 
     assert overlaps()
+    assert Trainer(task="Straight", algo="ppo").settings["collect"]["device"] == "auto"
     assert not overlaps(serial=True)
     assert not overlaps(settings={"agent.ppo.overlap": False})
 

@@ -87,7 +87,11 @@ def vector_run(learner_device, **collect):
 
 @pytest.mark.parametrize(
     ("collect", "devices"),
-    [({"num_envs": 64}, ("cpu", "cuda:1")), ({"num_envs": 8}, ("cpu",)), ({"num_envs": 64, "device": "cpu"}, ("cpu",))],
+    [
+        ({"num_envs": 64, "device": "auto"}, ("cpu", "cuda:1")),
+        ({"num_envs": 8, "device": "auto"}, ("cpu",)),
+        ({"num_envs": 64}, ("cpu",)),
+    ],
 )
 def test_only_an_actor_with_many_worlds_tries_the_learners_gpu(collect, devices):
     resolved = vector_run("cpu", **collect).resolved

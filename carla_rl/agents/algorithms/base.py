@@ -76,6 +76,8 @@ class Algorithm(nn.Module, abc.ABC, Generic[BatchType]):
     DISCRETE_ACTIONS: ClassVar[bool] = False  # takes a Discrete action space as well as a Box
     SEPARATE_ACTORS: ClassVar[bool] = False  # supports agent.network.separate
     BUDGET_MULTIPLIER: ClassVar[int] = 1  # scales the default step budget and evaluation interval
+    # Settings for a new run that is not serial. A stored run that lacks these keys does not get them.
+    PARALLEL_DEFAULTS: ClassVar[dict[str, Any]] = {}
     # The default critic warm-up with --init-from: untrained critics would ruin the policy.
     FINE_TUNING_WARMUP_UPDATES: ClassVar[int] = 500
     SUCCESSOR_RAMP_UPDATES: ClassVar[int] = 0  # the default `actor_ramp_updates` of a run that starts from its policy

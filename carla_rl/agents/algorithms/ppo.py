@@ -8,6 +8,8 @@ With a cost limit, the advantage is that of the reward less λ times that of the
 
 from __future__ import annotations
 
+from typing import Any, ClassVar
+
 import torch
 from torch import Tensor
 
@@ -59,6 +61,7 @@ class PPO(Lagrangian[Minibatch]):
     ON_POLICY = True
     DISCRETE_ACTIONS = True
     BUDGET_MULTIPLIER = 2
+    PARALLEL_DEFAULTS: ClassVar[dict[str, Any]] = {"agent": {"ppo": {"overlap": True}}, "collect": {"device": "auto"}}
     FINE_TUNING_WARMUP_UPDATES = 48  # one round, by default: unlike Q, a state value needs no other actions
 
     settings: PPOConfig

@@ -41,6 +41,7 @@ class _Recorder(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.calls: list[Call] = []
+        self._unwritten: dict[int, Tensor] = {}  # allocated, by address, and not yet written by an operator
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -55,11 +56,29 @@ class _Recorder(TorchDispatchMode):
             return operator(*arguments, **keywords)
         inputs = _aliases((arguments, keywords))
         result = operator(*arguments, **keywords)
-        if operator._schema.is_mutable:
+        if operator.overloadpacket in ALLOCATIONS:
+            self._unwritten |= dict.fromkeys(_addresses(result), result.detach())
+        elif operator._schema.is_mutable:
+            self._check_inputs(operator, arguments, keywords)
             self.calls.append(functools.partial(_quickest_binding(operator), *inputs[0], **inputs[1]))
-        elif operator.overloadpacket not in ALLOCATIONS and not _is_view(result, arguments):
+        elif not _is_view(result, arguments):
+            self._check_inputs(operator, arguments, keywords)
             self.calls.append(_call_into(_aliases(result), operator, *inputs))
         return result
+
+    def _check_inputs(self, operator: Any, arguments: Sequence[Any], keywords: dict[str, Any]) -> None:
+        """Memory that was filled through numpy would keep its first values in every replay."""
+        parameters = operator._schema.arguments
+        given = {each.name: value for each, value in zip(parameters, arguments, strict=False)} | keywords
+        for address in _addresses([given.get(each.name) for each in parameters if each.is_write]):
+            self._unwritten.pop(address, None)
+        if not self._unwritten.keys().isdisjoint(_addresses(given)):
+            raise RuntimeError(f"{operator} cannot be captured, since no operator has written its input")
+
+
+def _addresses(tree: Any) -> set[int]:
+    """Of the memory of the tensors in it that have any."""
+    return {each.untyped_storage().data_ptr() for each in tree_leaves(tree) if isinstance(each, Tensor)} - {0}
 
 
 def _aliases(tree: Any) -> Any:
@@ -69,8 +88,7 @@ def _aliases(tree: Any) -> Any:
 
 def _is_view(result: Any, arguments: Sequence[Any]) -> bool:
     """A view needs no repeating: it follows the memory that it looks at."""
-    memory = {each.untyped_storage().data_ptr() for each in tree_leaves(arguments) if isinstance(each, Tensor)}
-    return all(each.untyped_storage().data_ptr() in memory for each in tree_leaves(result) if isinstance(each, Tensor))
+    return _addresses(result) <= _addresses(arguments)
 
 
 def _call_into(result: Any, operator: Any, arguments: Sequence[Any], keywords: dict[str, Any]) -> Call:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from carla_rl.agents.networks.operators import cpu_operator
 from carla_rl.agents.spaces import SET_STEPS, Field, Packed, SpaceSpec
 from carla_rl.jit import kernel
 
@@ -86,13 +87,18 @@ def unpack_on_device(field: Field, packed: torch.Tensor) -> torch.Tensor:
 def unpack_on_cpu(field: Field, packed: np.ndarray) -> torch.Tensor:
     """Float (n, channels, height, width), from 0 to 1, with the channels last in memory."""
     channels, height, width = field.chw_shape
+    frames = torch.from_numpy(np.require(packed, requirements="W"))
     if set(field.bits) == {8}:
-        writable = np.require(packed, requirements="W")
-        images = torch.from_numpy(writable).reshape(-1, channels, height, width)
+        images = frames.reshape(-1, channels, height, width)
         return images.to(torch.float32, memory_format=torch.channels_last).div_(255)
     pixels = torch.empty(len(packed), height, width, channels)
-    _unpack_bits(packed, np.array(field.bits), field.offsets, pixels.flatten(1, 2).numpy())
+    _unpack_frames(frames, field.bits, field.offsets.tolist(), pixels.flatten(1, 2))
     return pixels.permute(0, 3, 1, 2)
+
+
+@cpu_operator("(Tensor frames, int[] bits, int[] offsets, Tensor(a!) pixels) -> ()")
+def _unpack_frames(frames: torch.Tensor, bits: list[int], offsets: list[int], pixels: torch.Tensor) -> None:
+    _unpack_bits(frames.numpy(), np.array(bits), np.array(offsets), pixels.numpy())
 
 
 @kernel

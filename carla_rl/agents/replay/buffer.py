@@ -379,7 +379,7 @@ def concatenate_transitions(parts: Sequence[Transitions], keep: np.ndarray | Non
     return Transitions(*fields)
 
 
-def deal(transitions: Transitions, count: int) -> list[Transitions]:
+def split_batches(transitions: Transitions, count: int) -> list[Transitions]:
     """Into this many batches, as cards are dealt, since a sample is in the order of its shards."""
     return [Transitions(*(_select(field, slice(i, None, count)) for field in transitions)) for i in range(count)]
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from carla_rl.agents.config import AgentConfig, PriorityConfig
 from carla_rl.agents.distributed import set_device
 from carla_rl.agents.networks.inputs import Inputs, to_device, to_inputs
-from carla_rl.agents.replay.buffer import ReplayBuffer, Transitions, TransitionSampler, deal
+from carla_rl.agents.replay.buffer import ReplayBuffer, Transitions, TransitionSampler, split_batches
 from carla_rl.agents.replay.prioritized import PrioritizedReplay
 from carla_rl.agents.spaces import SpaceSpec
 
@@ -202,7 +202,7 @@ class BatchLoader:
     def _draw_uniformly(self) -> Transitions:
         if not self._drawn:
             count = max(DRAWN_AT_ONCE // self._batch_size, 1) if self._draws_ahead else 1
-            self._drawn = deal(self._replay.sample(count * self._batch_size, self.rng, self._sampler), count)
+            self._drawn = split_batches(self._replay.sample(count * self._batch_size, self.rng, self._sampler), count)
         return self._drawn.pop()
 
     def _sample(self, progress: float) -> _Sample:

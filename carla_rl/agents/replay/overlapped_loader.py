@@ -25,16 +25,20 @@ class OverlappedLoader(RolloutLoader):
     _steps: list[int]  # and its count of steps then
 
     def state(self) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
-        return {}, {"steps_learned": self._steps}
+        return {}, {"steps_learned": self._steps, "worlds": self._worlds}
 
     def restore(self, arrays: Mapping[str, np.ndarray], notes: Mapping[str, Any], seed: Sequence[int]) -> None:
-        """Goes on after the steps that were learned from. If that is not known of a shard, after all that it has."""
+        """Goes on after the steps that were learned from. In shards of other sizes, after all that they have."""
         shards = self._replay.shards
         learned = notes.get("steps_learned", [])
-        if len(learned) != len(shards):
+        if notes.get("worlds") != self._worlds:
             learned = [shard.steps if notes else 0 for shard in shards]
         self._heads = [shard.row_after(steps) for shard, steps in zip(shards, learned, strict=True)]
         self._steps = [shard.steps_before(head) for shard, head in zip(shards, self._heads, strict=True)]
+
+    @property
+    def _worlds(self) -> list[int]:
+        return [shard.worlds for shard in self._replay.shards]
 
     @property
     def steps_taken(self) -> int:

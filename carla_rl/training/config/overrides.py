@@ -134,8 +134,8 @@ def new_config(flags: Mapping[str, Any], assignments: Sequence[Assignment]) -> C
         task_values = _agent_table(task_file(task_source), algo, merge(stored, overrides), task_is_trusted)
     defaults = _default_values(algo, GYM_ENV_VALUES if "env" in stored else task_values, initial_policy)
     config = _parse(merge(defaults, stored), overrides, partial=True)
-    if config.algorithm.ON_POLICY and not config.serial and "ppo" in config.algorithm.CONFIG.model_fields:
-        defaults = merge(defaults, {"agent": {"ppo": {"overlap": True}}})  # a stored run without the key had none
+    if not config.serial:
+        defaults = merge(defaults, config.algorithm.PARALLEL_DEFAULTS)
     if task_source is not None and "env" not in stored:
         defaults = merge(defaults, task_defaults(task_file(task_source), config))
     config = _parse(merge(defaults, stored), overrides)

@@ -46,7 +46,7 @@ class CollectConfig(Settings):
     )
     replay_size: int | None = setting(None, "Transitions that the replay buffer holds", ge=1000)
     device: Literal["auto", "cpu", "cuda"] = setting(
-        "auto", "Where actors run the policy; auto times a GPU beside a CPU"
+        "cpu", "Where actors run the policy; auto, as in new on-policy runs, times a GPU beside a CPU"
     )
 
 

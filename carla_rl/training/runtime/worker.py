@@ -1,6 +1,6 @@
 """The main loop of a worker process: an actor, a learner or the evaluator.
 
-Each role imports its own code when it starts, so the proxy of a Ray actor never loads torch.
+Each role imports its own code when it starts, unless the fork server already has.
 """
 
 from __future__ import annotations
