@@ -102,14 +102,14 @@ def test_steps_that_were_moved_to_other_shards_are_not_learned_from_again(run, w
     assert taken <= loader.steps_taken < taken + 4
 
 
-def test_new_runs_overlap_unless_they_are_serial():
-    def overlaps(**flags):
-        return Trainer(task="Straight", algo="ppo", **flags).settings["agent"]["ppo"]["overlap"]
+def test_only_drive_overlaps_by_default():
+    def overlaps(task, **flags):
+        return Trainer(task=task, algo="ppo", **flags).settings["agent"]["ppo"]["overlap"]
 
-    assert overlaps()
+    assert overlaps("Drive")
     assert Trainer(task="Straight", algo="ppo").settings["collect"]["device"] == "auto"
-    assert not overlaps(serial=True)
-    assert not overlaps(settings={"agent.ppo.overlap": False})
+    assert not overlaps("Follow")
+    assert not overlaps("Drive", settings={"agent.ppo.overlap": False})
 
 
 @pytest.mark.parametrize("changes", [{}, {"collect.num_envs": 3}, {"checkpoint.replay": False}])

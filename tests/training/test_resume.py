@@ -46,9 +46,9 @@ def damage(path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["ppo on Crossing", "maddpg on Crossing", "dsac on Park"])
+@pytest.mark.parametrize("kind", ["ppo on Crossing", "overlapped ppo on Straight", "maddpg on Crossing", "dsac on Park"])
 def test_every_kind_of_learning_resumes_exactly_and_is_reviewed(kind, trainer, tmp_path):
-    algo, _, task = kind.split()
+    *_, algo, _, task = kind.split()
     arguments = [
         "--task",
         task,
@@ -62,6 +62,8 @@ def test_every_kind_of_learning_resumes_exactly_and_is_reviewed(kind, trainer, t
         *FREQUENT_CHECKPOINTS,
     ]
     arguments += settings(collect__num_envs=4, eval__episodes=3, eval__every=5000, eval__videos=0, eval__final_videos=1)
+    if kind.startswith("overlapped"):
+        arguments += settings(agent__ppo__overlap="true")
     uninterrupted = trainer(*arguments, out=tmp_path / "uninterrupted")
     run = trainer(*arguments)
     run.until(lambda: checkpoints(run.out) and steps(checkpoints(run.out)[-1]) > 4000)

@@ -189,7 +189,7 @@ class Algorithm(nn.Module, abc.ABC, Generic[BatchType]):
 
         No output layer uses bf16: a Q of 20 would move in steps of 0.125.
         """
-        # Runs that must repeat, and those of 0.1.0, do not overlap their rollouts.
+        # Runs of 0.1.0 do not overlap their rollouts, and so keep their precision.
         is_large = self.settings.overlaps_rollouts and self.settings.batch_size >= MIN_BF16_BATCH
         use_bf16 = self.settings.precision == "bf16"
         if self.settings.precision == "auto":

@@ -39,7 +39,7 @@ class PPOUpdateConfig(Settings):
     entropy_coef: float = setting(0.005, "Weight of the policy's entropy in the loss", ge=0, le=10)
     value_coef: float = setting(0.5, "Weight of the value loss, on standardised returns", gt=0, le=100)
     max_grad_norm: float = setting(1.0, "The gradient is clipped to this norm", gt=0)
-    overlap: bool = setting(False, "Collect the next rollout during each round; new runs do, unless they are serial")
+    overlap: bool = setting(False, "Collect the next rollout during each round, with weights that are older")
 
 
 class PPOConfig(CostLimitConfig):
@@ -61,7 +61,7 @@ class PPO(Lagrangian[Minibatch]):
     ON_POLICY = True
     DISCRETE_ACTIONS = True
     BUDGET_MULTIPLIER = 2
-    PARALLEL_DEFAULTS: ClassVar[dict[str, Any]] = {"agent": {"ppo": {"overlap": True}}, "collect": {"device": "auto"}}
+    PARALLEL_DEFAULTS: ClassVar[dict[str, Any]] = {"collect": {"device": "auto"}}
     FINE_TUNING_WARMUP_UPDATES = 48  # one round, by default: unlike Q, a state value needs no other actions
 
     settings: PPOConfig
