@@ -1,7 +1,7 @@
 """PPO's steps a second on Drive from `objects`, beside Stable-Baselines3 and the machine's limit.
 
 A tiny learning rate keeps the first policy in all three. One that learns changes how long episodes are, and a
-reset costs as much as fifty steps. Only our run evaluates, and only it leaves resets out of its count of steps.
+reset costs as much as fifty steps. No evaluation falls in the timed steps. Only our run leaves resets out of its count.
 """
 
 from __future__ import annotations

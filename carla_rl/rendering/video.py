@@ -16,6 +16,7 @@ from carla_rl.sim.scene import STEP
 CODEC = "libx264"
 FRAME_RATE = round(1 / STEP)  # one frame for each environment step
 PIXEL_FORMAT = "yuv420p"
+ENCODER_THREADS = 2  # the learner needs the other cores
 
 # FFmpeg's codes for what OpenCV's conversion gives. Without these tags, players assume BT.709 at this size.
 COLORSPACE_BT601 = 6
@@ -37,7 +38,8 @@ def encode(
         stream.pix_fmt = PIXEL_FORMAT
         stream.codec_context.colorspace = COLORSPACE_BT601
         stream.codec_context.color_range = COLOR_RANGE_LIMITED
-        stream.codec_context.thread_count = 1  # the learner needs the other cores
+        stream.codec_context.thread_type = "FRAME"  # so that the next image is drawn meanwhile
+        stream.codec_context.thread_count = ENCODER_THREADS
         for image in itertools.chain([first], images):
             heartbeat()
             planes = cv2.cvtColor(image, cv2.COLOR_RGB2YUV_I420).astype(np.uint8, copy=False)
