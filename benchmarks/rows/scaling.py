@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import concurrent.futures
 import multiprocessing
-import resource
+import re
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -90,9 +90,11 @@ def run_length(factor: int, folder: Path) -> float:
 
 
 def _measure(case: Callable[[int, Path], float], factor: int) -> tuple[float, float]:
-    """The case's time, and the peak memory of this process in MB."""
+    """The case's time, and the peak memory of this process in MB. `getrusage` would give the parent's, if greater."""
     with tempfile.TemporaryDirectory() as folder:
-        return case(factor, Path(folder)), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+        duration = case(factor, Path(folder))
+    (peak_kb,) = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
+    return duration, int(peak_kb) / 1024
 
 
 def rows(folder: Path) -> Iterator[Row]:
