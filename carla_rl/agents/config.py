@@ -148,6 +148,11 @@ class AgentConfig(Settings):
         return BetaConfig()
 
     @property
+    def action_change_cost(self) -> float:
+        """The weight of the squared change of action in the actor's loss."""
+        return 0.0
+
+    @property
     def td_steps(self) -> int:
         """How many rewards a critic's target sums before it bootstraps."""
         return 1

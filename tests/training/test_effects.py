@@ -58,6 +58,7 @@ CHANGES = {
     "agent.learning_rate": 0.1,
     "agent.final_lr_fraction": 1,
     "agent.gamma": 0.5,
+    "agent.smoothness": 9,
     "agent.tau": 0.5,
     "agent.policy_delay": 1,
     "agent.temperature": 1,

@@ -46,7 +46,9 @@ def damage(path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["ppo on Crossing", "overlapped ppo on Straight", "maddpg on Crossing", "dsac on Park"])
+@pytest.mark.parametrize(
+    "kind", ["ppo on Crossing", "overlapped ppo on Straight", "maddpg on Crossing", "dsac on Park"]
+)
 def test_every_kind_of_learning_resumes_exactly_and_is_reviewed(kind, trainer, tmp_path):
     *_, algo, _, task = kind.split()
     arguments = [

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from carla_rl.agents.algorithms.base import Algorithm, GoalRewardFactory, UpdateInfo, polyak_update, require_goals
+from carla_rl.agents.algorithms.smoothness import SmoothnessConfig, squared_change
 from carla_rl.agents.config import AgentConfig, ExplorationConfig, HindsightConfig, PriorityConfig
 from carla_rl.agents.networks.actors import GaussianActor, PolicyNetwork
 from carla_rl.agents.networks.critics import Critics
@@ -186,6 +187,18 @@ class ActorCritic(OffPolicyAlgorithm):
             for group in self.actor_optimizer.param_groups:
                 group["lr"] *= fraction  # `learn` sets it anew for each update
 
+    def _own_features(self, features: Tensor) -> Tensor:
+        """What the actor takes of the critics' input."""
+        return features[:, : self.policy.encoder.features_dim]
+
+    def _charge_action_change(self, batch: Batch, features: Tensor) -> dict[str, Tensor]:
+        """Adds w‖π(s) − a₋₁‖² to the actor's next step, with the deterministic action: exploring costs nothing."""
+        if not self.settings.action_change_cost:
+            return {}
+        change = squared_change(self.policy.actor(self._own_features(features)), batch.previous_action)
+        self.add_loss(self.actor_optimizer, self.settings.action_change_cost * change)
+        return {"action_change": change.detach()}
+
     def update(self, batch: Batch) -> UpdateInfo:
         self.policy.encoder.update_normalizer(batch.observation, self.distributed)
         with torch.set_grad_enabled(not self.critic_is_warming_up):
@@ -195,13 +208,14 @@ class ActorCritic(OffPolicyAlgorithm):
         if self.targets_are_due:
             if not self.critic_is_warming_up:
                 self._ramp_actor_rate()
+                scalars.update(self._charge_action_change(batch, features.detach()))
                 scalars.update(self.update_actor(features.detach()))
             polyak_update(self.target_policy, self.policy, self.settings.tau)
             polyak_update(self.target_critics, self.critics, self.settings.tau)
         return UpdateInfo(scalars, td_errors)
 
 
-class DeterministicConfig(OffPolicyConfig):
+class DeterministicConfig(SmoothnessConfig, OffPolicyConfig):
     exploration: ExplorationConfig = ExplorationConfig()
 
     @property
@@ -221,7 +235,7 @@ class DeterministicActorCritic(ActorCritic):
         return {"actor_loss": loss.detach()}
 
 
-class SoftConfig(SingleAgentConfig):
+class SoftConfig(SmoothnessConfig, SingleAgentConfig):
     temperature: float = setting(0.1, "The initial entropy coefficient, alpha", gt=0, le=100)
     auto_temperature: bool = setting(True, "Tune alpha towards the target entropy, rather than keep it fixed")
     temperature_learning_rate: float = setting(3e-3, "Adam's initial learning rate for log alpha", gt=0, le=1)

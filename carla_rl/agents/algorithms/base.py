@@ -116,6 +116,7 @@ class Algorithm(nn.Module, abc.ABC, Generic[BatchType]):
         self.updates = 0
         self._optimizers: list[Adam] = []
         self._logged: dict[str, Any] = {}
+        self._added_losses: dict[torch.optim.Optimizer, Tensor] = {}
         self._captured: CapturedUpdates[UpdateInfo] | None = None
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)
@@ -218,6 +219,7 @@ class Algorithm(nn.Module, abc.ABC, Generic[BatchType]):
         fraction = final + (1 - final) * (1 + math.cos(math.pi * progress)) / 2
         for optimizer in self._optimizers:
             optimizer.anneal(fraction)
+        self._added_losses.clear()
         if self._training_mode is not None:
             info = self._update_with_user_code(batch)
         elif self._captured is None or self._phase is None:
@@ -289,9 +291,15 @@ class Algorithm(nn.Module, abc.ABC, Generic[BatchType]):
         first = self.distributed.rank * count
         return noise[first : first + count]
 
+    def add_loss(self, optimizer: torch.optim.Optimizer, loss: Tensor) -> None:
+        """That optimizer's next step in this update descends this loss as well as its own."""
+        self._added_losses[optimizer] = loss + self._added_losses.get(optimizer, 0)
+
     def optimizer_step(self, optimizer: torch.optim.Optimizer, loss: Tensor, max_norm: float | None = None) -> None:
         """One step on `loss`, averaged over the learners. Only the optimizer's own gradients are computed."""
         parameters = [each for group in optimizer.param_groups for each in group["params"] if each.requires_grad]
+        if optimizer in self._added_losses:
+            loss = loss + self._added_losses.pop(optimizer)
         optimizer.zero_grad()
         loss.backward(inputs=parameters)
         self.distributed.average([parameter.grad for parameter in parameters if parameter.grad is not None])

@@ -70,7 +70,6 @@ class Lagrangian(Algorithm[BatchType]):
         options = self.settings.multiplier
         self.cost_critic = CostCritic(input_dim, self.policy_spec.network)
         self.register_buffer("lagrange_multiplier", torch.tensor(min(options.initial, options.maximum)))
-        self._added_losses: dict[torch.optim.Optimizer, Tensor] = {}
         self._cost_q: Tensor | None = None  # set by each update that trains the cost critic
 
     @abc.abstractmethod
@@ -80,15 +79,6 @@ class Lagrangian(Algorithm[BatchType]):
     def add_cost_critic_loss(self, optimizer: torch.optim.Optimizer, loss: Tensor, predicted: Tensor) -> None:
         self.add_loss(optimizer, loss)
         self._cost_q = predicted.mean()
-
-    def add_loss(self, optimizer: torch.optim.Optimizer, loss: Tensor) -> None:
-        """That optimizer's next step descends this loss as well as its own."""
-        self._added_losses[optimizer] = loss
-
-    def optimizer_step(self, optimizer: torch.optim.Optimizer, loss: Tensor, max_norm: float | None = None) -> None:
-        if self.is_constrained and optimizer in self._added_losses:
-            loss = loss + self._added_losses.pop(optimizer)
-        super().optimizer_step(optimizer, loss, max_norm)
 
     def learn(self, batch: BatchType, progress: float) -> UpdateInfo:
         if not self.is_constrained:

@@ -105,9 +105,6 @@ class MADDPG(DeterministicActorCritic):
         others = torch.cat([other_features, other_actions], 1) * active
         return torch.cat([own_features, others.reshape(len(own_features), -1)], 1)
 
-    def _own_features(self, joint: Tensor) -> Tensor:
-        return joint[:, : self.policy.encoder.features_dim]
-
     def _own_q(self, critics: Critics, joint: Tensor, action: Tensor) -> Tensor:
         """(1, batch): from the critic of each row's agent."""
         q = critics(joint, action)[:, :, 0]

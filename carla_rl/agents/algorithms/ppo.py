@@ -15,6 +15,7 @@ from torch import Tensor
 
 from carla_rl.agents.algorithms.base import GoalRewardFactory, UpdateInfo
 from carla_rl.agents.algorithms.lagrangian import Lagrangian
+from carla_rl.agents.algorithms.smoothness import SmoothnessConfig, squared_change
 from carla_rl.agents.cost_limit import CostLimitConfig
 from carla_rl.agents.networks.actors import PolicyNetwork, StochasticActor
 from carla_rl.agents.networks.critics import Critics
@@ -42,7 +43,7 @@ class PPOUpdateConfig(Settings):
     overlap: bool = setting(False, "Collect the next rollout during each round, with weights that are older")
 
 
-class PPOConfig(CostLimitConfig):
+class PPOConfig(SmoothnessConfig, CostLimitConfig):
     ROLLOUT_KEY = "agent.ppo.rollout_steps"
 
     ppo: PPOUpdateConfig = PPOUpdateConfig()
@@ -143,7 +144,10 @@ class PPO(Lagrangian[Minibatch]):
         return info
 
     def loss(self, batch: Minibatch) -> tuple[Tensor, UpdateInfo]:
-        """L = −min(ρA, clip(ρ, 1 ± ε)A) + c_v·((V − G)/σ_G)² − c_H·H, with ρ = π(a)/π_old(a)."""
+        """L = −min(ρA, clip(ρ, 1 ± ε)A) + c_v·((V − G)/σ_G)² − c_H·H, with ρ = π(a)/π_old(a).
+
+        `smoothness` adds w‖π(s) − a₋₁‖²/σ_A. It is standardised as A is, so w means the same as off-policy.
+        """
         options = self.settings.ppo
         with torch.set_grad_enabled(not self.critic_is_warming_up):
             features = self.policy.encoder(batch.observation)
@@ -168,4 +172,8 @@ class PPO(Lagrangian[Minibatch]):
             "kl": ratio - 1 - log_ratio,
             "clipped": (ratio != clipped_ratio).float(),
         }
+        if self.settings.smoothness and not self.policy_spec.space_spec.discrete and not self.critic_is_warming_up:
+            assert batch.advantage_std is not None
+            metrics["action_change"] = squared_change(self._actor(features), batch.previous_action)
+            loss = loss + self.settings.smoothness / batch.advantage_std * metrics["action_change"]
         return loss, UpdateInfo({name: values.detach().mean() for name, values in metrics.items()}, errors)

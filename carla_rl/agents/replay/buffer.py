@@ -50,6 +50,7 @@ class Transitions(NamedTuple):
     span: np.ndarray  # the steps from one observation to the other
     others: Mapping[str, Any] = {}  # the other agents' steps, for centralized critics: see `JointSampler`
     cost: np.ndarray | None = None  # summed as the reward is
+    previous_action: np.ndarray | None = None  # at an episode's start, the action itself
 
 
 class TransitionSampler(Protocol):
@@ -91,10 +92,12 @@ class NStepSampler(NamedTuple):
         observation, earliest_row = shard.observations(row - 1, world, self.steps_back)
         next_observation, _ = shard.observations(last_row, world, self.steps_back)
         action = data["action"][row % rows, world]
+        previous_action = shard.previous_actions(row, world)
         terminated = data["terminated"][last_row % rows, world]
         span = last_row - row + 1
         valid = linked & (earliest_row >= shard.oldest)  # `oldest` is read last, since the actor goes on writing
-        return Transitions(observation, action, reward, terminated, next_observation, span, cost=cost), valid
+        transitions = Transitions(observation, action, reward, terminated, next_observation, span)
+        return transitions._replace(cost=cost, previous_action=previous_action), valid
 
 
 ONE_STEP = NStepSampler()
@@ -309,6 +312,11 @@ class Shard:
         chosen = np.flatnonzero(self.linked[row % self.rows, world])[:count]
         transitions, valid = sampler.transitions_at(self, row[chosen], world[chosen], rng)
         return concatenate_transitions([transitions], valid)
+
+    def previous_actions(self, row: np.ndarray, world: np.ndarray) -> np.ndarray:
+        """The actions before those that led into these cells. An episode's first action stands for its predecessor."""
+        previous_row = row - self.linked[(row - 1) % self.rows, world]
+        return self.data["action"][previous_row % self.rows, world]
 
     def observations(self, row: np.ndarray, world: np.ndarray, steps_back: Sequence[int]) -> tuple[Packed, np.ndarray]:
         """The stacked observations at these cells, and the earliest row that was read for each."""

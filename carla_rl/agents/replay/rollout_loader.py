@@ -29,6 +29,8 @@ class Minibatch(NamedTuple):
     target: Tensor  # the λ-return
     cost_target: Tensor | None = None  # with a cost limit: the same of the cost
     episode_costs: Tensor | None = None  # and the summed cost of each of the latest episodes
+    previous_action: Tensor | None = None  # at an episode's start, the action itself
+    advantage_std: Tensor | None = None  # one number, in scaled reward: what the advantages were divided by
 
 
 class Rollout(NamedTuple):
@@ -41,6 +43,8 @@ class Rollout(NamedTuple):
     target: np.ndarray
     cost_target: np.ndarray
     actor_log_prob: np.ndarray  # as the actor stored it
+    previous_action: np.ndarray
+    advantage_std: float = 1.0
 
 
 class OnPolicyAlgorithm(Protocol):
@@ -133,6 +137,7 @@ class RolloutLoader:
         distributed = algorithm.distributed
         rollout = self._read_rollout()
         algorithm.update_return_statistics(to_device(rollout.target, device))
+        advantage_std = torch.tensor(rollout.advantage_std, device=device)
         episode_costs = None
         if self._cost_model:
             episode_costs = to_device(self._replay.latest_episode_costs(self._settings.cost_episodes), device)
@@ -150,6 +155,8 @@ class RolloutLoader:
                     to_device(rollout.target[indices], device),
                     to_device(rollout.cost_target[indices], device) if self._cost_model else None,
                     episode_costs,
+                    to_device(rollout.previous_action[indices], device),
+                    advantage_std,
                 )
         # Only after the round, or the ratios would compare two normalisations.
         samples = self._inputs(rollout.observation, order.ravel()[:NORMALISER_SAMPLES])
@@ -164,14 +171,17 @@ class RolloutLoader:
         parts = [part for part in map(self._read_shard, self._replay.shards) if part is not None]
         names = parts[0].observation.keys()
         advantage = np.concatenate([part.advantage for part in parts])
+        advantage_std = advantage.std() + 1e-8
         return Rollout(
             observation={name: np.concatenate([part.observation[name] for part in parts]) for name in names},
             action=np.concatenate([part.action for part in parts]),
             log_prob=np.concatenate([part.log_prob for part in parts]),
-            advantage=(advantage - advantage.mean()) / (advantage.std() + 1e-8),
+            advantage=(advantage - advantage.mean()) / advantage_std,
             target=np.concatenate([part.target for part in parts]),
             cost_target=np.concatenate([part.cost_target for part in parts]),
             actor_log_prob=np.concatenate([part.actor_log_prob for part in parts]),
+            previous_action=np.concatenate([part.previous_action for part in parts]),
+            advantage_std=float(advantage_std),
         )
 
     def _cells(self, shard: Shard) -> tuple[np.ndarray, np.ndarray]:
@@ -219,6 +229,7 @@ class RolloutLoader:
             target=target[valid],
             cost_target=cost_target[valid],
             actor_log_prob=shard.data["log_prob"][rows % shard.rows][valid],
+            previous_action=shard.previous_actions(rows[0] + row[acted_on], world[acted_on]),
         )
 
     @torch.no_grad()

@@ -1,0 +1,70 @@
+"""`agent.smoothness`: the actor pays for changing its action."""
+
+import numpy as np
+import pytest
+import torch
+from in_process import InProcessRun
+from small_agents import agent, learn, one_step_episodes
+
+from carla_rl.agents.networks.inputs import Inputs
+from carla_rl.agents.replay.rollout_loader import Minibatch
+from carla_rl.env.config.files import read_task
+
+LAST_ACTION = slice(5, 7)  # of the vector observation
+BEST_ACTION = 0.4
+
+
+def reward(observation, action):
+    return -((action - BEST_ACTION) ** 2)
+
+
+@pytest.mark.parametrize(("algo", "changes"), [("dsac", {"temperature": 0.01, "auto_temperature": False}), ("td3", {})])
+@pytest.mark.parametrize("weight", [0, 3])
+def test_the_actor_learns_to_blend_the_best_action_with_the_last(algo, changes, weight):
+    """The observation is the last action, p. The least of (a − best)² + w(a − p)² is at (best + wp)/(1 + w)."""
+    algorithm = agent(algo, smoothness=weight, learning_rate=5e-3, policy_delay=1, **changes)
+    rng = np.random.default_rng(0)
+    for update in range(400):
+        transitions = one_step_episodes(rng, reward)
+        scalars = learn(
+            algorithm, transitions._replace(previous_action=transitions.observation["observation"]), update / 400
+        )
+    last_action = torch.linspace(-0.7, 0.7, 5)[:, None]
+    expected = (BEST_ACTION + weight * last_action) / (1 + weight)
+    assert torch.allclose(algorithm.policy(Inputs((), last_action)), expected, atol=0.08)
+    assert ("action_change" in scalars) == bool(weight)
+
+
+def test_ppo_weighs_it_against_advantages_as_they_were_before_standardising():
+    generator = torch.Generator().manual_seed(0)
+    state, action, previous = torch.rand(3, 64, 1, generator=generator)
+    zeros = torch.zeros(64)
+    batch = Minibatch(Inputs((), state), action, zeros, zeros, zeros)
+    batch = batch._replace(previous_action=previous, advantage_std=torch.tensor(4.0))
+    algorithms = [agent("ppo", smoothness=weight) for weight in (0, 3)]
+    without, charged = (each.loss(batch)[0].item() for each in algorithms)
+    change = (algorithms[0].policy(batch.observation) - previous).square().mean().item()
+    assert charged - without == pytest.approx(3 / 4 * change, rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"algo": "dsac", "agent": {"n_step": 3, "batch_size": 512}},
+        {"algo": "ppo", "agent": {"batch_size": 512, "ppo": {"rollout_steps": 512}}},
+    ],
+)
+def test_a_batch_has_the_action_that_its_observation_shows_and_none_from_another_episode(changes):
+    task = {**read_task("Straight"), "obs": "vector", "max_steps": 6}
+    run = InProcessRun({"task": task, "device": "cpu", "sim": "builtin", "serial": True, **changes})
+    learner = run.make_learner()
+    learner.publish()
+    actor = run.open_actor()
+    while run.shared.replay.steps < 512:
+        actor.step()
+    batch = learner._loader.next(0.0)
+    shown = batch.observation.numbers[:, LAST_ACTION]
+    is_first = (shown == 0).all(1)
+    assert 0.1 < is_first.float().mean() < 0.3
+    assert torch.allclose(batch.previous_action[~is_first], shown[~is_first])
+    assert torch.equal(batch.previous_action[is_first], batch.action[is_first])
