@@ -16,13 +16,22 @@ from pathlib import Path
 from typing import Any
 
 from carla_rl.agents import serialization
+from carla_rl.env.config.files import load_task
 from carla_rl.env.config.task import TaskConfig, versioned_name
 from carla_rl.runs.policy_files import read_policy, shipped_policies
 from carla_rl.settings import read_toml
 
 MODELS = Path(__file__).resolve().parent.parent / "models"
-UNSEEN_TOWNS = {"Navigate": ("Town02", "Town10HD"), "Crossing": ("Village", "Town01")}
-"""For each task, the towns in which it is tested besides its own."""
+UNSEEN_TOWNS = ("Town02", "Town07")
+"""Where a policy is tested besides its task's own town. No shipped policy is trained in one of CARLA's towns."""
+OTHER_UNSEEN_TOWNS = {
+    "Follow": ("Town02", "Town04"),
+    "Lane": ("Town02", "Town04"),
+    "Straight": ("Town01", "Town04"),
+    "Crossing": ("Village", "Town01"),
+    "Roundabout": ("Town03",),
+    "Park": (),
+}
 METRIC_HEADINGS = {
     "success_rate": "Success",
     "return_mean": "Return",
@@ -56,7 +65,7 @@ def result_rows(policy_path: Path, task: dict[str, Any]) -> list[str]:
     if task["obs"] == "bev":
         expert_flags += ["--set", "task.obs=vector"]  # the expert does not look at images
     flags_by_town: list[list[str]] = [[]]
-    for town in UNSEEN_TOWNS.get(task["name"], ()):
+    for town in OTHER_UNSEEN_TOWNS.get(task["name"], UNSEEN_TOWNS):
         flags_by_town.append(["--town", town])
 
     rows = []
@@ -72,7 +81,10 @@ def model_card(run: Path, command: str, metadata: dict[str, Any], rows: list[str
     minutes = math.ceil(record["seconds"] / 60)
     task = metadata["task"]
     towns = ", ".join(task["towns"])
-    summary = f"`{metadata['algo']}` from `{task['obs']}`, trained in {towns} on the built-in simulator."
+    version = versioned_name(task["name"], task["version"])
+    summary = (
+        f"`{metadata['algo']}` from `{task['obs']}`, trained on `{version}` in {towns}, on the built-in simulator."
+    )
     headings = ["Driver", "Town", *METRIC_HEADINGS.values(), "Endings"]
     lines = [
         f"# {task['name']}\n",
@@ -102,7 +114,8 @@ def ship(run: Path, command: str) -> None:
     policy_bytes = read_policy(run)[1]
     arrays, metadata = serialization.decode("policy", policy_bytes, str(run))
     task = metadata["task"]
-    shipped_metadata = {**metadata, "task": TaskConfig.parse(task).as_stored()}
+    own_towns = load_task(versioned_name(task["name"], task["version"])).towns  # so that its name means that task
+    shipped_metadata = {**metadata, "task": TaskConfig.parse({**task, "towns": own_towns}).as_stored()}
     policy_path = MODELS / f"{task['name']}.safetensors"
     policy_path.write_bytes(serialization.encode("policy", arrays, shipped_metadata))
 

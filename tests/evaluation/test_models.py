@@ -7,7 +7,7 @@ import pytest
 import support
 import torch
 
-from carla_rl import evaluate, load_policy
+from carla_rl import evaluate, evaluate_policy, load_policy
 from carla_rl.env.config.files import load_task
 from carla_rl.runs.policy_files import shipped_policies
 
@@ -42,6 +42,14 @@ def test_it_scores_as_its_card_says(name, town, success, earned, real_map, capsy
     result = json.loads(capsys.readouterr().out)
     assert 100 * result["success_rate"] == pytest.approx(success, abs=4.5)
     assert result["return_mean"] == pytest.approx(earned, rel=0.05)
+
+
+@pytest.mark.parametrize("name", [name for name in shipped_policies() if load_policy(name).task.get("version")])
+def test_a_retrained_policy_is_smooth_and_still_drives_version_0(name):
+    result = evaluate_policy(name, task=f"{name}-v0", episodes=20)
+    expert = evaluate_policy("expert", task=f"{name}-v0", episodes=20)
+    assert result["success_rate"] >= 0.9
+    assert result["jerk"] <= max(2 * expert["jerk"], 3)
 
 
 def test_scoring_a_policy_leaves_the_other_cores_to_the_servers():
