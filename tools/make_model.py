@@ -114,8 +114,9 @@ def ship(run: Path, command: str) -> None:
     policy_bytes = read_policy(run)[1]
     arrays, metadata = serialization.decode("policy", policy_bytes, str(run))
     task = metadata["task"]
-    own_towns = load_task(versioned_name(task["name"], task["version"])).towns  # so that its name means that task
-    shipped_metadata = {**metadata, "task": TaskConfig.parse({**task, "towns": own_towns}).as_stored()}
+    own = load_task(versioned_name(task["name"], task["version"]))
+    in_own_towns = {**task, "towns": own.towns, "carla_town": own.carla_town}  # so that its name means that task
+    shipped_metadata = {**metadata, "task": TaskConfig.parse(in_own_towns).as_stored()}
     policy_path = MODELS / f"{task['name']}.safetensors"
     policy_path.write_bytes(serialization.encode("policy", arrays, shipped_metadata))
 
