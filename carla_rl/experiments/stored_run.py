@@ -9,10 +9,9 @@ from typing import Any
 
 from carla_rl.errors import CarlaRLError
 from carla_rl.evaluation.record import read_evaluation
-from carla_rl.files import check_format
 from carla_rl.former_names import with_current_names
 from carla_rl.runs.code_copy import read_copy
-from carla_rl.runs.folder import FORMAT, RunPaths
+from carla_rl.runs.folder import RunPaths
 from carla_rl.settings import read_toml
 from carla_rl.user_code import Reference
 
@@ -24,16 +23,6 @@ class StoredRun(RunPaths):
     def __init__(self, path: Path) -> None:
         super().__init__(path)
         self.test = path / TEST_FOLDER
-
-    def read_record(self) -> dict[str, Any]:
-        """run.json, or nothing if it is lost or damaged."""
-        try:
-            record = json.loads(self.record.read_bytes())
-            version = record["format"]
-        except (OSError, ValueError, KeyError, TypeError):
-            return {}
-        check_format(version, FORMAT, f"the run {self.path}")
-        return record
 
     def read_config(self) -> dict[str, Any]:
         return with_current_names(read_toml(self.config, "config file"), source=str(self.config))

@@ -48,6 +48,16 @@ class RunPaths:
         self.episodes = path / "episodes"
         self.report = path / "report.html"
 
+    def read_record(self) -> dict[str, Any]:
+        """run.json, or nothing if it is lost or damaged: checkpoints hold all that a resumed run needs."""
+        try:
+            record = json.loads(self.record.read_bytes())
+            version = record["format"]
+        except (OSError, ValueError, KeyError, TypeError):
+            return {}
+        check_format(version, FORMAT, f"the run {self.path}")
+        return record
+
 
 class PinnedPaths(RunPaths):
     """Paths that lead into a folder wherever it is moved, in any process that inherits `descriptor`.
@@ -173,16 +183,6 @@ class RunFolder(RunPaths):
             if error.filename:
                 error.filename = self.with_real_paths(str(error.filename))
             raise
-
-    def read_record(self) -> dict[str, Any]:
-        """run.json, or nothing if it is lost: checkpoints hold all that a resumed run needs."""
-        try:
-            record = json.loads(self.record.read_bytes())
-            version = record["format"]
-        except (OSError, ValueError, KeyError, TypeError):
-            return {}
-        check_format(version, FORMAT, f"the run {self.path}")
-        return record
 
     def write_record(self, record: dict[str, Any]) -> None:
         write_json(self.record, {"format": FORMAT, **record})
