@@ -148,9 +148,14 @@ class AgentConfig(Settings):
         return BetaConfig()
 
     @property
-    def action_change_cost(self) -> float:
+    def smoothness_weight(self) -> float:
         """The weight of the squared change of action in the actor's loss."""
         return 0.0
+
+    @property
+    def prioritizes(self) -> bool:
+        """Whether replay is prioritized."""
+        return False
 
     @property
     def td_steps(self) -> int:

@@ -15,7 +15,6 @@ from carla_rl.agents import serialization
 from carla_rl.agents.algorithms.base import SINGLE_LEARNER, Algorithm
 from carla_rl.agents.distributed import DistributedContext
 from carla_rl.agents.policy.policy import decode_policy_as, encode_policy, read_policy_spec
-from carla_rl.agents.replay.loader import UNIFORM
 from carla_rl.agents.replay.overlapped_loader import OverlappedLoader
 from carla_rl.errors import DivergedError
 from carla_rl.runs.policy_files import read_policy
@@ -42,8 +41,8 @@ class Learner:
             config.policy_spec, config.agent, config.seed, device, distributed, last_action_inputs=last_action
         )
         self.algorithm.accelerate()
-        prioritizes = getattr(config.agent, "priority", UNIFORM).enabled  # on a CPU, a thread would only be in the way
-        prefetch = not config.repeatable and (device.type == "cuda" or not prioritizes)
+        # Prioritized replay can work ahead only in a thread, which on a CPU would be in the way.
+        prefetch = not config.repeatable and (device.type == "cuda" or not config.agent.prioritizes)
         self._loader = self.algorithm.make_loader(shared.replay, config.env_spec.goal_reward_fn, prefetch)
         self._publish_every = PUBLISH_EVERY[device.type]
         if not config.repeatable:

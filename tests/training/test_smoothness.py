@@ -6,9 +6,11 @@ import torch
 from in_process import InProcessRun
 from small_agents import agent, learn, one_step_episodes
 
+from carla_rl import Trainer, algorithms
 from carla_rl.agents.networks.inputs import Inputs
 from carla_rl.agents.replay.rollout_loader import Minibatch
 from carla_rl.env.config.files import read_task
+from carla_rl.errors import CarlaRLError
 
 LAST_ACTION = slice(5, 7)  # of the vector observation
 BEST_ACTION = 0.4
@@ -41,9 +43,9 @@ def test_ppo_weighs_it_against_advantages_as_they_were_before_standardising():
     zeros = torch.zeros(64)
     batch = Minibatch(Inputs((), state), action, zeros, zeros, zeros)
     batch = batch._replace(previous_action=previous, advantage_std=torch.tensor(4.0))
-    algorithms = [agent("ppo", smoothness=weight) for weight in (0, 3)]
-    without, charged = (each.loss(batch)[0].item() for each in algorithms)
-    change = (algorithms[0].policy(batch.observation) - previous).square().mean().item()
+    both = [agent("ppo", smoothness=weight) for weight in (0, 3)]
+    without, charged = (each.loss(batch)[0].item() for each in both)
+    change = (both[0].policy(batch.observation) - previous).square().mean().item()
     assert charged - without == pytest.approx(3 / 4 * change, rel=1e-4)
 
 
@@ -68,3 +70,47 @@ def test_a_batch_has_the_action_that_its_observation_shows_and_none_from_another
     assert 0.1 < is_first.float().mean() < 0.3
     assert torch.allclose(batch.previous_action[~is_first], shown[~is_first])
     assert torch.equal(batch.previous_action[is_first], batch.action[is_first])
+
+
+class OwnStep(algorithms.DSAC):
+    def update_actor(self, features):
+        self.actor_optimizer.zero_grad()
+        self.actor_loss(features, self.policy.actor(features)).mean().backward()
+        self.actor_optimizer.step()
+        return {}
+
+
+class OwnLoss(algorithms.PPO):
+    def loss(self, batch):
+        log_prob, value = self.evaluate_actions(batch.observation, batch.action)
+        loss = ((value - batch.target).square() - log_prob * batch.advantage).mean()
+        return loss, algorithms.UpdateInfo({}, batch.target)
+
+
+class Inherits(algorithms.DSAC):
+    def actor_loss(self, features, action):
+        return 2 * super().actor_loss(features, action)
+
+
+def train_briefly(out, **flags):
+    changes = {"agent.smoothness": 1, "eval.episodes": 1, "eval.videos": 0, "eval.final_videos": 0}
+    flags |= {"task": "Lane", "obs": "vector", "sim": "builtin", "steps": 2100, "serial": True}
+    return Trainer(out=out, settings=changes, verbose=False, **flags).train()
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ({"algo": OwnStep}, "OwnStep bypasses agent.smoothness"),
+        ({"algo": OwnLoss}, "OwnLoss bypasses agent.smoothness"),
+        ({"algo": "ppo", "actions": "discrete"}, "needs continuous actions"),
+    ],
+)
+def test_it_is_never_dropped_in_silence(tmp_path, flags, message):
+    with pytest.raises(CarlaRLError, match=message):
+        train_briefly(tmp_path / "run", **flags)
+
+
+def test_a_subclass_with_a_loss_of_its_own_keeps_it(tmp_path):
+    run = train_briefly(tmp_path / "run", algo=Inherits)
+    assert "action_change" in (run.path / "metrics.jsonl").read_text()

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from carla_rl.agents.algorithms.base import Algorithm, GoalRewardFactory, UpdateInfo, polyak_update, require_goals
-from carla_rl.agents.algorithms.smoothness import SmoothnessConfig, squared_change
+from carla_rl.agents.algorithms.smoothness import Smoothed, SmoothnessConfig
 from carla_rl.agents.config import AgentConfig, ExplorationConfig, HindsightConfig, PriorityConfig
 from carla_rl.agents.networks.actors import GaussianActor, PolicyNetwork
 from carla_rl.agents.networks.critics import Critics
@@ -33,6 +33,10 @@ class OffPolicyConfig(AgentConfig):
     n_step: int = setting(1, "Rewards summed before bootstrapping", ge=1, le=50)
     actor_ramp_updates: int = setting(0, "Updates after the critic warm-up in which the actor's rate rises", ge=0)
     priority: PriorityConfig = PriorityConfig()
+
+    @property
+    def prioritizes(self) -> bool:
+        return self.priority.enabled
 
     @property
     def td_steps(self) -> int:
@@ -133,7 +137,7 @@ class OffPolicyAlgorithm(Algorithm[Batch]):
         return min_q, sigma.gather(0, lowest_critic[None])[0]
 
 
-class ActorCritic(OffPolicyAlgorithm):
+class ActorCritic(Smoothed[Batch], OffPolicyAlgorithm):
     """The actor climbs the critics' Q. A subclass gives `critic_loss` and `update_actor`."""
 
     def make_optimizers(self) -> None:
@@ -191,13 +195,9 @@ class ActorCritic(OffPolicyAlgorithm):
         """What the actor takes of the critics' input."""
         return features[:, : self.policy.encoder.features_dim]
 
-    def _charge_action_change(self, batch: Batch, features: Tensor) -> dict[str, Tensor]:
-        """Adds w‖π(s) − a₋₁‖² to the actor's next step, with the deterministic action: exploring costs nothing."""
-        if not self.settings.action_change_cost:
-            return {}
-        change = squared_change(self.policy.actor(self._own_features(features)), batch.previous_action)
-        self.add_loss(self.actor_optimizer, self.settings.action_change_cost * change)
-        return {"action_change": change.detach()}
+    @property
+    def _penalty_is_due(self) -> bool:
+        return super()._penalty_is_due and self.targets_are_due
 
     def update(self, batch: Batch) -> UpdateInfo:
         self.policy.encoder.update_normalizer(batch.observation, self.distributed)
@@ -205,10 +205,13 @@ class ActorCritic(OffPolicyAlgorithm):
             features, next_features = self.encode(batch)
 
         scalars, td_errors = self.update_critics(batch, features, next_features)
+        if self._penalty_is_due:
+            change = self._action_change(self._own_features(features.detach()), batch.previous_action)
+            self.add_loss(self.actor_optimizer, self.settings.smoothness_weight * change)
+            scalars["action_change"] = change.detach()
         if self.targets_are_due:
             if not self.critic_is_warming_up:
                 self._ramp_actor_rate()
-                scalars.update(self._charge_action_change(batch, features.detach()))
                 scalars.update(self.update_actor(features.detach()))
             polyak_update(self.target_policy, self.policy, self.settings.tau)
             polyak_update(self.target_critics, self.critics, self.settings.tau)

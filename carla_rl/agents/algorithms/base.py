@@ -259,9 +259,8 @@ class Algorithm(nn.Module, abc.ABC, Generic[BatchType]):
     def _checked_info(self, returned: Any) -> UpdateInfo:
         """What a user's `update` returned and logged, with each value as a tensor of one number."""
         source = f"`update` of {self.policy_spec.algo}"
-        priority = getattr(self.settings, "priority", None)
         if isinstance(returned, Mapping):
-            if priority is not None and priority.enabled:
+            if self.settings.prioritizes:
                 raise UserCodeError(f"prioritized replay needs TD errors from {source}. Return an UpdateInfo.")
             returned = UpdateInfo(dict(returned), torch.zeros(0))
         if not isinstance(returned, UpdateInfo):

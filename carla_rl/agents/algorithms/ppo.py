@@ -15,7 +15,7 @@ from torch import Tensor
 
 from carla_rl.agents.algorithms.base import GoalRewardFactory, UpdateInfo
 from carla_rl.agents.algorithms.lagrangian import Lagrangian
-from carla_rl.agents.algorithms.smoothness import SmoothnessConfig, squared_change
+from carla_rl.agents.algorithms.smoothness import Smoothed, SmoothnessConfig
 from carla_rl.agents.cost_limit import CostLimitConfig
 from carla_rl.agents.networks.actors import PolicyNetwork, StochasticActor
 from carla_rl.agents.networks.critics import Critics
@@ -57,7 +57,7 @@ class PPOConfig(SmoothnessConfig, CostLimitConfig):
         return self.ppo.overlap
 
 
-class PPO(Lagrangian[Minibatch]):
+class PPO(Lagrangian[Minibatch], Smoothed[Minibatch]):
     CONFIG = PPOConfig
     ON_POLICY = True
     DISCRETE_ACTIONS = True
@@ -172,8 +172,8 @@ class PPO(Lagrangian[Minibatch]):
             "kl": ratio - 1 - log_ratio,
             "clipped": (ratio != clipped_ratio).float(),
         }
-        if self.settings.smoothness and not self.policy_spec.space_spec.discrete and not self.critic_is_warming_up:
+        if self._penalty_is_due:
             assert batch.advantage_std is not None
-            metrics["action_change"] = squared_change(self._actor(features), batch.previous_action)
-            loss = loss + self.settings.smoothness / batch.advantage_std * metrics["action_change"]
+            metrics["action_change"] = self._action_change(features, batch.previous_action)
+            loss = loss + self.settings.smoothness_weight / batch.advantage_std * metrics["action_change"]
         return loss, UpdateInfo({name: values.detach().mean() for name, values in metrics.items()}, errors)

@@ -96,8 +96,10 @@ class NStepSampler(NamedTuple):
         terminated = data["terminated"][last_row % rows, world]
         span = last_row - row + 1
         valid = linked & (earliest_row >= shard.oldest)  # `oldest` is read last, since the actor goes on writing
-        transitions = Transitions(observation, action, reward, terminated, next_observation, span)
-        return transitions._replace(cost=cost, previous_action=previous_action), valid
+        transitions = Transitions(
+            observation, action, reward, terminated, next_observation, span, cost=cost, previous_action=previous_action
+        )
+        return transitions, valid
 
 
 ONE_STEP = NStepSampler()

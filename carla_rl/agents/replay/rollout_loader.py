@@ -148,15 +148,15 @@ class RolloutLoader:
             order = np.resize(rng.permutation(len(rollout.target)), shape)
             for indices in order[:, distributed.rank]:
                 yield Minibatch(
-                    self._inputs(rollout.observation, indices),
-                    to_device(rollout.action[indices], device),
-                    to_device(rollout.log_prob[indices], device),
-                    to_device(rollout.advantage[indices], device),
-                    to_device(rollout.target[indices], device),
-                    to_device(rollout.cost_target[indices], device) if self._cost_model else None,
-                    episode_costs,
-                    to_device(rollout.previous_action[indices], device),
-                    advantage_std,
+                    observation=self._inputs(rollout.observation, indices),
+                    action=to_device(rollout.action[indices], device),
+                    log_prob=to_device(rollout.log_prob[indices], device),
+                    advantage=to_device(rollout.advantage[indices], device),
+                    target=to_device(rollout.target[indices], device),
+                    cost_target=to_device(rollout.cost_target[indices], device) if self._cost_model else None,
+                    episode_costs=episode_costs,
+                    previous_action=to_device(rollout.previous_action[indices], device),
+                    advantage_std=advantage_std,
                 )
         # Only after the round, or the ratios would compare two normalisations.
         samples = self._inputs(rollout.observation, order.ravel()[:NORMALISER_SAMPLES])
