@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from carla_rl.server.catalogue import BODY_MODELS, PARKED_CARS, PARKED_MESHES, TWO_WHEELED, VEHICLES
+from carla_rl.server.catalogue import BODY_MODELS, TWO_WHEELED, VEHICLES
 from carla_rl.server.wire import BOOL, COLOUR, FLOAT, INT, STRING, ProtocolVersion, RpcError
-from carla_rl.sim.models import Model
+from carla_rl.sim.models import PARKED_MESHES, Model, parked_extents
 from carla_rl.sim.scene import BodyKind
 
 COLLISION = "sensor.other.collision"
@@ -130,14 +130,13 @@ def model_of(type_id: str, attributes: Mapping[str, str]) -> Model | None:
     if type_id != MESH:
         return BODY_MODELS.get(type_id)
     path = attributes.get("mesh_path", "")
-    folder, _, _ = path.removeprefix(PARKED_MESHES).partition("/")
-    if not path.startswith(PARKED_MESHES) or folder not in PARKED_CARS:
+    extents = parked_extents(path)
+    if extents is None:
         raise RpcError(f"the lite server has no mesh {path!r}. It has the cars in {PARKED_MESHES}")
     scale = float(attributes.get("scale", 1))
     if not 0 < scale <= MAX_MESH_SCALE:
         raise RpcError(f"the attribute scale must be above 0, and at most {MAX_MESH_SCALE:g}")
-    car = BODY_MODELS[PARKED_CARS[folder]]
-    return Model(MESH, BodyKind.STATIC, scale * car.half_length, scale * car.half_width, scale * car.half_height)
+    return Model(MESH, BodyKind.STATIC, *(scale * extent for extent in extents))
 
 
 def definitions(protocol: ProtocolVersion) -> list[Any]:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from carla_rl.sim.models import MODELS, Model
+from carla_rl.sim.models import MODELS, VOLKSWAGEN_T2_EXTENTS, Model
 from carla_rl.sim.scene import WALKER_EXTENTS, BodyKind
 
 
@@ -62,7 +62,7 @@ VEHICLES = {
     "vehicle.toyota.prius": Vehicle((2.257, 1.003, 0.762), special_type="electric"),
     "vehicle.vespa.zx125": Vehicle((0.909, 0.433, 0.795), "motorcycle"),
     "vehicle.volkswagen.t2": Vehicle((2.240, 1.035, 1.019), "van"),
-    "vehicle.volkswagen.t2_2021": _MODERN._replace(extents=(2.221, 0.887, 0.994), base_type="van"),
+    "vehicle.volkswagen.t2_2021": _MODERN._replace(extents=VOLKSWAGEN_T2_EXTENTS, base_type="van"),
     "vehicle.yamaha.yzf": Vehicle((1.095, 0.433, 0.765), "motorcycle"),
 }
 TWO_WHEELED = ("bicycle", "motorcycle")
@@ -88,16 +88,3 @@ _MODELS = [
 ]
 BODY_MODELS = {model.blueprint: model for model in sorted(_MODELS)}
 """By blueprint id."""
-
-PARKED_MESHES = "/Game/Carla/Static/Car/4Wheeled/ParkedVehicles/"
-PARKED_CARS = {
-    "Charger": "vehicle.dodge.charger_2020",
-    "FordCrown": "vehicle.ford.crown",
-    "Lincoln": "vehicle.lincoln.mkz_2020",
-    "MercedesCCC": "vehicle.mercedes.coupe_2020",
-    "Mini2021": "vehicle.mini.cooper_s_2021",
-    "NissanPatrol2021": "vehicle.nissan.patrol_2021",
-    "TeslaM3": "vehicle.tesla.model3",
-    "VolkswagenT2": "vehicle.volkswagen.t2_2021",
-}
-"""For each folder of PARKED_MESHES that the Leaderboard uses, the vehicle whose box its mesh is given."""

@@ -64,6 +64,31 @@ MODELS = (
 MODEL_NUMBERS = {model.blueprint: number for number, model in enumerate(MODELS)}
 
 
+def _extents(blueprint: str) -> tuple[float, float, float]:
+    return MODELS[MODEL_NUMBERS[blueprint]][2:]
+
+
+VOLKSWAGEN_T2_EXTENTS = (2.221, 0.887, 0.994)
+PARKED_MESHES = "/Game/Carla/Static/Car/4Wheeled/ParkedVehicles/"
+PARKED_EXTENTS = {
+    "Charger": _extents("vehicle.dodge.charger_2020"),
+    "FordCrown": _extents("vehicle.ford.crown"),
+    "Lincoln": _extents("vehicle.lincoln.mkz_2020"),
+    "MercedesCCC": _extents("vehicle.mercedes.coupe_2020"),
+    "Mini2021": _extents("vehicle.mini.cooper_s_2021"),
+    "NissanPatrol2021": _extents("vehicle.nissan.patrol_2021"),
+    "TeslaM3": _extents("vehicle.tesla.model3"),
+    "VolkswagenT2": VOLKSWAGEN_T2_EXTENTS,
+}
+"""For each folder of PARKED_MESHES that the Leaderboard uses, the box of the vehicle that its mesh shows."""
+
+
+def parked_extents(mesh_path: str) -> tuple[float, float, float] | None:
+    """Half the length, width and height of one of the Leaderboard's parked cars, at a scale of 1."""
+    folder, _, _ = mesh_path.removeprefix(PARKED_MESHES).partition("/")
+    return PARKED_EXTENTS.get(folder) if mesh_path.startswith(PARKED_MESHES) else None
+
+
 def open_door_of(car: np.void, side: int) -> np.void:
     """The BODY of a car's open front door, whose yaw points to its hinge. `side` is -1 for left and 1 for right."""
     model = MODELS[MODEL_NUMBERS["door"]]

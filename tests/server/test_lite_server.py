@@ -19,11 +19,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from carla_rl.server import wire
-from carla_rl.server.catalogue import PARKED_MESHES
 from carla_rl.server.engine import Engine, EpisodeSettings
 from carla_rl.server.projection import Projection
 from carla_rl.server.rpc.dispatcher import RpcDispatcher
 from carla_rl.server.rpc.registry import HANDLERS
+from carla_rl.sim.models import PARKED_MESHES
 
 carla = pytest.importorskip("carla")
 

@@ -7,7 +7,10 @@ import pytest
 
 from carla_rl.roads import catalog
 from carla_rl.roads.town import Signal
+from carla_rl.sim.carla.reading import world_reader
+from carla_rl.sim.carla.reading.bodies import body_of
 from carla_rl.sim.carla.reading.scene_reader import SceneReader
+from carla_rl.sim.models import PARKED_MESHES
 from carla_rl.sim.scene import BodyKind, Light, Scene
 
 carla = pytest.importorskip("carla")
@@ -154,3 +157,38 @@ def test_it_follows_actors_that_come_and_go_and_lights_that_change(world, town):
     ego.destroy()
     with pytest.raises(RuntimeError, match="our car is gone"):
         tick_and_read()
+
+
+@pytest.mark.parametrize(
+    ("type_id", "mesh_path", "scale", "expected"),
+    [
+        ("static.prop.mesh", PARKED_MESHES + "TeslaM3/SM_TeslaM3_parked", "0.9", (0.9 * 2.396, 0.9 * 1.082)),
+        ("static.prop.advertisement", "", "", (0.775, 0.143)),
+        ("static.prop.bench01", "", "", (0.2, 2.0)),
+    ],
+)
+def test_a_known_prop_keeps_its_size_when_the_server_reports_it_turned(type_id, mesh_path, scale, expected):
+    description = (type_id, "", "", mesh_path, scale, (0, 0, 0.5), (0.2, 2.0, 0.5))
+    body = body_of((description, 0, 0, 0, 90, 0, 0, 0, 0))
+    assert (body.half_length, body.half_width) == pytest.approx(expected)
+
+
+def test_an_actor_first_seen_with_an_empty_box_gets_its_size(world, town, monkeypatch):
+    car = spawn(world, "vehicle.audi.tt", *lane_points(town, 20))
+    world.tick()
+    reader = world_reader.WorldReader(world)
+    describe = world_reader._describe
+    with monkeypatch.context() as dormant:
+        dormant.setattr(world_reader, "_describe", lambda actor: (*describe(actor)[:-1], (0.0, 0.0, 0.0)))
+        assert body_of(reader.actors(world.get_snapshot())[car.id]).half_length == 0
+    for _ in range(world_reader.RELIST_INTERVAL):
+        states = reader.actors(world.get_snapshot())
+    assert body_of(states[car.id]).half_length == car.bounding_box.extent.x
+
+
+def test_untagged_scenery_is_ground_only_in_a_generated_town():
+    from carla_rl.sim.carla.collisions import is_ground
+
+    assert is_ground("static.unknown", is_generated=True)
+    assert not is_ground("static.unknown", is_generated=False)
+    assert not is_ground("static.prop.container", is_generated=True)

@@ -9,12 +9,15 @@ from typing import Any, NamedTuple
 import carla
 import numpy as np
 
+from carla_rl.sim.carla.address import GENERATED_MAP_NAME
 from carla_rl.sim.carla.connection import ROLE_NAME, Connection
 from carla_rl.sim.carla.reading.scene_reader import kind_of
+from carla_rl.sim.carla.towns import current_map
 from carla_rl.sim.scene import BodyKind
 
 MAX_PENDING_EVENTS = 1000
 KERB_TYPE = "sidewalk"  # in the type id of what a car has hit, when that is a kerb
+UNTAGGED_TYPE = "static.unknown"  # in a town that was sent as OpenDRIVE, the road and the sidewalks
 
 
 class _Collision(NamedTuple):
@@ -31,6 +34,11 @@ class Hits(NamedTuple):
     actor_ids: np.ndarray  # 0 for scenery, or if nothing was hit
 
 
+def is_ground(type_id: str, is_generated: bool) -> bool:
+    """Whether what a car has hit is a kerb or the road. A generated town has no other scenery."""
+    return KERB_TYPE in type_id or (is_generated and type_id == UNTAGGED_TYPE)
+
+
 class CollisionSensors:
     """One sensor for each learning car. An event that arrives late counts in the next step.
 
@@ -40,6 +48,8 @@ class CollisionSensors:
     def __init__(self, connection: Connection, blueprint_library: Any) -> None:
         self._connection = connection
         self._blueprint_library = blueprint_library
+        map_name, _ = current_map(connection)
+        self._is_generated = map_name == GENERATED_MAP_NAME
         self.episode_start_frame = 0  # events up to this frame belong to an earlier episode
         self._sensor_ids: dict[int, int] = {}  # by the car's id
         self._events: collections.deque[_Collision] = collections.deque(maxlen=MAX_PENDING_EVENTS)
@@ -47,10 +57,11 @@ class CollisionSensors:
     def attach(self, car: Any) -> None:
         events = self._events
         car_id = car.id
+        is_generated = self._is_generated
 
         def on_collision(event: Any) -> None:  # runs in the client's thread
             other = event.other_actor
-            if KERB_TYPE in other.type_id:
+            if is_ground(other.type_id, is_generated):
                 return
             events.append(_Collision(event.frame, car_id, other.id, kind_of(other.type_id, default=BodyKind.STATIC)))
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from carla_rl.sim.models import MODEL_NUMBERS, MODELS
+from carla_rl.sim.models import MODEL_NUMBERS, MODELS, parked_extents
 from carla_rl.sim.scene import BodyKind
 
 if TYPE_CHECKING:
@@ -57,7 +57,8 @@ def body_of(state: ActorState) -> Body:
 
 @functools.lru_cache(maxsize=4096)
 def _box_of(description: Description) -> _Box:
-    type_id, base_type, special_type, mesh_path, centre, extent = description
+    type_id, base_type, special_type, mesh_path, scale, centre, extent = description
+    extent = _known_prop_extent(type_id, mesh_path, scale) or extent
     if type_id.startswith("walker."):
         return _Box(centre[0], centre[1], centre[2] - extent[2], extent[0], extent[1], BodyKind.WALKER)
     if type_id.startswith("vehicle."):
@@ -71,6 +72,16 @@ def _box_of(description: Description) -> _Box:
     else:
         kind = BodyKind.DEBRIS if 2 * extent[2] < FLAT_HEIGHT else BodyKind.STATIC
     return _Box(centre[0], centre[1], 0.0, extent[0], extent[1], kind)
+
+
+def _known_prop_extent(type_id: str, mesh_path: str, scale: str) -> tuple[float, float, float] | None:
+    """Unreal reports a prop's extent turned by the yaw that it was spawned with, so its length and width may swap."""
+    if type_id.startswith("static.prop.") and type_id in MODEL_NUMBERS:
+        return MODELS[MODEL_NUMBERS[type_id]][2:]
+    if extents := parked_extents(mesh_path):
+        half_length, half_width, half_height = (float(scale or 1) * extent for extent in extents)
+        return half_length, half_width, half_height
+    return None
 
 
 class OtherBodies:

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from collections.abc import Container
 
     Vector = tuple[float, float, float]
-    Description = tuple[str, str, str, str, Vector, Vector]
+    Description = tuple[str, str, str, str, str, Vector, Vector]
     """What never changes: the type id, the ATTRIBUTES, and the centre and the extent of the bounding box."""
 
     ActorState = tuple[Description, float, float, float, float, float, float, float, float]
@@ -24,15 +24,15 @@ if TYPE_CHECKING:
 
 RELIST_INTERVAL = 10  # snapshots after which all actors are listed again
 RANGE = 200.0  # beyond which neither a policy nor the expert takes notice of anything, m
-ATTRIBUTES = ("base_type", "special_type", "mesh_path")
+ATTRIBUTES = ("base_type", "special_type", "mesh_path", "scale")
 _SOLID_TYPES = ("vehicle.", "walker.", "static.prop.")
 
 
 class WorldReader:
     """Follows the vehicles, walkers, props and lights of a `carla.World` that anyone may own.
 
-    It calls the server only to ask about an actor that it has not seen before. All else comes from the client's copy
-    of the last tick. Like the client, it reports failures as RuntimeError.
+    It calls the server only to ask about an actor that it has not seen before, or whose box was empty. All else comes
+    from the client's copy of the last tick. Like the client, it reports failures as RuntimeError.
     """
 
     def __init__(self, world: Any) -> None:
@@ -60,6 +60,8 @@ class WorldReader:
             location = transform.location
             if around is not None and location.distance(around) > RANGE:
                 continue
+            if not any(self._descriptions[actor_id][-1]) and self._snapshots_read % RELIST_INTERVAL == 0:
+                self._describe_again(actor_id)
             rotation = transform.rotation
             velocity = actor.get_velocity()
             yaw_rate = actor.get_angular_velocity().z
@@ -71,6 +73,11 @@ class WorldReader:
     def request_relist(self) -> None:
         """Makes the next read list all actors again. Call it after spawning or destroying many."""
         self._snapshots_read = -1
+
+    def _describe_again(self, actor_id: int) -> None:
+        """0.9.16 gives an empty box for an actor that is dormant, as a large map's far ones are."""
+        for actor in self._world.get_actors([actor_id]):
+            self._descriptions[actor_id] = _describe(actor)
 
     def _find_all(self, snapshot: Any, ignored_ids: Container[int]) -> dict[int, Any]:
         """The `carla.ActorSnapshot` of each solid actor, by id."""
@@ -100,8 +107,8 @@ class WorldReader:
 
 def _describe(actor: Any) -> Description:
     attributes = actor.attributes
-    base_type, special_type, mesh_path = (attributes.get(name, "") for name in ATTRIBUTES)
+    base_type, special_type, mesh_path, scale = (attributes.get(name, "") for name in ATTRIBUTES)
     box = actor.bounding_box
     centre = box.location.x, box.location.y, box.location.z
     extent = box.extent.x, box.extent.y, box.extent.z
-    return actor.type_id, base_type, special_type, mesh_path, centre, extent
+    return actor.type_id, base_type, special_type, mesh_path, scale, centre, extent
