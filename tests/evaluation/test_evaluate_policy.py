@@ -69,7 +69,7 @@ def test_our_policy_scores_the_same_however_it_is_given(monkeypatch):
     one_by_one = evaluate_policy(policy, episodes=2, seed=4)
     assert_same(one_by_one, expected, tolerance=1e-3)
     for foreign in (lambda observation: policy(observation), Model()):
-        assert evaluate_policy(foreign, task="Straight-v0", episodes=2, seed=4) == one_by_one
+        assert evaluate_policy(foreign, task="Straight", episodes=2, seed=4) == one_by_one
 
 
 class Ramp:

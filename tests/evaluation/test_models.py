@@ -3,6 +3,7 @@
 import json
 import re
 
+import gymnasium as gym
 import pytest
 import support
 import torch
@@ -48,6 +49,9 @@ def test_it_scores_as_its_card_says(name, town, success, earned, real_map, capsy
 def test_a_retrained_policy_is_smooth_and_still_drives_version_0(name):
     result = evaluate_policy(name, task=f"{name}-v0", episodes=20)
     expert = evaluate_policy("expert", task=f"{name}-v0", episodes=20)
+    policy = load_policy(name)
+    with gym.make(f"CarlaRL/{name}-v0", **policy.task) as env:
+        assert env.action_space.contains(policy(env.reset(seed=0)[0]))
     assert result["success_rate"] >= 0.9
     assert result["jerk"] <= max(2 * expert["jerk"], 3)
 
