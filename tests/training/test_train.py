@@ -27,7 +27,7 @@ BIAS = ("q_predicted", "q_realised", "q_bias", "q_sigma", "q_scatter")
 @pytest.mark.slow
 def test_a_short_run_learns_to_drive_from_the_view(tmp_path):
     out = tmp_path / "run"
-    tuning = settings(collect__steps_per_update=16, eval__every=15_000, eval__episodes=20, eval__final_videos=1)
+    tuning = settings(eval__every=15_000, eval__episodes=20, eval__final_videos=1)
     output = support.command("train", "--task", "straight", "--steps", 24_000, "--serial", *tuning, "--out", out).stdout
     trained, random = (in_process.scores(driver, "--episodes", 50) for driver in (out, "random"))
     assert trained["success_rate"] >= 0.9 > 0.1 > random["success_rate"]
