@@ -2,6 +2,7 @@ import gc
 import os
 import re
 import shutil
+import signal
 import subprocess
 import sys
 import time
@@ -18,6 +19,8 @@ hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, 
 hypothesis.settings.load_profile("seeded")
 
 torch.set_num_threads(1)  # on a busy machine, its threads spin while they wait for one another
+# A shell's background job ignores Ctrl-C, and the commands that tests interrupt would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 MAPS = os.environ.get("CARLA_RL_MAPS")
 # Workers take whole files, in this order and then the rest, so that none is left alone with a long one at the end.
 LONGEST_FIRST = ("tests/training/", "tests/test_install.py", "tests/agents/", "tests/review/", "tests/evaluation/")
