@@ -27,6 +27,10 @@ class Model(NamedTuple):
     half_width: float
     half_height: float
 
+    @property
+    def extents(self) -> tuple[float, float, float]:
+        return self.half_length, self.half_width, self.half_height
+
 
 MODELS = (
     Model("vehicle.lincoln.mkz_2020", BodyKind.VEHICLE, *CAR_EXTENTS),
@@ -65,7 +69,7 @@ MODEL_NUMBERS = {model.blueprint: number for number, model in enumerate(MODELS)}
 
 
 def _extents(blueprint: str) -> tuple[float, float, float]:
-    return MODELS[MODEL_NUMBERS[blueprint]][2:]
+    return MODELS[MODEL_NUMBERS[blueprint]].extents
 
 
 VOLKSWAGEN_T2_EXTENTS = (2.221, 0.887, 0.994)

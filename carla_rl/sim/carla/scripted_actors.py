@@ -226,7 +226,7 @@ def _patterns_for(model: Model) -> list[str]:
     alike = [other for other in MODELS if other.kind == model.kind]
     if model.kind == BodyKind.EMERGENCY:
         alike += [other for other in MODELS if other.kind == BodyKind.VEHICLE]
-    alike.sort(key=lambda other: (other.kind != model.kind, math.dist(other[2:], model[2:])))
+    alike.sort(key=lambda other: (other.kind != model.kind, math.dist(other.extents, model.extents)))
     patterns = [model.blueprint, *(other.blueprint for other in alike)]
     if model.kind in _LAST_RESORTS:
         patterns.append(_LAST_RESORTS[model.kind])

@@ -77,7 +77,7 @@ def _box_of(description: Description) -> _Box:
 def _known_prop_extent(type_id: str, mesh_path: str, scale: str) -> tuple[float, float, float] | None:
     """Unreal reports a prop's extent turned by the yaw that it was spawned with, so its length and width may swap."""
     if type_id.startswith("static.prop.") and type_id in MODEL_NUMBERS:
-        return MODELS[MODEL_NUMBERS[type_id]][2:]
+        return MODELS[MODEL_NUMBERS[type_id]].extents
     if extents := parked_extents(mesh_path):
         half_length, half_width, half_height = (float(scale or 1) * extent for extent in extents)
         return half_length, half_width, half_height
