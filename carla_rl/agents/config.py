@@ -107,6 +107,21 @@ class BetaConfig(Settings):
         return self.initial * max(1 - progress / self.until, 0.0)
 
 
+class KickstartConfig(Settings):
+    """How an on-policy student imitates its teacher, while it also learns from its rewards."""
+
+    weight: float = setting(30.0, "With --teacher: the initial weight of the imitation loss", gt=0, le=1000)
+    until: float = setting(1.0, "The fraction of the run by which that weight has fallen to 0", gt=0, le=1)
+    std: float = setting(0.2, "The standard deviation before tanh that a Gaussian policy imitates", ge=0.01, le=2)
+
+    def share_at(self, progress: float) -> float:
+        """Of the steps that are labelled. A label counts for less as the run goes on, and so fewer are needed."""
+        return max(1 - progress / self.until, 0.0)
+
+    def weight_at(self, progress: float) -> float:
+        return self.weight * self.share_at(progress) ** 2
+
+
 class AgentConfig(Settings):
     """The base of every algorithm's config. Through its properties, training reads what only some subclasses set."""
 
@@ -143,8 +158,8 @@ class AgentConfig(Settings):
         return ExplorationConfig()
 
     @property
-    def teacher_share(self) -> BetaConfig:
-        """How often a teacher drives, for an algorithm that has one."""
+    def teaching(self) -> BetaConfig | KickstartConfig:
+        """What a teacher does, for an algorithm that has one: it drives a share of the steps, or only labels them."""
         return BetaConfig()
 
     @property

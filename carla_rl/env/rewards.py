@@ -22,12 +22,12 @@ MIN_SPEED_SCALE = 3.0  # m/s; keeps the speed term finite where the target is ne
 MAX_SPEEDING = 8 / 3.6  # this far above the task's speed, `completion` pays nothing
 COMFORT = (4.05, 4.9)  # m/s² along and across, beyond which `completion` pays half
 
-# Of `progress`. The first two are fractions of a metre's pay. Their sum is below FAILURE_COST per cent, so every
-# success that keeps to its target speed earns more than any drive that is no success.
+# Of `progress`. The first two are fractions of a metre's pay. Their sum, in per cent, is below a failure's cost, so
+# every success that keeps to its target speed earns more than any drive that is no success.
 LANE_COST = 0.07  # at the edge of the lane
 SMOOTHNESS_COST = 0.02  # for a change of action of 1 or more
 SPEEDING_COST = 2.0  # metres of pay for each metre gained above the route's speed
-FAILURE_COST = 10.0
+INFRACTION_COST = 10.0
 
 
 class _Weights(NamedTuple):
@@ -102,7 +102,7 @@ def progress(state: EnvState, at_fault: np.ndarray) -> Terms:
     task = state.task
     frenet = state.frenet
     shortest = np.minimum(task.routes.min_length, frenet["goal"])
-    per_metre = 100 / np.maximum(frenet["goal"] - frenet["start"], shortest)
+    per_metre = 100 / (task.reward.metres or np.maximum(frenet["goal"] - frenet["start"], shortest))
     past_goal = np.maximum(frenet["s"] - frenet["goal"], 0)
     gain = per_metre * (state.distance_gained - np.minimum(past_goal, np.maximum(state.distance_gained, 0)))
     pay = np.maximum(gain, 0)
@@ -113,8 +113,8 @@ def progress(state: EnvState, at_fault: np.ndarray) -> Terms:
         "speeding": SPEEDING_COST * per_metre * STEP * np.minimum(state.route_speed - frenet["speed"], 0),
         "lane": -LANE_COST * pay * np.minimum(np.abs(frenet["lateral"]) / task.endings.max_offset, 1),
         "smoothness": -SMOOTHNESS_COST * pay * np.minimum(action_change, 1),
-        "infraction": np.where(infraction, -FAILURE_COST, 0.0),
-        "failure": np.where(at_fault, -FAILURE_COST, 0.0),
+        "infraction": np.where(infraction, -INFRACTION_COST, 0.0),
+        "failure": np.where(at_fault, -task.reward.failure, 0.0),
     }
 
 

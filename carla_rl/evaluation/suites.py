@@ -14,7 +14,7 @@ from typing import Any
 from gymnasium.vector import SyncVectorEnv
 
 from carla_rl.env.config.external_env import ExternalEnvConfig
-from carla_rl.env.config.task import TaskConfig
+from carla_rl.env.config.task import TaskConfig, without_training_settings
 from carla_rl.errors import CarlaRLError
 from carla_rl.evaluation import external_rollouts, metrics
 from carla_rl.evaluation.envs import EvalEnvs, Heartbeat
@@ -82,6 +82,8 @@ class TaskEvalSuite:
             return record(episodes, count, stem, caption, self._heartbeat)
 
         rules = self._task.model_dump(mode="json", exclude=_NOT_HASHED, exclude_defaults=True)
+        if "drive" in rules:  # hashes of 0.1.0 include `randomise`, so the other tasks' keep it
+            rules = without_training_settings(rules)
         if self._task.obs == TaskConfig.model_fields["obs"].default:
             rules.pop("obs", None)  # pydantic keeps the default of a field that has its own serializer
         towns = [episode.town.digest for episode in episodes]

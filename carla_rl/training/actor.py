@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from carla_rl.agents import serialization
+from carla_rl.agents.config import KickstartConfig
 from carla_rl.agents.policy.exploration import Explorer
 from carla_rl.agents.policy.history import History
 from carla_rl.agents.policy.inference_device import move_to_fastest
@@ -102,7 +103,7 @@ class Actor:
     def step(self) -> None:
         """One step in every environment. If the simulator fails, nothing is stored."""
         assert self._env is not None
-        actions, stored_actions = self._select_actions()
+        actions, stored_actions, labels = self._select_actions()
         observation, rewards, terminated, truncated, info = self._env.step(self._space_spec.to_env(actions))
         packed = self._space_spec.pack(observation)
         self._reports_cost |= "cost" in info
@@ -124,6 +125,8 @@ class Actor:
             episode_cost=self._episode_costs,
             ended=just_ended,
             log_prob=self._explorer.log_prob,
+            teacher_action=0 if labels is None else labels,
+            is_labelled=labels is not None,
         )
         self._history.push(packed, was_reset)
         self._explorer.reset(was_reset)
@@ -165,20 +168,31 @@ class Actor:
             if not field.bits and not np.isfinite(observation[field.name]).all():
                 raise RunError("an observation is NaN or infinite. Check the environment.")
 
-    def _select_actions(self) -> tuple[np.ndarray, np.ndarray]:
-        """The actions to take, and those to store: the same, unless there is a teacher, whose own are stored."""
+    def _select_actions(self) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
+        """The actions to take, those to store, and any labels to store beside them.
+
+        DAgger stores its teacher's actions in place of those that were taken.
+        """
+        progress = self._training.progress
+        teaching = self._config.teacher.teaching if self._config.teacher else None
         in_random_warmup = self._config.random_warmup and self._training.warming_up
         policy_acts = bool(self._policy.version) and not in_random_warmup
-        if self._teacher is None:
+        if teaching is None or isinstance(teaching, KickstartConfig):
             actions = self._policy_actions() if policy_acts else self._explorer.random_actions()
-            return actions, actions
-        assert self._config.teacher is not None
+            return actions, actions, self._sparse_labels(teaching.share_at(progress)) if teaching else None
+        assert self._teacher is not None
         labels = self._teacher.label(self._observation, self._episode_start)
         if not policy_acts:
-            return labels, labels
+            return labels, labels, None
         draws = torch.rand(len(labels), 1, generator=self._explorer.generator).numpy()
-        teacher_drives = draws < self._config.teacher.share.at(self._training.progress)
-        return np.where(teacher_drives, labels, self._policy_actions()), labels
+        teacher_drives = draws < teaching.at(progress)
+        return np.where(teacher_drives, labels, self._policy_actions()), labels, None
+
+    def _sparse_labels(self, share: float) -> np.ndarray | None:
+        """For that share of the steps; or for all, while it is above 0, if the teacher has to see every step."""
+        assert self._teacher is not None
+        draw = torch.rand((), generator=self._explorer.generator).item() if self._teacher.is_memoryless else 0.0
+        return self._teacher.label(self._observation, self._episode_start) if draw < share else None
 
     def _policy_actions(self) -> np.ndarray:
         if self._policy.version != self._policy_version:

@@ -50,6 +50,10 @@ class TrainingResult:
     finished: bool  # False if it was interrupted
 
 
+def _warn(message: str) -> None:
+    print(message, file=sys.stderr)
+
+
 class TrainingJob:
     """Resolves a run's settings when it is made. Only within `run` does it hold anything."""
 
@@ -59,12 +63,12 @@ class TrainingJob:
         self._out = expand_path(flags["out"]) if flags.get("out") else None
         self._existing: Path | None = None  # the folder that `run` continues
         if flags.get("resume") is None:
-            config = overrides.new_config(flags, assignments)
+            config = overrides.new_config(flags, assignments, _warn)
         else:
             self._existing = self._folder_to_resume(flags)
             with contextlib.closing(RunFolder.reopen(self._existing)) as folder, folder.real_paths_in_errors():
                 config = overrides.resumed_config(folder, flags, assignments)
-        self._resolved = resolve(config, lambda message: print(message, file=sys.stderr), bool(flags["trust_code"]))
+        self._resolved = resolve(config, _warn, bool(flags["trust_code"]))
 
     @property
     def config(self) -> Config:

@@ -206,7 +206,8 @@ class ActorCritic(Smoothed[Batch], OffPolicyAlgorithm):
 
         scalars, td_errors = self.update_critics(batch, features, next_features)
         if self._penalty_is_due:
-            change = self._action_change(self._own_features(features.detach()), batch.previous_action)
+            own_action = self.policy.actor(self._own_features(features.detach()))
+            change = self._action_change(own_action, batch.previous_action)
             self.add_loss(self.actor_optimizer, self.settings.smoothness_weight * change)
             scalars["action_change"] = change.detach()
         if self.targets_are_due:

@@ -70,7 +70,8 @@ class Algorithm(nn.Module, abc.ABC, Generic[BatchType]):
     Config: ClassVar[Any] = AgentConfig  # always the same as CONFIG, so that a subclass can nest its config class
     ON_POLICY: ClassVar[bool] = False  # learns in rounds, each from one rollout; its config gives `rollout_steps`
     OFFLINE: ClassVar[bool] = False  # learns from data sets alone: its run has no actors, and a step is an update
-    NEEDS_TEACHER: ClassVar[bool] = False  # actors store a teacher's actions; its config gives `teacher_share`
+    TAKES_TEACHER: ClassVar[bool] = False  # actors can store a teacher's actions; its config gives `teaching`
+    NEEDS_TEACHER: ClassVar[bool] = False  # it learns from nothing else
     USES_REWARDS: ClassVar[bool] = True  # if not, it has no critic, and takes a data set's actions before their noise
     DETERMINISTIC: ClassVar[bool] = False  # the actor outputs an action, and explores with added noise
     DISCRETE_ACTIONS: ClassVar[bool] = False  # takes a Discrete action space as well as a Box

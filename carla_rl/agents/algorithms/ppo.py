@@ -4,10 +4,15 @@ For a Box, the policy is SAC's squashed Gaussian, so its actions are bounded and
 a Discrete space it is categorical. The encoder learns from both the policy loss and the value loss.
 
 With a cost limit, the advantage is that of the reward less λ times that of the cost, before it is standardised.
+
+With a teacher, the policy is kickstarted (Schmitt et al., arXiv:1803.03835): it also imitates the teacher's actions in
+its own rollouts, with a weight that falls to 0. The teacher never drives, so the rollouts stay on-policy.
 """
 
 from __future__ import annotations
 
+import math
+from collections.abc import Hashable
 from typing import Any, ClassVar
 
 import torch
@@ -16,8 +21,9 @@ from torch import Tensor
 from carla_rl.agents.algorithms.base import GoalRewardFactory, UpdateInfo
 from carla_rl.agents.algorithms.lagrangian import Lagrangian
 from carla_rl.agents.algorithms.smoothness import Smoothed, SmoothnessConfig
+from carla_rl.agents.config import KickstartConfig
 from carla_rl.agents.cost_limit import CostLimitConfig
-from carla_rl.agents.networks.actors import PolicyNetwork, StochasticActor
+from carla_rl.agents.networks.actors import Assessment, PolicyNetwork, StochasticActor
 from carla_rl.agents.networks.critics import Critics
 from carla_rl.agents.networks.inputs import Inputs
 from carla_rl.agents.replay.buffer import ReplayBuffer
@@ -27,6 +33,7 @@ from carla_rl.settings import Settings, setting
 
 POPART_RATE = 0.1  # how far the statistics of the returns move in each round
 MIN_RETURN_VARIANCE = 1e-4
+SPREAD_WEIGHT = 0.1  # c in the imitation loss
 MAX_LOG_RATIO = 20  # keeps the ratio finite
 
 
@@ -40,6 +47,9 @@ class PPOUpdateConfig(Settings):
     entropy_coef: float = setting(0.005, "Weight of the policy's entropy in the loss", ge=0, le=10)
     value_coef: float = setting(0.5, "Weight of the value loss, on standardised returns", gt=0, le=100)
     max_grad_norm: float = setting(1.0, "The gradient is clipped to this norm", gt=0)
+    critic_learning_rate: float | None = setting(
+        None, "The initial learning rate of the critic's own layers; unset, agent.learning_rate", gt=0, le=1
+    )
     overlap: bool = setting(False, "Collect the next rollout during each round, with weights that are older")
 
 
@@ -47,6 +57,11 @@ class PPOConfig(SmoothnessConfig, CostLimitConfig):
     ROLLOUT_KEY = "agent.ppo.rollout_steps"
 
     ppo: PPOUpdateConfig = PPOUpdateConfig()
+    kickstart: KickstartConfig = KickstartConfig()
+
+    @property
+    def teaching(self) -> KickstartConfig:
+        return self.kickstart
 
     @property
     def rollout_steps(self) -> int:
@@ -60,6 +75,7 @@ class PPOConfig(SmoothnessConfig, CostLimitConfig):
 class PPO(Lagrangian[Minibatch], Smoothed[Minibatch]):
     CONFIG = PPOConfig
     ON_POLICY = True
+    TAKES_TEACHER = True
     DISCRETE_ACTIONS = True
     BUDGET_MULTIPLIER = 2
     PARALLEL_DEFAULTS: ClassVar[dict[str, Any]] = {"collect": {"device": "auto"}}
@@ -67,16 +83,25 @@ class PPO(Lagrangian[Minibatch], Smoothed[Minibatch]):
 
     settings: PPOConfig
     moments: Tensor  # the running mean and mean square of the returns
+    imitation_weight: Tensor
+    _imitates = False  # in this update
 
     def build(self) -> None:
         self.policy = PolicyNetwork(self.policy_spec)
         self.critics = Critics(1, self.policy.encoder.features_dim, 1, self.policy_spec.network)
         self.register_buffer("moments", torch.tensor([0.0, 1.0], dtype=torch.float64))
+        self.register_buffer("imitation_weight", torch.zeros(()), persistent=False)
         if self.is_constrained:
             self.build_constraint(self.policy.encoder.features_dim)
 
     def make_optimizers(self) -> None:
-        self.optimizer = self.adam(self.parameters(), self.settings.learning_rate)
+        critic_rate = self.settings.ppo.critic_learning_rate
+        apart = list(self.critics.parameters()) if critic_rate else []
+        apart_ids = set(map(id, apart))
+        others = [parameter for parameter in self.parameters() if id(parameter) not in apart_ids]
+        self.optimizer = self.adam(others, self.settings.learning_rate)
+        if apart:
+            self.optimizer.add_param_group({"params": apart, "lr": critic_rate})
 
     def make_loader(
         self, replay: ReplayBuffer, make_goal_reward_fn: GoalRewardFactory, prefetch: bool
@@ -89,6 +114,18 @@ class PPO(Lagrangian[Minibatch], Smoothed[Minibatch]):
     def _actor(self) -> StochasticActor:
         assert isinstance(self.policy.actor, StochasticActor)
         return self.policy.actor
+
+    @property
+    def _phase(self) -> Hashable:
+        return self.critic_is_warming_up, self._imitates
+
+    def learn(self, batch: Minibatch, progress: float) -> UpdateInfo:
+        weight = self.settings.kickstart.weight_at(progress)
+        self.imitation_weight.fill_(weight)
+        self._imitates = weight > 0 and batch.teacher_action is not None and not self.critic_is_warming_up
+        if not self._imitates:  # a phase's batches must all have the same fields
+            batch = batch._replace(teacher_action=None, is_labelled=None)
+        return super().learn(batch, progress)
 
     def _return_mean_and_std(self) -> tuple[Tensor, Tensor]:
         mean, mean_square = self.moments.unbind()
@@ -147,14 +184,15 @@ class PPO(Lagrangian[Minibatch], Smoothed[Minibatch]):
         """L = −min(ρA, clip(ρ, 1 ± ε)A) + c_v·((V − G)/σ_G)² − c_H·H, with ρ = π(a)/π_old(a).
 
         `smoothness` adds w‖π(s) − a₋₁‖²/σ_A. It is standardised as A is, so w means the same as off-policy.
+        A teacher adds `imitation_weight` times the loss of cloning it.
         """
         options = self.settings.ppo
         with torch.set_grad_enabled(not self.critic_is_warming_up):
             features = self.policy.encoder(batch.observation)
             noise = self.randn(*batch.action.shape)
-            log_prob, entropies = self._actor.log_prob_and_entropy(features, batch.action, noise)
-        log_ratio = log_prob - batch.log_prob
-        entropy = entropies.mean()
+            assessment = self._actor.assess(features, batch.action, noise)
+        log_ratio = assessment.log_prob - batch.log_prob
+        entropy = assessment.entropy.mean()
         ratio = log_ratio.clamp(max=MAX_LOG_RATIO).exp()
         value = self.value(features)
         clipped_ratio = ratio.clamp(1 - options.clip_range, 1 + options.clip_range)
@@ -174,6 +212,24 @@ class PPO(Lagrangian[Minibatch], Smoothed[Minibatch]):
         }
         if self._penalty_is_due:
             assert batch.advantage_std is not None
-            metrics["action_change"] = self._action_change(features, batch.previous_action)
+            metrics["action_change"] = self._action_change(assessment.deterministic_action, batch.previous_action)
             loss = loss + self.settings.smoothness_weight / batch.advantage_std * metrics["action_change"]
+        if self._imitates:
+            metrics["imitation_loss"] = self._imitation_loss(features, assessment, batch)
+            loss = loss + self.imitation_weight * metrics["imitation_loss"]
         return loss, UpdateInfo({name: values.detach().mean() for name, values in metrics.items()}, errors)
+
+    def _imitation_loss(self, features: Tensor, assessment: Assessment, batch: Minibatch) -> Tensor:
+        """The mean over the labelled steps of Σ(π − a)² + c·Σ(log σ − log σ_teacher)², or of −log π(a) if discrete.
+
+        Imitation moves the mean far within a round. Left to the clipped objective, σ would grow to cover that.
+        """
+        assert batch.teacher_action is not None
+        assert batch.is_labelled is not None
+        if assessment.log_std is None:
+            losses = -self._actor.log_prob(features, batch.teacher_action)
+        else:
+            spread_error = assessment.log_std - math.log(self.settings.kickstart.std)
+            error = assessment.deterministic_action - batch.teacher_action
+            losses = (error.square() + SPREAD_WEIGHT * spread_error.square()).sum(1)
+        return (losses * batch.is_labelled).sum() / batch.is_labelled.sum().clamp_min(1)

@@ -42,11 +42,11 @@ class Smoothed(Algorithm[BatchType]):
     def _penalty_is_due(self) -> bool:
         return bool(self.settings.smoothness_weight) and not self.critic_is_warming_up
 
-    def _action_change(self, features: Tensor, previous_action: Tensor | None) -> Tensor:
-        """The mean of ‖π(s) − a₋₁‖², with the deterministic action: exploring costs nothing."""
+    def _action_change(self, action: Tensor, previous_action: Tensor | None) -> Tensor:
+        """The mean of ‖π(s) − a₋₁‖², where `action` is the deterministic one: exploring costs nothing."""
         assert previous_action is not None
         self._was_penalised = True
-        return (self.policy.actor(features) - previous_action).square().sum(1).mean()
+        return (action - previous_action).square().sum(1).mean()
 
     def _update_with_user_code(self, batch: BatchType) -> UpdateInfo:
         self._was_penalised = False

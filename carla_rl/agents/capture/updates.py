@@ -23,10 +23,10 @@ class CapturedUpdates(Generic[Result]):
     """Keeps one graph for each phase: a value that tells apart the paths that the update's Python can take."""
 
     def __init__(self, update: Callable[[Any], Result], generator: torch.Generator) -> None:
-        """All batches must have the same shapes, and `update` may draw only from `generator`."""
+        """A phase's batches must have the same shapes, and `update` may draw only from `generator`."""
         self._update = update
         self._generator = generator
-        self._batch: Any = None
+        self._batches: dict[Hashable, Any] = {}
         self._eager_updates: collections.Counter[Hashable] = collections.Counter()
         self.graphs: dict[Hashable, CudaGraph[Result] | Trace[Result]] = {}
 
@@ -35,13 +35,12 @@ class CapturedUpdates(Generic[Result]):
         if self._eager_updates[phase] < EAGER_UPDATES:
             self._eager_updates[phase] += 1
             return self._update(batch)
-        if self._batch is None:
-            self._batch = _cloned(batch)
-        _copy_into(self._batch, batch)
         if phase in self.graphs:
+            _copy_into(self._batches[phase], batch)
             self.graphs[phase].replay()
         else:
-            update = functools.partial(self._update, self._batch)
+            self._batches[phase] = _cloned(batch)
+            update = functools.partial(self._update, self._batches[phase])
             on_gpu = self._generator.device.type == "cuda"
             self.graphs[phase] = CudaGraph(update, self._generator) if on_gpu else Trace(update)
         return self.graphs[phase].result

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -74,6 +75,15 @@ class SeparateActors(nn.Module):
         return self.unsquashed(features).tanh()
 
 
+class Assessment(NamedTuple):
+    """What a stochastic actor makes of given actions."""
+
+    log_prob: Tensor  # (batch,)
+    entropy: Tensor  # (batch,)
+    deterministic_action: Tensor  # its own
+    log_std: Tensor | None = None  # of a Gaussian, before tanh
+
+
 class StochasticActor(nn.Module, abc.ABC):
     """A distribution over actions, each (batch, action_dim). Calling it gives the deterministic action."""
 
@@ -90,8 +100,8 @@ class StochasticActor(nn.Module, abc.ABC):
         return self.sample(features, noise)
 
     @abc.abstractmethod
-    def log_prob_and_entropy(self, features: Tensor, action: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
-        """Both from one pass through the layers."""
+    def assess(self, features: Tensor, action: Tensor, noise: Tensor) -> Assessment:
+        """From one pass through the layers."""
 
     def entropy(self, features: Tensor, noise: Tensor) -> Tensor:
         """(batch,): exact where there is a closed form, and otherwise from the one sample that the noise gives."""
@@ -127,9 +137,11 @@ class CategoricalActor(StochasticActor):
         log_probs = self.logits(features).log_softmax(1)
         return -(log_probs.exp() * log_probs).sum(1)
 
-    def log_prob_and_entropy(self, features: Tensor, action: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
+    def assess(self, features: Tensor, action: Tensor, noise: Tensor) -> Assessment:
         log_probs = self.logits(features).log_softmax(1)
-        return log_probs.gather(1, action.long())[:, 0], -(log_probs.exp() * log_probs).sum(1)
+        entropy = -(log_probs.exp() * log_probs).sum(1)
+        likeliest = log_probs.argmax(1, keepdim=True).float()
+        return Assessment(log_probs.gather(1, action.long())[:, 0], entropy, likeliest)
 
 
 class GaussianActor(StochasticActor):
@@ -158,10 +170,11 @@ class GaussianActor(StochasticActor):
     def log_prob(self, features: Tensor, action: Tensor) -> Tensor:
         return _log_prob_of(action, *self._mean_and_log_std(features))
 
-    def log_prob_and_entropy(self, features: Tensor, action: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
+    def assess(self, features: Tensor, action: Tensor, noise: Tensor) -> Assessment:
         mean, log_std = self._mean_and_log_std(features)
         sampled = mean + noise * log_std.exp()
-        return _log_prob_of(action, mean, log_std), -_squashed_log_prob(sampled, noise, log_std)
+        entropy = -_squashed_log_prob(sampled, noise, log_std)
+        return Assessment(_log_prob_of(action, mean, log_std), entropy, mean.tanh(), log_std)
 
     def _mean_and_log_std(self, features: Tensor) -> tuple[Tensor, Tensor]:
         mean, raw_log_std = self.layers(features).chunk(2, dim=1)

@@ -2,10 +2,10 @@
 
 A shard is a ring buffer of rows, with one cell in a row for each of the actor's worlds. A cell holds an observation.
 If it is `linked` to the cell in the row before, it also holds the action, reward and cost that led from there to here,
-the action's `log_prob`, and as `version` the number of updates behind the policy that acted. It says whether the
-episode `ended` there, and has its `episode_cost` so far. The first observation of an episode is not linked, so no
-transition spans two episodes. A row exists once `head` has moved past it, so one that a killed actor left half-written
-is never read.
+the action's `log_prob`, and as `version` the number of updates behind the policy that acted. If it `is_labelled`, it
+has the `teacher_action` for that step. It says whether the episode `ended` there, and has its `episode_cost` so far.
+The first observation of an episode is not linked, so no transition spans two episodes. A row exists once `head` has
+moved past it, so one that a killed actor left half-written is never read.
 
 Row numbers only grow. Row r is stored in slot r % rows.
 
@@ -31,7 +31,7 @@ the LATER_COLUMNS.
 
 These are also the array names in a checkpoint's replay files."""
 
-LATER_COLUMNS = ("cost", "episode_cost", "ended", "log_prob")
+LATER_COLUMNS = ("cost", "episode_cost", "ended", "log_prob", "teacher_action", "is_labelled")
 """Release 0.1.0 stored none of these. They are 0 in its rows."""
 
 MIN_ROWS = 8
@@ -119,6 +119,8 @@ def _cell_dtypes(space_spec: SpaceSpec) -> dict[str, np.dtype[Any]]:
     dtypes["episode_cost"] = np.dtype(np.float32)
     dtypes["ended"] = np.dtype(bool)
     dtypes["log_prob"] = np.dtype(np.float32)
+    dtypes["teacher_action"] = dtypes["action"]
+    dtypes["is_labelled"] = np.dtype(bool)
     return dtypes
 
 

@@ -31,6 +31,8 @@ class Minibatch(NamedTuple):
     episode_costs: Tensor | None = None  # and the summed cost of each of the latest episodes
     previous_action: Tensor | None = None  # at an episode's start, the action itself
     advantage_std: Tensor | None = None  # one number, in scaled reward: what the advantages were divided by
+    teacher_action: Tensor | None = None  # if a teacher has labelled some of the rollout
+    is_labelled: Tensor | None = None  # bool: the steps that have one
 
 
 class Rollout(NamedTuple):
@@ -44,6 +46,8 @@ class Rollout(NamedTuple):
     cost_target: np.ndarray
     actor_log_prob: np.ndarray  # as the actor stored it
     previous_action: np.ndarray
+    teacher_action: np.ndarray
+    is_labelled: np.ndarray
     advantage_std: float = 1.0
 
 
@@ -141,6 +145,7 @@ class RolloutLoader:
         episode_costs = None
         if self._cost_model:
             episode_costs = to_device(self._replay.latest_episode_costs(self._settings.cost_episodes), device)
+        has_labels = rollout.is_labelled.any()
 
         rng = np.random.default_rng([algorithm.seed, algorithm.updates])
         shape = (self._minibatches_per_epoch, distributed.size, self._settings.batch_size // distributed.size)
@@ -157,6 +162,8 @@ class RolloutLoader:
                     episode_costs=episode_costs,
                     previous_action=to_device(rollout.previous_action[indices], device),
                     advantage_std=advantage_std,
+                    teacher_action=to_device(rollout.teacher_action[indices], device) if has_labels else None,
+                    is_labelled=to_device(rollout.is_labelled[indices], device) if has_labels else None,
                 )
         # Only after the round, or the ratios would compare two normalisations.
         samples = self._inputs(rollout.observation, order.ravel()[:NORMALISER_SAMPLES])
@@ -181,6 +188,8 @@ class RolloutLoader:
             cost_target=np.concatenate([part.cost_target for part in parts]),
             actor_log_prob=np.concatenate([part.actor_log_prob for part in parts]),
             previous_action=np.concatenate([part.previous_action for part in parts]),
+            teacher_action=np.concatenate([part.teacher_action for part in parts]),
+            is_labelled=np.concatenate([part.is_labelled for part in parts]),
             advantage_std=float(advantage_std),
         )
 
@@ -230,6 +239,8 @@ class RolloutLoader:
             cost_target=cost_target[valid],
             actor_log_prob=shard.data["log_prob"][rows % shard.rows][valid],
             previous_action=shard.previous_actions(rows[0] + row[acted_on], world[acted_on]),
+            teacher_action=shard.data["teacher_action"][rows % shard.rows][valid],
+            is_labelled=shard.data["is_labelled"][rows % shard.rows][valid],
         )
 
     @torch.no_grad()

@@ -40,6 +40,8 @@ Channel = Literal[
 ]  # fmt: skip
 CHANNELS: tuple[Channel, ...] = get_args(Channel)[:10]  # the default ones
 
+TRAINING_SETTINGS = ("randomise", "drive.replay_failures")  # no evaluation depends on them
+
 LATER_SETTINGS = {"": ("version", "split_routes", "actions"), "spawn": ("winnable",), "reward": ("pays_standing",)}
 """By table, those that 0.1.0 did not have. Stored tasks leave them out at their defaults, which are 0.1.0's rules."""
 
@@ -88,7 +90,7 @@ class ObjectsConfig(Settings):
 
 
 class RewardConfig(Settings):
-    """The weights from `speed` to `failure` are those of the terms of `rewards.tracking`."""
+    """The weights from `speed` to `failure` are those of the terms of `rewards.tracking`. `progress` has the last."""
 
     preset: Literal["tracking", "progress", "completion", "manutdmoon", "cjy1992", "sparse"] = setting(
         "tracking", "Speed tracking, with the weights below; progress; CaRL's kind; a legacy reward; or 1 for parking"
@@ -100,16 +102,20 @@ class RewardConfig(Settings):
     infraction: float = setting(10.0, "Cost of a collision or a run signal that does not end the episode", ge=0)
     failure: float = setting(10.0, "Cost of an ending that is a failure", ge=0)
     pays_standing: bool = setting(True, "Whether tracking pays a car that stands where the target is below 3 m/s")
+    metres: float | None = setting(None, "progress pays 100 for this distance, rather than for the route", gt=0)
     extra: tuple[ExtraTerm, ...] = setting((), "Registered terms to add, each as {term = NAME, weight = NUMBER}")
 
     @pydantic.model_validator(mode="after")
     def _check_weights_apply(self) -> RewardConfig:
         for name, field in RewardConfig.model_fields.items():
-            if self.preset != "tracking" and field.annotation is float and getattr(self, name) != field.default:
+            applies = self.preset == "tracking" or (self.preset, name) == ("progress", "failure")
+            if not applies and field.annotation is float and getattr(self, name) != field.default:
                 raise ValueError(
                     f"the weight '{name}' has no effect on the preset '{self.preset}'; leave it out, or set "
                     "reward.preset to 'tracking', as the -v0 tasks have it"
                 )
+        if self.metres and self.preset != "progress":
+            raise ValueError(f"metres is for the preset 'progress', and has no effect on '{self.preset}'; leave it out")
         return self
 
 
@@ -328,6 +334,20 @@ def kind_type(table: str | None) -> type[TaskKind]:
 def versioned_name(name: str, version: int | None) -> str:
     """Such as Straight-v1. Another Gymnasium environment has its version in its name, and None here."""
     return name if version is None else f"{name}-v{version}"
+
+
+def without_training_settings(task: Mapping[str, Any]) -> dict[str, Any]:
+    """A task's values, less the TRAINING_SETTINGS and any table that had nothing else."""
+    values = dict(task)
+    for key in TRAINING_SETTINGS:
+        table, _, name = key.partition(".")
+        if name in values.get(table, {}):
+            values[table] = {own: value for own, value in values[table].items() if own != name}
+            if not values[table]:
+                del values[table]
+        elif not name:
+            values.pop(table, None)
+    return values
 
 
 def policy_io_settings(task: Mapping[str, Any]) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -36,7 +36,7 @@ from carla_rl.settings import merge, parse_assignment, read_toml
 from carla_rl.training.config import named_code
 from carla_rl.training.config.data_paths import check_teacher_trust, with_data_paths
 from carla_rl.training.config.schema import OFF_POLICY_KEYS, Config, unused_keys
-from carla_rl.training.config.task_defaults import task_defaults
+from carla_rl.training.config.task_defaults import default_algorithm, task_defaults, training_towns
 from carla_rl.user_code import Reference
 
 Values = dict[str, Any]
@@ -73,7 +73,9 @@ GYM_ENV_VALUES: Values = {
 }
 
 
-def new_config(flags: Mapping[str, Any], assignments: Sequence[Assignment]) -> Config:
+def new_config(
+    flags: Mapping[str, Any], assignments: Sequence[Assignment], warn: Callable[[str], None] = lambda message: None
+) -> Config:
     """The config of a new run. `assignments` are the values of --set."""
     stored: Values = {}
     task_source = None
@@ -92,6 +94,7 @@ def new_config(flags: Mapping[str, Any], assignments: Sequence[Assignment]) -> C
     if routes and not has_task:
         flags = {**flags, "task": ROUTES_TASK}
     named = named_env(flags)
+    own_task = merge(_task_changes(stored.get("task", {})), overrides.get("task", {}))
 
     # The environment comes from the flags, else from the config file, else from the initial policy or a data set.
     if "task" in named:
@@ -124,20 +127,24 @@ def new_config(flags: Mapping[str, Any], assignments: Sequence[Assignment]) -> C
         _check_takes_routes(stored, routes)
         stored = merge(stored, {"task": {"drive": GENERATED_ONLY}})
 
-    algo = Config.parse({"algo": merge({"algo": DEFAULT_ALGORITHM}, stored, overrides)["algo"]}, partial=True).algo
+    task_path = task_file(task_source) if task_source is not None and "env" not in stored else None
+    algo = _choose_algorithm(task_path, merge(stored, overrides))
+    stored = {"algo": algo, **stored}
     if stored.get("algo", algo) != algo:
         stored = _switch_algorithm(stored, algo)
     _parse(stored, overrides, partial=True)
     task_values: Values = {}
-    if task_source is not None and "env" not in stored:
+    if task_path is not None:
         task_is_trusted = trusted or "task" in named
-        task_values = _agent_table(task_file(task_source), algo, merge(stored, overrides), task_is_trusted)
+        task_values = _agent_table(task_path, algo, merge(stored, overrides), task_is_trusted)
     defaults = _default_values(algo, GYM_ENV_VALUES if "env" in stored else task_values, initial_policy)
     config = _parse(merge(defaults, stored), overrides, partial=True)
     if not config.serial:
         defaults = merge(defaults, config.algorithm.PARALLEL_DEFAULTS)
-    if task_source is not None and "env" not in stored:
-        defaults = merge(defaults, task_defaults(task_file(task_source), config))
+    if task_path is not None:
+        defaults = merge(defaults, task_defaults(task_path, config))
+        if not _chooses_roads(own_task, config) and (towns := training_towns(task_path, config, warn)):
+            stored = merge(stored, {"task": {"towns": towns}})
     config = _parse(merge(defaults, stored), overrides)
     if not init_from:
         return config
@@ -163,6 +170,19 @@ def resumed_config(folder: RunFolder, flags: Mapping[str, Any], assignments: Seq
     config = _parse(stored, _overrides(flags, assignments, routes))
     check_limit_is_kept("cost_limit" in stored.get("agent", {}), config.agent)
     return config
+
+
+def _choose_algorithm(task_path: Path | None, given: Values) -> str:
+    config = _parse({}, _only(given, ["algo", "sim", "servers", "ray", "dataset"]), partial=True)
+    if "algo" in given or task_path is None:
+        return config.algo
+    return default_algorithm(task_path, config) or DEFAULT_ALGORITHM
+
+
+def _chooses_roads(own_task: Values, config: Config) -> bool:
+    """Whether the user has named towns, routes or scenario types, which a recipe's towns may not have."""
+    drive = config.task.as_dict().get("drive", {}) if config.task else {}
+    return "towns" in own_task or bool(drive.get("routes_file") or drive.get("types"))
 
 
 def _env_of_dataset(path: str, trusted: bool) -> Values:

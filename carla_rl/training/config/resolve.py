@@ -166,6 +166,7 @@ class ResolvedConfig:
             seed=self.config.seed,
             teacher=self.teacher,
             devices=self._actor_devices(index),
+            defers_to_learner=not (self.servers or self.config.ray) and self.num_actors >= resources.cores(),
         )
 
     def learner_config(self) -> LearnerConfig:
@@ -245,7 +246,7 @@ def resolve(config: Config, warn: Callable[[str], None], trust_code: bool = Fals
     datasets = open_datasets(config, env_spec, warn)
     teacher = None
     if config.teacher:
-        teacher = check_teacher(TeacherConfig(config.teacher, trust_code, config.agent.teacher_share), env_spec, warn)
+        teacher = check_teacher(TeacherConfig(config.teacher, trust_code, config.agent.teaching), env_spec, warn)
 
     values = merge({"actors": actors or None}, _default_values(config, space_spec, bool(servers)), config.as_dict())
     if not config.env:
@@ -258,7 +259,7 @@ def resolve(config: Config, warn: Callable[[str], None], trust_code: bool = Fals
     resolved = ResolvedConfig(config, env_spec, space_spec, devices, tuple(servers), datasets, teacher)
     if actors:
         _check_sizes(resolved)
-    if teacher and config.steps and config.steps > resolved.replay_size:
+    if config.algorithm.NEEDS_TEACHER and config.steps and config.steps > resolved.replay_size:
         warn(
             f"WARNING: the replay buffer holds {resolved.replay_size:,} of the {config.steps:,} steps, so the student "
             "will lose the teacher's oldest labels. To keep them all, raise collect.replay_size."

@@ -24,7 +24,7 @@ OFF_POLICY_KEYS = ("warmup", "steps_per_update", "max_updates_per_step", "replay
 
 def unused_keys(algorithm: type[Algorithm[Any]]) -> list[str]:
     """The dotted keys, outside of `agent`, that the algorithm has no use for."""
-    keys = [] if algorithm.NEEDS_TEACHER else ["teacher"]
+    keys = [] if algorithm.TAKES_TEACHER else ["teacher"]
     if algorithm.ON_POLICY:
         keys += ["dataset", *(f"collect.{key}" for key in OFF_POLICY_KEYS)]
     if algorithm.OFFLINE:
@@ -99,7 +99,7 @@ class Config(Settings):
     serial: bool = setting(False, "Run everything in one process, repeatably")
     init_from: str = setting("", "The policy whose weights the run starts from")
     dataset: tuple[str, ...] = setting((), "Data sets to learn from offline, or to seed the replay buffer with")
-    teacher: str = setting("", "The policy that dagger imitates, or expert")
+    teacher: str = setting("", "The policy that dagger or ppo imitates, or expert")
     logger: tuple[Literal["tensorboard", "wandb", "mlflow"], ...] = setting(
         (), "Where else to log: wandb or mlflow. TensorBoard is always written"
     )
@@ -180,8 +180,8 @@ class Config(Settings):
     def _check_sources(self) -> None:
         """Of what the run learns from: its actors, data sets and teacher."""
         algorithm = self.algorithm
-        if self.teacher and not algorithm.NEEDS_TEACHER:
-            taught = algorithms_that(lambda each: each.NEEDS_TEACHER)
+        if self.teacher and not algorithm.TAKES_TEACHER:
+            taught = algorithms_that(lambda each: each.TAKES_TEACHER)
             raise ValueError(f"{self.algo} has no use for --teacher. Give {taught}, or leave it out.")
         if algorithm.NEEDS_TEACHER and not self.teacher:
             raise ValueError(f"{self.algo} needs a teacher. Give --teacher expert, or --teacher POLICY.")

@@ -9,7 +9,7 @@ from carla_rl.agents.algorithms import algorithm_class
 
 if TYPE_CHECKING:
     from carla_rl.agents.algorithms.base import Algorithm
-    from carla_rl.agents.config import AgentConfig, BetaConfig, ExplorationConfig
+    from carla_rl.agents.config import AgentConfig, BetaConfig, ExplorationConfig, KickstartConfig
     from carla_rl.agents.policy.spec import PolicySpec
     from carla_rl.runs.env_spec import EnvSpec
     from carla_rl.sim.carla.address import ServerAddress, Timeouts
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 class TeacherConfig:
     source: str  # as --teacher takes it
     trust_code: bool
-    share: BetaConfig  # of the steps that it drives
+    teaching: BetaConfig | KickstartConfig
     policy_file: bytes | None = None  # if it is a policy of ours
 
 
@@ -38,6 +38,7 @@ class ActorConfig:
     seed: int
     teacher: TeacherConfig | None = None
     devices: tuple[str, ...] = ("cpu",)  # that it may run the policy on
+    defers_to_learner: bool = False  # for the CPU
 
 
 @dataclasses.dataclass(frozen=True)

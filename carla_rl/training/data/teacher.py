@@ -24,6 +24,8 @@ from carla_rl.training.config.workers import TeacherConfig
 
 
 class Teacher(Protocol):
+    is_memoryless: bool  # if so, it need not be asked at every step
+
     def label(self, observation: Any, episode_start: np.ndarray) -> np.ndarray:
         """Its action in each world now, as the student would output it. `observation` is the student's."""
 
@@ -94,6 +96,7 @@ class _DrivingTeacher:
         self._space_spec = env_spec.space_spec()
         self._action_set = task.kind.action_set
         self._observer = None
+        self.is_memoryless = chosen.about["kind"] == "scripted"
         if policy_io_settings(task.as_dict()) == policy_io_settings(env.kind.task.as_dict()):
             self._driver = chosen.make_driver(env)
         else:
@@ -117,6 +120,8 @@ class _DrivingTeacher:
 
 class _ExternalTeacher:
     """A driver for each environment, since one may remember its episode."""
+
+    is_memoryless = False
 
     def __init__(self, config: TeacherConfig, env_spec: EnvSpec, env: SyncVectorEnv) -> None:
         self._observation_space = env.observation_space

@@ -14,11 +14,12 @@ class DAggerConfig(BCConfig):
     beta: BetaConfig = BetaConfig()
 
     @property
-    def teacher_share(self) -> BetaConfig:
+    def teaching(self) -> BetaConfig:
         return self.beta
 
 
 class DAgger(BC):
     CONFIG = DAggerConfig
     OFFLINE = False
+    TAKES_TEACHER = True
     NEEDS_TEACHER = True

@@ -13,6 +13,7 @@ import numpy as np
 
 from carla_rl.env.config.task import ObjectsConfig
 from carla_rl.env.obs.features import ACCELERATION_SCALE, BOUND, DISTANCE_SCALE, SPEED_SCALE
+from carla_rl.env.obs.objects import conflicts
 from carla_rl.env.state import PAST_STEPS, EnvState
 from carla_rl.jit import Fields, inner, kernel
 from carla_rl.roads.graph import SPACING
@@ -25,6 +26,7 @@ COLUMNS = (
     "speed", "acceleration", "yaw_rate", "length", "width",
     "route_ahead", "route_right", "route_cos", "route_sin",
     *KINDS,
+    *conflicts.COLUMNS,
 )  # fmt: skip
 SIZE_SCALE = 5.0  # of lengths, widths and offsets from the route, m
 
@@ -91,12 +93,17 @@ def select(state: EnvState, config: ObjectsConfig) -> Selection:
     )
     if state.scene.bodies.shape[1] > 1:
         worlds = state.scene.bodies, state.past_bodies, state.steps, state.frenet, state.route_set.points
-        _fill(tuple(selection), worlds, config.range, _CONSTANTS)
+        places = np.empty((*shape, 3))
+        _fill(tuple(selection), places, worlds, config.range, _CONSTANTS)
+        own_columns = selection.rows[:, :, -len(conflicts.COLUMNS) :]
+        conflicts.fill((own_columns, selection.mask, selection.slots, places, state.scene.bodies, state.frenet))
     return selection
 
 
 @kernel
-def _fill(selection_fields: Fields, world_fields: Fields, reach: float, constant_fields: Fields) -> None:
+def _fill(
+    selection_fields: Fields, ranked_places: np.ndarray, world_fields: Fields, reach: float, constant_fields: Fields
+) -> None:
     selection = Selection(*selection_fields)
     worlds = _Worlds(*world_fields)
     constants = _Constants(*constant_fields)
@@ -114,6 +121,8 @@ def _fill(selection_fields: Fields, world_fields: Fields, reach: float, constant
             acceleration = _acceleration(bodies[slot], past_bodies[slot], seconds) if has_past else 0.0
             _describe(selection.rows[world, rank], bodies[0], bodies[slot], places[slot], acceleration, constants)
             selection.mask[world, rank] = 1
+            for i in range(3):
+                ranked_places[world, rank, i] = places[slot, i]
 
 
 @inner

@@ -17,6 +17,7 @@ NAMES = (
     "stop_sign", "stop_sign_served", "to_stop_sign",
     "junction", "to_junction",
     "limit", "limit_40", "limit_80", "held_up",
+    "speed_margin", "braking_for_light", "braking_for_sign",
 )  # fmt: skip
 """Distances are along the route, from the ego's centre."""
 
@@ -26,6 +27,9 @@ HELD_UP_SCALE = 10.0  # s
 JUNCTION_WINDOW = (3.0, 25.0)  # a light's junction begins within this much before and after its stop line, m
 CLEAR_DISTANCE = 1.0  # a light counts until the ego's rear is this far into that junction, m
 LOOK_BACK = 30.0  # so a light may count whose line is this far behind, m
+MARGIN_SCALE = 2.0  # m/s; the margin m is given as m / (|m| + MARGIN_SCALE)
+BRAKING_SCALE = 4.0  # m/s²; likewise
+MIN_BRAKING_DISTANCE = 0.5  # m
 SIGN_OVERRUN = 0.3  # the ego's centre may stop this far past a sign's line, m
 
 _TO_LIGHT = NAMES.index("to_light")
@@ -33,6 +37,8 @@ _STOP_SIGN = NAMES.index("stop_sign")
 _JUNCTION = NAMES.index("junction")
 _LIMIT = NAMES.index("limit")
 _HELD_UP = NAMES.index("held_up")
+_MARGIN = NAMES.index("speed_margin")
+_BRAKING = NAMES.index("braking_for_light")
 
 _GREEN = 2  # as in Light; a kernel uses no constant from another file
 _OFF = 3
@@ -42,6 +48,7 @@ class _Road(NamedTuple):
     points: np.ndarray
     corridor: np.ndarray
     limits: np.ndarray
+    targets: np.ndarray
     is_sign: np.ndarray  # of each stop line
     spacing: float
 
@@ -56,7 +63,8 @@ class SignalReader:
     def read(self, state: EnvState, corridor: np.ndarray, held_up: np.ndarray) -> np.ndarray:
         """float32 (worlds, NAMES). A light or sign that is off, or out of RANGE, leaves its numbers at 0."""
         numbers = np.zeros((len(state.frenet), len(NAMES)), np.float32)
-        road = state.route_set.points, corridor, state.route_set.limits, self._is_sign, SPACING
+        routes = state.route_set
+        road = routes.points, corridor, routes.limits, routes.targets, self._is_sign, SPACING
         _fill(numbers, state.frenet, state.scene.bodies, state.scene.lights, held_up, road, _SCALES)
         return numbers
 
@@ -84,6 +92,8 @@ def _fill(
             index = min(frenet.index + int(metres / road.spacing), frenet.end - 1)
             row[_LIMIT + number] = road.limits[index] / speed_scale
         row[_HELD_UP] = held_up[world] / HELD_UP_SCALE
+        margin = road.targets[frenet.index] - frenet.speed
+        row[_MARGIN] = margin / (abs(margin) + MARGIN_SCALE)
         for i in range(len(row)):
             row[i] = min(max(row[i], -bound), bound)
 
@@ -110,6 +120,8 @@ def _read_stop_lines(
                 has_sign = True
                 row[_STOP_SIGN + (colour == _GREEN)] = 1  # the scene shows it green once the ego has stopped there
                 row[_STOP_SIGN + 2] = (line - frenet.s) / distance_scale
+                if colour != _GREEN:
+                    row[_BRAKING + 1] = _braking(frenet.speed, line - frenet.s - half_length)
         elif not has_light:
             edge = _junction_entry(frenet, road, line - JUNCTION_WINDOW[0], line + JUNCTION_WINDOW[1])
             edge = edge if edge < np.inf else line
@@ -118,6 +130,15 @@ def _read_stop_lines(
                 row[colour] = 1
                 row[_TO_LIGHT] = (line - frenet.s) / distance_scale
                 row[_TO_LIGHT + 1] = (edge - frenet.s) / distance_scale
+                if colour != _GREEN:
+                    row[_BRAKING] = _braking(frenet.speed, line - frenet.s - half_length)
+
+
+@inner
+def _braking(speed: float, distance: float) -> float:
+    """The deceleration that stops a car within that distance."""
+    deceleration = speed**2 / (2 * max(distance, MIN_BRAKING_DISTANCE))
+    return deceleration / (deceleration + BRAKING_SCALE)
 
 
 @inner

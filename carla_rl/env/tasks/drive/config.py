@@ -19,6 +19,9 @@ class ScenariosConfig(Settings):
     count: int = setting(1, "Scenarios on each generated route", ge=1, le=100)
     background: bool = setting(True, "Whether a bubble of background traffic moves with the ego")
     parked: float = setting(0.3, "The share of parking places beside the route that have a car", ge=0, le=1)
+    replay_failures: float = setting(
+        0.0, "The share of training episodes that drive a route again on which one has lately failed", ge=0, le=0.95
+    )
     leaderboard: Literal["1.0", "2.0", "2.1"] | None = setting(
         None, "With a version, no infraction ends an episode: it goes on to that Leaderboard's endings"
     )

@@ -37,7 +37,8 @@ class ScenarioPlayer:
         return self._loaded[:, 0]
 
     def live_arrays(self) -> list[np.ndarray]:
-        return [self._loaded, self._state.speed_allowance, self._state.in_scenario, *self.engine.live_arrays()]
+        own = [self._loaded, self._state.speed_allowance, self._state.in_scenario]
+        return [*own, *self.engine.live_arrays(), *self.routes.failure_replay.live_arrays()]
 
     def reload(self) -> bool:
         """Call after `live_arrays` were overwritten. False if the routes of those numbers are others by now."""

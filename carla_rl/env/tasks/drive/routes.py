@@ -10,6 +10,7 @@ from carla_rl.env.config.task import TaskConfig
 from carla_rl.env.route_set import RouteSet, speed_limits, target_speeds
 from carla_rl.env.route_split import RouteSplit
 from carla_rl.env.tasks.drive.config import DriveConfig, ScenariosConfig
+from carla_rl.env.tasks.drive.failure_replay import FailureReplay
 from carla_rl.env.tasks.drive.sources import RouteSource
 from carla_rl.roads.graph import ROUTE_POINT
 from carla_rl.roads.routes import CORRIDOR, Route
@@ -41,6 +42,7 @@ class DriveRoutes(RouteSet):
         self.lengths = np.zeros(0)
         self._split = None
         self.drawn_from: Sequence[int] = ()
+        self.failure_replay = FailureReplay(self.drawn_from, 0.0, source.program)
 
     @property
     def config(self) -> ScenariosConfig:
@@ -56,14 +58,13 @@ class DriveRoutes(RouteSet):
 
     def for_split(self, split: str, town: Town) -> DriveRoutes:
         self.drawn_from = self.split(town).routes[split]
+        share = self.config.replay_failures if split == "train" else 0.0
+        self.failure_replay = FailureReplay(self.drawn_from, share, self.source.program)
         return self
-
-    def draw_number(self, generator: np.random.Generator) -> int:
-        return self.drawn_from[int(generator.integers(len(self.drawn_from)))]
 
     def load(self, frenet: np.ndarray, worlds: Sequence[int], numbers: Sequence[int]) -> None:
         """Puts these routes in these worlds' rows. Every FRENET_STATE is left as far along its row as it was."""
-        programs = [self.source.program(number) for number in numbers]
+        programs = [self.failure_replay.program(number) for number in numbers]
         self._make_room(len(frenet), worlds, [len(program.route.points) for program in programs])
         for world, number, program in zip(worlds, numbers, programs, strict=True):
             route = program.route

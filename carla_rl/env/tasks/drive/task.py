@@ -95,7 +95,7 @@ class DriveTask(RouteTask):
         self, state: EnvState, worlds: np.ndarray, generators: Sequence[np.random.Generator], evaluating: bool
     ) -> np.ndarray:
         routes = cast(DriveRoutes, state.route_set)
-        numbers = [routes.draw_number(generator) for generator in generators]
+        numbers = [routes.failure_replay.draw(generator) for generator in generators]
         if evaluating:
             return self.start_routes(state, worlds, numbers)
         routes.load(state.frenet, worlds.tolist(), numbers)
@@ -111,10 +111,16 @@ class DriveTask(RouteTask):
         return state.is_yielding | state.in_scenario | (state.clearance <= termination.WAITING_DISTANCE)
 
     def update_endings(self, state: EnvState) -> None:
+        was_running = state.ending == 0
         if self.task.drive.leaderboard:
             termination.end_as_leaderboard(state, self.task.drive.leaderboard)
         else:
             termination.end_at_infractions(state)
+        just_ended = was_running & (state.ending > 0)
+        if self.task.drive.replay_failures and just_ended.any():
+            routes = cast(DriveRoutes, state.route_set)
+            for world in np.flatnonzero(just_ended & ~self.succeeded(state)).tolist():
+                routes.failure_replay.add_failure(routes.numbers[world])
 
     def is_off_corridor(self, state: EnvState) -> np.ndarray:
         """As `end_at_infractions` judges `off_route`, also where the Leaderboard's rules let the car drive on."""
