@@ -108,18 +108,23 @@ class BetaConfig(Settings):
 
 
 class KickstartConfig(Settings):
-    """How an on-policy student imitates its teacher, while it also learns from its rewards."""
+    """How an on-policy student imitates its teacher."""
 
-    weight: float = setting(30.0, "With --teacher: the initial weight of the imitation loss", gt=0, le=1000)
-    until: float = setting(1.0, "The fraction of the run by which that weight has fallen to 0", gt=0, le=1)
+    warmup: float = setting(0.3, "With --teacher: the first fraction of the run, in which it only imitates", ge=0, lt=1)
+    learning_rate: float = setting(1e-3, "Adam's initial learning rate in that warm-up", gt=0, le=1)
+    weight: float = setting(4.0, "The weight of the imitation loss after the warm-up; it falls linearly", gt=0, le=1000)
+    until: float = setting(1.0, "The fraction of the rest of the run by which that weight is 0", gt=0, le=1)
+    label_share: float = setting(0.25, "The share of steps that the expert labels after the warm-up", gt=0, le=1)
     std: float = setting(0.2, "The standard deviation before tanh that a Gaussian policy imitates", ge=0.01, le=2)
 
-    def share_at(self, progress: float) -> float:
-        """Of the steps that are labelled. A label counts for less as the run goes on, and so fewer are needed."""
-        return max(1 - progress / self.until, 0.0)
-
     def weight_at(self, progress: float) -> float:
-        return self.weight * self.share_at(progress) ** 2
+        after_warmup = max(progress - self.warmup, 0) / (1 - self.warmup)
+        return self.weight * max(1 - after_warmup / self.until, 0.0)
+
+    def label_share_at(self, progress: float) -> float:
+        if progress < self.warmup:
+            return 1.0
+        return self.label_share if self.weight_at(progress) else 0.0
 
 
 class AgentConfig(Settings):

@@ -179,7 +179,7 @@ class Actor:
         policy_acts = bool(self._policy.version) and not in_random_warmup
         if teaching is None or isinstance(teaching, KickstartConfig):
             actions = self._policy_actions() if policy_acts else self._explorer.random_actions()
-            return actions, actions, self._sparse_labels(teaching.share_at(progress)) if teaching else None
+            return actions, actions, self._sparse_labels(teaching.label_share_at(progress)) if teaching else None
         assert self._teacher is not None
         labels = self._teacher.label(self._observation, self._episode_start)
         if not policy_acts:

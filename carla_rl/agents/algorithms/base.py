@@ -216,8 +216,7 @@ class Algorithm(nn.Module, abc.ABC, Generic[BatchType]):
 
     def learn(self, batch: BatchType, progress: float) -> UpdateInfo:
         """One update, with learning rates annealed for a run that is `progress` (0 to 1) of the way through."""
-        final = self.settings.final_lr_fraction
-        fraction = final + (1 - final) * (1 + math.cos(math.pi * progress)) / 2
+        fraction = self._learning_rate_fraction(progress)
         for optimizer in self._optimizers:
             optimizer.anneal(fraction)
         self._added_losses.clear()
@@ -230,6 +229,10 @@ class Algorithm(nn.Module, abc.ABC, Generic[BatchType]):
             info = UpdateInfo(scalars, errors.clone())  # the loader's thread may read them after the next update
         self.updates += 1
         return info
+
+    def _learning_rate_fraction(self, progress: float) -> float:
+        final = self.settings.final_lr_fraction
+        return final + (1 - final) * (1 + math.cos(math.pi * progress)) / 2
 
     def log(self, name: str, value: float | Tensor) -> None:
         """Adds a training metric, from any method that an update calls. Of a tensor, the mean is logged."""

@@ -4,26 +4,22 @@ For a Box, the policy is SAC's squashed Gaussian, so its actions are bounded and
 a Discrete space it is categorical. The encoder learns from both the policy loss and the value loss.
 
 With a cost limit, the advantage is that of the reward less λ times that of the cost, before it is standardised.
-
-With a teacher, the policy is kickstarted (Schmitt et al., arXiv:1803.03835): it also imitates the teacher's actions in
-its own rollouts, with a weight that falls to 0. The teacher never drives, so the rollouts stay on-policy.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
 from carla_rl.agents.algorithms.base import GoalRewardFactory, UpdateInfo
+from carla_rl.agents.algorithms.kickstart import Kickstarted, KickstartedConfig
 from carla_rl.agents.algorithms.lagrangian import Lagrangian
 from carla_rl.agents.algorithms.smoothness import Smoothed, SmoothnessConfig
-from carla_rl.agents.config import KickstartConfig
 from carla_rl.agents.cost_limit import CostLimitConfig
-from carla_rl.agents.networks.actors import Assessment, PolicyNetwork, StochasticActor
+from carla_rl.agents.networks.actors import PolicyNetwork, StochasticActor
 from carla_rl.agents.networks.critics import Critics
 from carla_rl.agents.networks.inputs import Inputs
 from carla_rl.agents.replay.buffer import ReplayBuffer
@@ -33,8 +29,8 @@ from carla_rl.settings import Settings, setting
 
 POPART_RATE = 0.1  # how far the statistics of the returns move in each round
 MIN_RETURN_VARIANCE = 1e-4
-SPREAD_WEIGHT = 0.1  # c in the imitation loss
 MAX_LOG_RATIO = 20  # keeps the ratio finite
+MAX_IMITATING_LOG_RATIO = math.log(3)  # imitation moves the policy far beyond the clip range
 
 
 class PPOUpdateConfig(Settings):
@@ -53,15 +49,10 @@ class PPOUpdateConfig(Settings):
     overlap: bool = setting(False, "Collect the next rollout during each round, with weights that are older")
 
 
-class PPOConfig(SmoothnessConfig, CostLimitConfig):
+class PPOConfig(KickstartedConfig, SmoothnessConfig, CostLimitConfig):
     ROLLOUT_KEY = "agent.ppo.rollout_steps"
 
     ppo: PPOUpdateConfig = PPOUpdateConfig()
-    kickstart: KickstartConfig = KickstartConfig()
-
-    @property
-    def teaching(self) -> KickstartConfig:
-        return self.kickstart
 
     @property
     def rollout_steps(self) -> int:
@@ -72,10 +63,9 @@ class PPOConfig(SmoothnessConfig, CostLimitConfig):
         return self.ppo.overlap
 
 
-class PPO(Lagrangian[Minibatch], Smoothed[Minibatch]):
+class PPO(Lagrangian[Minibatch], Smoothed[Minibatch], Kickstarted):
     CONFIG = PPOConfig
     ON_POLICY = True
-    TAKES_TEACHER = True
     DISCRETE_ACTIONS = True
     BUDGET_MULTIPLIER = 2
     PARALLEL_DEFAULTS: ClassVar[dict[str, Any]] = {"collect": {"device": "auto"}}
@@ -83,14 +73,12 @@ class PPO(Lagrangian[Minibatch], Smoothed[Minibatch]):
 
     settings: PPOConfig
     moments: Tensor  # the running mean and mean square of the returns
-    imitation_weight: Tensor
-    _imitates = False  # in this update
 
     def build(self) -> None:
+        super().build()
         self.policy = PolicyNetwork(self.policy_spec)
         self.critics = Critics(1, self.policy.encoder.features_dim, 1, self.policy_spec.network)
         self.register_buffer("moments", torch.tensor([0.0, 1.0], dtype=torch.float64))
-        self.register_buffer("imitation_weight", torch.zeros(()), persistent=False)
         if self.is_constrained:
             self.build_constraint(self.policy.encoder.features_dim)
 
@@ -114,18 +102,6 @@ class PPO(Lagrangian[Minibatch], Smoothed[Minibatch]):
     def _actor(self) -> StochasticActor:
         assert isinstance(self.policy.actor, StochasticActor)
         return self.policy.actor
-
-    @property
-    def _phase(self) -> Hashable:
-        return self.critic_is_warming_up, self._imitates
-
-    def learn(self, batch: Minibatch, progress: float) -> UpdateInfo:
-        weight = self.settings.kickstart.weight_at(progress)
-        self.imitation_weight.fill_(weight)
-        self._imitates = weight > 0 and batch.teacher_action is not None and not self.critic_is_warming_up
-        if not self._imitates:  # a phase's batches must all have the same fields
-            batch = batch._replace(teacher_action=None, is_labelled=None)
-        return super().learn(batch, progress)
 
     def _return_mean_and_std(self) -> tuple[Tensor, Tensor]:
         mean, mean_square = self.moments.unbind()
@@ -191,9 +167,13 @@ class PPO(Lagrangian[Minibatch], Smoothed[Minibatch]):
             features = self.policy.encoder(batch.observation)
             noise = self.randn(*batch.action.shape)
             assessment = self._actor.assess(features, batch.action, noise)
+        if self._only_imitates:
+            loss = self._imitation_loss(features, assessment, batch)
+            return loss, UpdateInfo({"imitation_loss": loss.detach()}, torch.zeros_like(batch.target))
+
         log_ratio = assessment.log_prob - batch.log_prob
         entropy = assessment.entropy.mean()
-        ratio = log_ratio.clamp(max=MAX_LOG_RATIO).exp()
+        ratio = log_ratio.clamp(max=MAX_IMITATING_LOG_RATIO if self._imitates else MAX_LOG_RATIO).exp()
         value = self.value(features)
         clipped_ratio = ratio.clamp(1 - options.clip_range, 1 + options.clip_range)
         actor_loss = -torch.minimum(ratio * batch.advantage, clipped_ratio * batch.advantage).mean()
@@ -218,18 +198,3 @@ class PPO(Lagrangian[Minibatch], Smoothed[Minibatch]):
             metrics["imitation_loss"] = self._imitation_loss(features, assessment, batch)
             loss = loss + self.imitation_weight * metrics["imitation_loss"]
         return loss, UpdateInfo({name: values.detach().mean() for name, values in metrics.items()}, errors)
-
-    def _imitation_loss(self, features: Tensor, assessment: Assessment, batch: Minibatch) -> Tensor:
-        """The mean over the labelled steps of Σ(π − a)² + c·Σ(log σ − log σ_teacher)², or of −log π(a) if discrete.
-
-        Imitation moves the mean far within a round. Left to the clipped objective, σ would grow to cover that.
-        """
-        assert batch.teacher_action is not None
-        assert batch.is_labelled is not None
-        if assessment.log_std is None:
-            losses = -self._actor.log_prob(features, batch.teacher_action)
-        else:
-            spread_error = assessment.log_std - math.log(self.settings.kickstart.std)
-            error = assessment.deterministic_action - batch.teacher_action
-            losses = (error.square() + SPREAD_WEIGHT * spread_error.square()).sum(1)
-        return (losses * batch.is_labelled).sum() / batch.is_labelled.sum().clamp_min(1)

@@ -166,7 +166,6 @@ class ResolvedConfig:
             seed=self.config.seed,
             teacher=self.teacher,
             devices=self._actor_devices(index),
-            defers_to_learner=not (self.servers or self.config.ray) and self.num_actors >= resources.cores(),
         )
 
     def learner_config(self) -> LearnerConfig:

@@ -18,7 +18,7 @@ from carla_rl.training.config.resolve import MIN_STEPS_PER_WARMUP
 from carla_rl.training.config.schema import Config
 
 FAMILIES = {"off_policy": "dsac", "on_policy": "ppo"}  # and the algorithm whose settings each table may have
-FAMILY_KEYS = ("steps", "teacher", "agent", "collect", "eval")
+FAMILY_KEYS = ("steps", "teacher", "agent", "collect", "eval", "checkpoint")
 KEYS = ("algo", "towns", "task", *FAMILIES)
 
 

@@ -38,7 +38,6 @@ class ActorConfig:
     seed: int
     teacher: TeacherConfig | None = None
     devices: tuple[str, ...] = ("cpu",)  # that it may run the policy on
-    defers_to_learner: bool = False  # for the CPU
 
 
 @dataclasses.dataclass(frozen=True)

@@ -82,7 +82,7 @@ class Worker:
 
             register_all(job.registrations)
         loops = {"actor": self._run_actor, "learner": self._run_learner, "evaluator": self._run_evaluator}
-        if job.role == "evaluator" or (job.actor and job.actor.defers_to_learner):
+        if job.role == "evaluator":
             os.nice(NICENESS)  # learning comes first
         with contextlib.suppress(_Stopped):
             self._run_through_suspensions(loops[job.role])
