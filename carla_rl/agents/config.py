@@ -117,9 +117,12 @@ class KickstartConfig(Settings):
     label_share: float = setting(0.25, "The share of steps that the expert labels after the warm-up", gt=0, le=1)
     std: float = setting(0.2, "The standard deviation before tanh that a Gaussian policy imitates", ge=0.01, le=2)
 
+    def after_warmup(self, progress: float) -> float:
+        """The fraction of the rest of the run that has passed."""
+        return max(progress - self.warmup, 0) / (1 - self.warmup)
+
     def weight_at(self, progress: float) -> float:
-        after_warmup = max(progress - self.warmup, 0) / (1 - self.warmup)
-        return self.weight * max(1 - after_warmup / self.until, 0.0)
+        return self.weight * max(1 - self.after_warmup(progress) / self.until, 0.0)
 
     def label_share_at(self, progress: float) -> float:
         if progress < self.warmup:

@@ -40,6 +40,7 @@ class Learner:
         self.algorithm = config.algorithm(
             config.policy_spec, config.agent, config.seed, device, distributed, last_action_inputs=last_action
         )
+        self.algorithm.has_teacher = config.has_teacher
         self.algorithm.accelerate()
         # Prioritized replay can work ahead only in a thread, which on a CPU would be in the way.
         prefetch = not config.repeatable and (device.type == "cuda" or not config.agent.prioritizes)

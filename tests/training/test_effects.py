@@ -7,7 +7,7 @@ import pytest
 from in_process import InProcessRun
 
 from carla_rl.agents import serialization
-from carla_rl.agents.config import algorithms_with
+from carla_rl.agents.config import KickstartConfig, algorithms_with
 from carla_rl.env.config.files import load_task
 from carla_rl.env.gym_env import DrivingVectorEnv
 from carla_rl.settings import merge, parse_assignment
@@ -124,6 +124,7 @@ ON_THEIR_OWN_BASE = {
             "entropy_coef": 1,
             "value_coef": 9,
             "max_grad_norm": 0.01,
+            "critic_learning_rate": 0.5,
         }.items()
     },
     "maddpg": {"agent.network.separate": "true"},
@@ -157,6 +158,7 @@ TESTED_ELSEWHERE = {
     "agent.expectile",
     "agent.hide_last_action",
     "agent.inverse_temperature",
+    *(f"agent.kickstart.{key}" for key in KickstartConfig.model_fields),
     "agent.max_weight",
     "agent.capture",
     "agent.compile",
@@ -182,6 +184,7 @@ TESTED_ELSEWHERE = {
     "task.drive.count",
     "task.drive.leaderboard",
     "task.drive.parked",
+    "task.drive.replay_failures",
     "task.drive.route_ids",
     "task.drive.routes_file",
     "task.drive.types",
@@ -199,6 +202,7 @@ TESTED_ELSEWHERE = {
     "task.plugins",
     "task.reward.extra",
     "task.reward.infraction",
+    "task.reward.metres",
     "task.reward.pays_standing",
     "task.routes.min_turn",
     "task.spawn.blueprint",

@@ -11,6 +11,7 @@ from small_agents import FLAT, agent, needs_gpu
 from carla_rl import CarlaRLError, Trainer
 from carla_rl.agents.policy import inference_device
 from carla_rl.env.config.files import read_task, task_file
+from carla_rl.roads import catalog
 from carla_rl.training.runtime import resources
 
 TABLES = """
@@ -63,7 +64,10 @@ def test_a_run_that_is_shorter_than_the_rollout_goes_without(task):
         ("steps = 7000", "seed = 1", "cannot set `seed`"),
         ("ppo.rollout_steps", "ppo.rolout", "agent.ppo.rolout"),
         ("batch_size = 16", "batch_size = 0", "agent.batch_size"),
-        ("[defaults.off_policy]", "[defaults]", "holds only tables"),
+        ("[defaults.off_policy]", "[defaults]", "belongs in"),
+        ("[defaults.off_policy]", "[defaults]\nalgo = 'pppo'\n[defaults.off_policy]", "Did you mean 'ppo'"),
+        ("[defaults.off_policy]", "[defaults.task]\nmax_steps = 5\n[defaults.off_policy]", "what evaluation ignores"),
+        ("[defaults.on_policy]", "[defaults.on_policy]\nteacher = 'mine.py:Driver'", "the only teacher"),
     ],
 )
 def test_a_mistake_in_either_table_names_the_file(task, old, new, message):
@@ -71,6 +75,34 @@ def test_a_mistake_in_either_table_names_the_file(task, old, new, message):
     with pytest.raises(CarlaRLError, match=message) as error:
         Trainer(task=task)
     assert "Mine.toml" in str(error.value)
+
+
+def recipe_of(**flags):
+    values = Trainer(task="Drive", **flags).settings
+    task = values["task"]
+    return values["algo"], values.get("teacher", ""), list(task["towns"]), task["drive"]["replay_failures"]
+
+
+@pytest.fixture
+def with_town07(monkeypatch):
+    """Only its name is looked at."""
+    city = catalog.known_towns()["City"]
+    monkeypatch.setattr(catalog, "known_towns", lambda: {"City": city, "Town07": city})
+
+
+def test_drives_recipe_names_its_algorithm_teacher_and_towns_and_warns_of_those_missing(with_town07, capsys):
+    assert recipe_of() == ("ppo", "expert", ["City", "Town07"], 0.5)
+    assert "maps get Town10HD Town12`" in capsys.readouterr().err
+    assert recipe_of(algo="sac") == ("sac", "", ["City", "Town07"], 0.5)
+    assert recipe_of(algo="dagger", teacher="heedless") == ("dagger", "heedless", ["City", "Town07"], 0.5)
+    assert recipe_of(settings={"teacher": ""})[:2] == ("ppo", "")
+    assert recipe_of(servers="127.0.0.1:2000") == ("dsac", "", ["City"], 0)
+
+
+@pytest.mark.parametrize("flags", [{"town": "City"}, {"actors": 1}, {"settings": {"task.drive.types": ["Accident"]}}])
+def test_its_towns_give_way_to_what_the_user_chose(flags, with_town07, capsys):
+    assert recipe_of(**flags)[2] == ["City"]
+    assert not capsys.readouterr().err
 
 
 @pytest.mark.parametrize(("cores", "worlds", "actors"), [(2, 128, 1), (16, 128, 4), (16, 512, 8), (128, 4096, 64)])

@@ -84,6 +84,7 @@ class Algorithm(nn.Module, abc.ABC, Generic[BatchType]):
     SUCCESSOR_RAMP_UPDATES: ClassVar[int] = 0  # the default `actor_ramp_updates` of a run that starts from its policy
 
     policy: PolicyNetwork
+    has_teacher = False  # its learner sets it
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)

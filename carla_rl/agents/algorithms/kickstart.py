@@ -61,8 +61,10 @@ class Kickstarted(Algorithm[Minibatch]):
     def _learning_rate_fraction(self, progress: float) -> float:
         """The warm-up anneals from its own rate to the algorithm's, whose annealing begins only then."""
         kickstart = self.settings.kickstart
+        if not self.has_teacher:
+            return super()._learning_rate_fraction(progress)
         if not self._only_imitates:
-            return super()._learning_rate_fraction(max(progress - kickstart.warmup, 0) / (1 - kickstart.warmup))
+            return super()._learning_rate_fraction(kickstart.after_warmup(progress))
         initial = kickstart.learning_rate / self.settings.learning_rate
         return 1 + (initial - 1) * (1 + math.cos(math.pi * progress / kickstart.warmup)) / 2
 

@@ -180,6 +180,7 @@ class ResolvedConfig:
             threads=self._learner_threads(),
             repeatable=self.config.serial,
             uses_servers=bool(self.servers),
+            has_teacher=self.teacher is not None,
         )
 
     def evaluator_config(self) -> EvaluatorConfig:

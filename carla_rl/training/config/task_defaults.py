@@ -55,11 +55,11 @@ def training_towns(task_path: Path, config: Config, warn: Callable[[str], None])
     if config.algorithm.OFFLINE or not _is_on_builtin(config) or (config.actors or len(towns)) < len(towns):
         return []
     known = {name.lower() for name in catalog.known_towns()}
-    missing = [town for town in towns if carla_towns.official_name(town) and town.lower() not in known]
+    missing = [town for town in dict.fromkeys(towns) if carla_towns.official_name(town) and town.lower() not in known]
     if missing:
         warn(
-            f"WARNING: the task's recipe also trains in {', '.join(missing)}. This run goes without, so its policy will "
-            f"do worse in other towns. Get them with `{carla_towns.command(*missing)}`."
+            f"WARNING: the task's recipe also trains in {', '.join(missing)}. This run goes without, so its policy "
+            f"will do worse in other towns. Get them with `{carla_towns.command(*missing)}`."
         )
     return [town for town in towns if town not in missing]
 

@@ -66,6 +66,7 @@ class LearnerConfig(_WithAlgorithm):
     threads: int
     repeatable: bool  # forbids prefetching batches
     uses_servers: bool
+    has_teacher: bool = False
 
 
 @dataclasses.dataclass(frozen=True)

@@ -273,15 +273,15 @@ def test_a_lane_of_the_same_direction_is_legal_and_an_oncoming_one_is_not(tmp_pa
     assert 1.4 < -info["lateral_error"] < 2.3
 
 
-def test_arriving_pays_for_the_route_and_standing_is_blocked(tmp_path):
+def test_arriving_pays_by_the_metre_and_standing_is_blocked(tmp_path):
     env = drives.started(tmp_path, drives.bare("Accident"))
     info = drives.run(env, Expert(env))
     assert (info["is_success"], info["terminated"]) == (True, False)
-    assert 98 < info["return"] <= 100
+    assert 0.98 < info["return"] / (env.core.state.frenet["goal"][0] / 2) <= 1
 
     env.reset(options={"route": 0})
     info = drives.run(env, lambda: drives.action(env, 0))
-    assert (info["ending"], info["return"], env.core.state.steps[0]) == ("blocked", pytest.approx(-10), 100)
+    assert (info["ending"], info["return"], env.core.state.steps[0]) == ("blocked", pytest.approx(-50), 100)
 
 
 @pytest.mark.parametrize(("factor", "reason"), [(1.2, "too_fast"), (1.6, "speeding"), (0.6, "too_slow")])
