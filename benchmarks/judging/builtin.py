@@ -12,12 +12,12 @@ from common import command
 
 from carla_rl.files import write_json
 from judging import routes
-from judging.drives import SCRIPTED, Drive
+from judging.drives import COMPARED, SCRIPTED, Drive
 
 
 def drive(drives: Sequence[Drive], version: str, seeds: int) -> None:
     """Each record also gets its share of the command's `wall_seconds`."""
-    for driver in SCRIPTED:
+    for driver in COMPARED:
         own = [each for each in drives if each.driver == driver]
         if not own:
             continue
@@ -36,6 +36,8 @@ def _evaluate(drives: list[Drive], version: str, seeds: int) -> list[dict]:
         file = Path(folder, "routes.xml")
         routes.write_batch([each.route_file for each in drives], file)
         flags = ("--sim", "builtin", "--leaderboard", version, "--repetitions", seeds, "--out", Path(folder, "out"))
-        settings = ("--set", "task.obs=vector", "--set", "task.drive.parked=0")
+        settings = ["--set", "task.drive.parked=0"]
+        if drives[0].driver in SCRIPTED:
+            settings += ["--set", "task.obs=vector"]
         command("evaluate", drives[0].driver, "--routes", file, *flags, *settings, "--json")
         return json.loads(Path(folder, "out", "results.json").read_text())["_checkpoint"]["records"]

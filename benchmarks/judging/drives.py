@@ -12,6 +12,9 @@ from typing import Any
 from carla_rl.roads.leaderboard.route_file import RouteSpec, read_routes
 
 SCRIPTED = ("expert", "heedless")
+COMPARED = (*SCRIPTED, "Drive")
+"""These drive on the built-in simulator too. The last is the pretrained policy."""
+
 ERRATIC = {
     "weaving": (
         "AccidentTwoWays",
@@ -28,7 +31,7 @@ ERRATIC = {
 }
 """The types on whose routes each of `inside/erratic.py` drives. One that stands has a time-out, and one has none."""
 
-DRIVERS = (*SCRIPTED, *ERRATIC)
+DRIVERS = (*COMPARED, *ERRATIC)
 LEFT_OUT = re.compile(r"(?:Skipping|Ignoring) scenario '.*?' (?:due to setup error: |as )(.*)")
 STAND_IN_STEP = 10  # from the number of a route whose scenario the evaluator leaves out, to that of the next one tried
 MAX_STAND_INS = 3
@@ -105,7 +108,7 @@ def with_stand_ins(drives: Sequence[Drive]) -> list[Drive]:
     listed = list(drives)
     for drive in drives:
         stand_in = dataclasses.replace(drive, number=drive.number + STAND_IN_STEP)
-        is_wanted = drive.driver in SCRIPTED and drive.number < MAX_STAND_INS * STAND_IN_STEP
+        is_wanted = drive.driver in COMPARED and drive.number < MAX_STAND_INS * STAND_IN_STEP
         if is_wanted and drive.why_left_out() and stand_in not in listed:
             listed.append(stand_in)
     return listed

@@ -21,7 +21,7 @@ from carla_rl.errors import CarlaRLError
 from carla_rl.files import write_json
 from carla_rl.roads.leaderboard.route_file import town_name
 from judging import routes
-from judging.drives import SCRIPTED, Drive
+from judging.drives import COMPARED, Drive
 from judging.installation import EVALUATOR, INSIDE, Installation
 
 NAMESPACE = ("unshare", "--map-root-user", "--net")
@@ -48,7 +48,7 @@ class Evaluator:
         """One evaluator takes the routes that a driver has in a town, or those of all erratic drivers."""
         batches: dict[tuple[str, str], list[Drive]] = {}
         for drive in drives:
-            group = drive.driver if drive.driver in SCRIPTED else "erratic"
+            group = drive.driver if drive.driver in COMPARED else "erratic"
             batches.setdefault((group, town_name(drive.spec)), []).append(drive)
         with concurrent.futures.ThreadPoolExecutor(jobs) as pool:
             try:

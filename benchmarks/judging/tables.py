@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from common import table_header, table_row
 
 from carla_rl.roads.leaderboard.route_file import town_name
-from judging.drives import SCRIPTED, Drive
+from judging.drives import COMPARED, Drive
 from judging.recording import Recording
 from judging.routes import LARGE_TOWN
 from judging.verdicts import KINDS, VERSIONS, Verdict
@@ -68,7 +68,7 @@ def same_drives(verdicts: dict[Drive, tuple[Verdict, Verdict]]) -> bool:
     print(table_header("Driver", "Same infractions", *near))
     groups = collections.defaultdict(list)
     for drive, pair in verdicts.items():
-        groups[f"`{drive.driver}`" if drive.driver in SCRIPTED else "Erratic"].append(pair)
+        groups[f"`{drive.driver}`" if drive.driver in COMPARED else "Erratic"].append(pair)
     for label, pairs in {**groups, "All": list(verdicts.values())}.items():
         same = sum(ours.infractions == theirs.infractions for ours, theirs in pairs)
         close = [sum(_is_close(*pair, version) for pair in pairs) for version in versions]
@@ -102,7 +102,7 @@ def _print_differences(verdicts: dict[Drive, tuple[Verdict, Verdict]], versions:
 def scores_by_type(drives: Sequence[Drive]) -> bool:
     print("\n## Our scenarios and theirs: mean driving score\n")
     compared = [each for each in drives if each.is_judged and each.builtin() and not each.why_left_out()]
-    drivers = [driver for driver in SCRIPTED if any(each.driver == driver for each in compared)]
+    drivers = [driver for driver in COMPARED if any(each.driver == driver for each in compared)]
     print(table_header("Type", *(f"`{driver}`: {side}" for driver in drivers for side in ("ours", "theirs"))))
     gaps = collections.defaultdict(list)
     for name, own in _grouped(compared).items():

@@ -89,7 +89,7 @@ def _collect(flags: argparse.Namespace) -> list[str]:
     from carla_rl.collect.choice import choose
     from carla_rl.collect.collection import Collection
     from carla_rl.collect.noise import Noise
-    from carla_rl.collect.progress import ProgressDisplay
+    from carla_rl.collect.progress import CollectionProgress
     from carla_rl.evaluation.drivers import EnvRequest
     from carla_rl.fleet.config import SimulatorChoice
     from carla_rl.runs.env_spec import named_env
@@ -98,7 +98,7 @@ def _collect(flags: argparse.Namespace) -> list[str]:
     with warnings.catch_warnings(record=True) as of_files:
         request = EnvRequest(named_env(vars(flags)), changes, routes, flags.trust_code)
         choice = choose(flags.driver, request, flags.policy_obs, flags.vec_normalize)
-    display = ProgressDisplay(flags.steps)
+    display = CollectionProgress(flags.steps)
     of_policy = choice.foreign.warnings if choice.foreign else []
     for message in [*choice.driver.warnings, *of_policy, *(str(each.message) for each in of_files)]:
         display.warn(message)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import heapq
 
-from carla_rl.collect.progress import ProgressDisplay
+from carla_rl.collect.progress import CollectionProgress
 from carla_rl.collect.worker import Finished
 from carla_rl.errors import CarlaRLError
 from carla_rl.runs.datasets.chunks import decode_rows, encode_chunk, first_steps, split_episodes
@@ -16,7 +16,7 @@ MAX_WAITING = 64  # finished batches that are held in memory behind a slow one
 class Batches:
     """Batch N becomes chunk N, so the data is the same however the work was shared or interrupted."""
 
-    def __init__(self, writer: DatasetWriter, steps: int, batch_steps: int, display: ProgressDisplay) -> None:
+    def __init__(self, writer: DatasetWriter, steps: int, batch_steps: int, display: CollectionProgress) -> None:
         self._writer = writer
         self._steps = steps
         self._batch_steps = batch_steps

@@ -13,7 +13,7 @@ from carla_rl.collect import plan
 from carla_rl.collect.batches import Batches
 from carla_rl.collect.choice import Choice, task_for_server
 from carla_rl.collect.noise import Noise
-from carla_rl.collect.progress import ProgressDisplay
+from carla_rl.collect.progress import CollectionProgress
 from carla_rl.collect.workers import Workers, record_in_process
 from carla_rl.errors import CarlaRLError, RunError, SimulatorError
 from carla_rl.fleet.config import SimulatorChoice
@@ -45,7 +45,7 @@ class Collection:
     jobs: int | None
     simulator: SimulatorChoice
 
-    def run(self, display: ProgressDisplay) -> None:
+    def run(self, display: CollectionProgress) -> None:
         """Goes on with whatever `out` has of the same data set."""
         self._check()
         with contextlib.ExitStack() as stack:
@@ -72,7 +72,7 @@ class Collection:
         if not isinstance(recorded, TaskEnvSpec) and (self.simulator.servers or self.simulator.sim == "carla"):
             raise CarlaRLError("--env goes with no task, town, --obs or server. Leave those out.")
 
-    def _claim_servers(self, stack: contextlib.ExitStack, display: ProgressDisplay) -> list[ServerAddress]:
+    def _claim_servers(self, stack: contextlib.ExitStack, display: CollectionProgress) -> list[ServerAddress]:
         if not isinstance(self.choice.recorded, TaskEnvSpec):
             return []
         servers = choose_servers(self.simulator.sim, self.simulator.servers, self.simulator.timeouts)
@@ -128,7 +128,7 @@ class Collection:
             has_costs=False,  # until a batch has had some
         )
 
-    def _resume(self, writer: DatasetWriter, header: Header, display: ProgressDisplay) -> None:
+    def _resume(self, writer: DatasetWriter, header: Header, display: CollectionProgress) -> None:
         stored = Dataset(self.out).index
         found = differences(_identity(stored), _identity(header))
         if found or stored.space_spec != header.space_spec:
@@ -154,7 +154,7 @@ class Collection:
         writer.update(complete=False)
 
     def _record(
-        self, job: plan.Job, servers: Sequence[ServerAddress], writer: DatasetWriter, display: ProgressDisplay
+        self, job: plan.Job, servers: Sequence[ServerAddress], writer: DatasetWriter, display: CollectionProgress
     ) -> None:
         """The `carla` client can abort its process, so this one never holds it."""
         batches = Batches(writer, self.steps, job.batch_steps, display)

@@ -7,41 +7,19 @@ from typing import Any
 
 import numpy as np
 from gymnasium.utils import seeding
-from gymnasium.vector import VectorEnv
-from gymnasium.vector.utils import batch_space
 
 from carla_rl.collect.plan import Job
 from carla_rl.collect.tape import Tape
 from carla_rl.env import termination
-from carla_rl.env.config.task import TaskConfig, policy_io_settings
-from carla_rl.env.simulation.simulated_core import SimulatedEnvCore, make_core
+from carla_rl.env.config.task import policy_io_settings
+from carla_rl.env.simulation.simulated_core import make_core
+from carla_rl.env.simulation.task_view import TaskView
 from carla_rl.env.tasks.missing_features import missing_features
-from carla_rl.evaluation.routes.driving import FULL_BRAKE
+from carla_rl.evaluation.routes.driving import FULL_BRAKE, act
 from carla_rl.runs.datasets.chunks import EpisodeInfo, Recording
 from carla_rl.runs.datasets.episodes import from_env
 from carla_rl.runs.env_spec import TaskEnvSpec
 from carla_rl.sim.carla.address import ServerAddress
-
-
-class _View(VectorEnv[Any, Any, Any]):
-    """A core's worlds with the observations and actions of another task. A driver takes it for its environment."""
-
-    def __init__(self, core: SimulatedEnvCore, task: TaskConfig) -> None:
-        builder = task.observation_builder(task)
-        self._core = core
-        self._observer = builder.observer(core.town)
-        self.kind = task.kind
-        self.num_envs = len(core.state.ending)
-        self.single_observation_space = builder.space()
-        self.single_action_space = self.kind.action_set.space()
-        self.action_space = batch_space(self.single_action_space, self.num_envs)
-
-    @property
-    def core(self) -> SimulatedEnvCore:
-        return self._core
-
-    def observe(self) -> Any:
-        return self._observer(self._core.state)
 
 
 class TaskRecorder:
@@ -58,10 +36,10 @@ class TaskRecorder:
         rows = job.worlds * self._agents
         self._core = make_core(task.kind, rows, task.towns[town] if town else None, server, "train")
         try:
-            self._recorded = _View(self._core, job.recorded.task)
+            self._recorded = TaskView(self._core, job.recorded.task)
             recorded_io = policy_io_settings(job.recorded.task.as_dict())
             is_same = policy_io_settings(job.seen.task.as_dict()) == recorded_io
-            self._seen = self._recorded if is_same else _View(self._core, job.seen.task)
+            self._seen = self._recorded if is_same else TaskView(self._core, job.seen.task)
             self._driver: Any = job.make_driver(self._seen)
         except BaseException:
             self.close()
@@ -157,11 +135,7 @@ class TaskRecorder:
     def _ask_driver(self) -> np.ndarray:
         """Its actions, as the nearest ones of those that are recorded."""
         observation = self._observation if self._seen is self._recorded else self._seen.observe()
-        if hasattr(self._driver, "act_in"):
-            actions = self._driver.act_in(observation, self._active)
-        else:
-            actions = self._driver(observation)
-        pedal_and_steer = self._seen.kind.action_set.decode(actions, self._active.shape)
+        pedal_and_steer = act(self._seen, self._driver, observation, self._active)
         return from_env(self._space_spec, self._recorded.kind.action_set.encode(pedal_and_steer))
 
     def _take(self, world: int) -> Recording:

@@ -9,7 +9,7 @@ from typing import Any
 
 from carla_rl.collect.batches import Batches
 from carla_rl.collect.plan import Job
-from carla_rl.collect.progress import ProgressDisplay
+from carla_rl.collect.progress import CollectionProgress
 from carla_rl.collect.worker import Finished, Underway, Worker
 from carla_rl.errors import SimulatorError
 from carla_rl.evaluation.routes.process import CLOSING_SECONDS, WorkerLostError, WorkerProcess, receive, send
@@ -30,7 +30,7 @@ class Workers:
     """A process for each of `servers`, in which None is the built-in simulator or another environment."""
 
     def __init__(
-        self, job: Job, servers: Sequence[ServerAddress | None], batches: Batches, display: ProgressDisplay
+        self, job: Job, servers: Sequence[ServerAddress | None], batches: Batches, display: CollectionProgress
     ) -> None:
         self._job = job
         self._all_servers = servers

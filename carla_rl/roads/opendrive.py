@@ -13,6 +13,7 @@ from carla_rl.errors import CarlaRLError
 from carla_rl.roads import repairs
 from carla_rl.roads.map_warnings import MapWarnings, name_of
 
+GENERATED_MAP_NAME = "OpenDriveMap"  # what a CARLA server calls any map that it was given as text
 MAX_BYTES = 200_000_000
 MAX_LANE_METRES = 10_000_000
 

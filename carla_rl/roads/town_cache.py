@@ -16,7 +16,6 @@ from carla_rl.roads.cache import locks
 from carla_rl.roads.cache.child import compile_to
 from carla_rl.roads.town import Town
 
-GENERATED_MAP_NAME = "OpenDriveMap"  # what a CARLA server calls any map that it was given as text
 LARGE_TEXT_BYTES = 5_000_000  # a larger file is recognised by its bytes, without being decoded
 HASH_BLOCK_BYTES = 1 << 20
 
@@ -105,7 +104,7 @@ def _compiled(digest: str, name: str) -> Town:
     for path in sorted(shipped_folder().glob("*.npz")):
         town = town_file.load(path, path.stem)
         if town is not None and town.digest == digest:
-            return town if name == GENERATED_MAP_NAME else dataclasses.replace(town, name=name)
+            return town if name == opendrive.GENERATED_MAP_NAME else dataclasses.replace(town, name=name)
     if digest in _unsaved:
         return town_file.from_bytes(_unsaved[digest], name, name)
     town = town_file.load(_path_of(digest), name)

@@ -15,10 +15,10 @@ import numpy as np
 from carla_rl import carla_towns
 from carla_rl.errors import CarlaRLError
 from carla_rl.roads import catalog, town_cache
+from carla_rl.roads.opendrive import GENERATED_MAP_NAME
 from carla_rl.server import blueprints, wire
 from carla_rl.server.actor import CarlaActor
 from carla_rl.server.world import SensorData, World
-from carla_rl.sim.carla.address import GENERATED_MAP_NAME
 from carla_rl.sim.config import VehicleConfig
 from carla_rl.sim.perspective import Atmosphere
 from carla_rl.sim.sensors import scenery

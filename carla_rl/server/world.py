@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import msgpack
 import numpy as np
 
+from carla_rl.roads.opendrive import GENERATED_MAP_NAME
 from carla_rl.roads.town import Town
 from carla_rl.server import blueprints, wire
 from carla_rl.server.actor import SERIALIZED_SCENERY, CarlaActor
@@ -21,7 +22,6 @@ from carla_rl.server.sensors.base import Sensor, SensorInput, VisibleActors
 from carla_rl.server.traffic_lights import TrafficLights
 from carla_rl.server.traffic_signs import TrafficSigns
 from carla_rl.server.wire import RpcError
-from carla_rl.sim.carla.address import GENERATED_MAP_NAME
 from carla_rl.sim.config import VehicleConfig
 from carla_rl.sim.models import MODEL_NUMBERS, MODELS, Model
 from carla_rl.sim.perspective import Atmosphere

@@ -14,6 +14,7 @@ from carla_rl.env import termination
 from carla_rl.env.gym_env import DrivingVectorEnv
 from carla_rl.env.route_set import RouteSet
 from carla_rl.env.simulation.simulated_core import SimulatedEnvCore
+from carla_rl.env.simulation.task_view import TaskView
 from carla_rl.env.tasks.drive.routes import DriveRoutes
 from carla_rl.env.tasks.drive.sources import routes_of
 from carla_rl.evaluation.recorder import EpisodeRecorder
@@ -97,10 +98,10 @@ def drive_routes(
             observation = core.observe()
 
 
-def act(env: DrivingVectorEnv, driver: Any, observation: Any, needed: np.ndarray) -> np.ndarray:
+def act(env: DrivingVectorEnv | TaskView, driver: Any, observation: Any, needed: np.ndarray) -> np.ndarray:
     """(worlds, 2): pedal and steer. A driver with `act_in` is told the mask of the worlds whose actions are used."""
     actions = driver.act_in(observation, needed) if hasattr(driver, "act_in") else driver(observation)
-    return env.core.kind.action_set.decode(actions, (env.num_envs,))
+    return env.kind.action_set.decode(actions, (env.num_envs,))
 
 
 def _start(env: DrivingVectorEnv, driver: Any, drives: dict[int, Drive]) -> Any:

@@ -17,7 +17,7 @@ from carla_rl.evaluation import metrics
 from carla_rl.evaluation.drivers import DriverChoice
 from carla_rl.evaluation.routes import plan, results_file
 from carla_rl.evaluation.routes.journal import FOLDER, Journal
-from carla_rl.evaluation.routes.progress import ProgressDisplay
+from carla_rl.evaluation.routes.progress import RouteProgress
 from carla_rl.evaluation.routes.worker import Job
 from carla_rl.evaluation.routes.workers import Workers
 from carla_rl.runs import episode_archive
@@ -128,7 +128,7 @@ class RouteSuite:
     def _evaluate(
         self, driver: DriverChoice, drives: Sequence[plan.Planned], journal: Journal, episodes_folder: Path | None
     ) -> RouteResult:
-        display = ProgressDisplay(len(drives), sum(drive.metres for drive in drives), self.is_quiet)
+        display = RouteProgress(len(drives), sum(drive.metres for drive in drives), self.is_quiet)
         left = [drive for drive in drives if drive.number not in journal.finished]
         for number in journal.finished:
             display.add(drives[number].metres)

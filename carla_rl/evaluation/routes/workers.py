@@ -11,7 +11,7 @@ from carla_rl.evaluation.routes.dispatcher import MAX_WORLDS, Dispatcher
 from carla_rl.evaluation.routes.journal import Journal
 from carla_rl.evaluation.routes.plan import Planned
 from carla_rl.evaluation.routes.process import CLOSING_SECONDS, WorkerLostError, WorkerProcess, receive, send
-from carla_rl.evaluation.routes.progress import ProgressDisplay
+from carla_rl.evaluation.routes.progress import RouteProgress
 from carla_rl.evaluation.routes.worker import Finished, FirstBatch, Job, NextDrive, Underway, work
 from carla_rl.sim.carla.address import ServerAddress
 
@@ -25,7 +25,7 @@ class Workers:
         drives: Sequence[Planned],
         servers: Sequence[ServerAddress | None],
         journal: Journal,
-        display: ProgressDisplay,
+        display: RouteProgress,
     ) -> None:
         self._job = job
         self._servers = servers

@@ -16,7 +16,6 @@ from carla_rl.settings import Settings, setting
 from carla_rl.sim.carla.probe import probe
 
 PORTS_PER_SERVER = 3  # a server takes its own port and the next two
-GENERATED_MAP_NAME = "OpenDriveMap"  # the map name that a server reports for any town sent to it as OpenDRIVE
 LITE_SUFFIX = "-lite"  # the suffix of a lite server's version
 RETRY_SECONDS = 0.2  # between probes of a server that is starting
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import carla
 import numpy as np
 
-from carla_rl.sim.carla.address import GENERATED_MAP_NAME
+from carla_rl.roads.opendrive import GENERATED_MAP_NAME
 from carla_rl.sim.carla.connection import ROLE_NAME, Connection
 from carla_rl.sim.carla.reading.scene_reader import kind_of
 from carla_rl.sim.carla.towns import current_map

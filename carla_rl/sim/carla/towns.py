@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from carla_rl.errors import CarlaRLError
 from carla_rl.roads import catalog, opendrive, town_cache
+from carla_rl.roads.opendrive import GENERATED_MAP_NAME
 from carla_rl.roads.town import Town
 from carla_rl.sim.carla import generated_towns
-from carla_rl.sim.carla.address import GENERATED_MAP_NAME
 from carla_rl.sim.carla.connection import Connection, filter_client_warnings
 
 LARGE_MAPS = ("Town11", "Town12", "Town13")

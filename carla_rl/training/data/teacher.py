@@ -7,16 +7,18 @@ from collections.abc import Callable
 from typing import Any, Protocol
 
 import numpy as np
-from gymnasium.vector import SyncVectorEnv, VectorEnv
+from gymnasium.vector import SyncVectorEnv
 from gymnasium.vector.utils import iterate
 
 from carla_rl.agents.policy.policy import decode_policy
 from carla_rl.env.config.task import TaskConfig, policy_io_settings
 from carla_rl.env.gym_env import DrivingVectorEnv
+from carla_rl.env.simulation.task_view import TaskView
 from carla_rl.errors import CarlaRLError
 from carla_rl.evaluation.drivers import DriverChoice, EnvRequest, choose_driver
 from carla_rl.evaluation.foreign import choice, loading
 from carla_rl.evaluation.foreign.base import ForeignPolicy
+from carla_rl.evaluation.routes.driving import act
 from carla_rl.runs.datasets.episodes import from_env
 from carla_rl.runs.env_spec import EnvSpec, TaskEnvSpec, Vector
 from carla_rl.runs.policy_files import read_policy
@@ -79,42 +81,23 @@ def _task_of(chosen: DriverChoice) -> TaskConfig:
     return chosen.env_spec.task
 
 
-class _TeachersSpaces(VectorEnv[Any, Any, Any]):
-    """All that a policy's driver reads of its environment."""
-
-    def __init__(self, task: TaskConfig, num_envs: int) -> None:
-        self.kind = task.kind
-        self.num_envs = num_envs
-        self.single_observation_space = task.observation_builder(task).space()
-        self.single_action_space = self.kind.action_set.space()
-
-
 class _DrivingTeacher:
     def __init__(self, chosen: DriverChoice, env_spec: EnvSpec, env: DrivingVectorEnv) -> None:
         task = _task_of(chosen)
         self._env = env
         self._space_spec = env_spec.space_spec()
-        self._action_set = task.kind.action_set
-        self._observer = None
         self.is_memoryless = chosen.about["kind"] == "scripted"
-        if policy_io_settings(task.as_dict()) == policy_io_settings(env.kind.task.as_dict()):
-            self._driver = chosen.make_driver(env)
-        else:
-            self._driver = chosen.make_driver(_TeachersSpaces(task, env.num_envs))
-            self._observer = task.observation_builder(task).observer(env.core.town)
+        is_same = policy_io_settings(task.as_dict()) == policy_io_settings(env.kind.task.as_dict())
+        self._view = None if is_same else TaskView(env.core, task)
+        self._driver = chosen.make_driver(self._view or env)
 
     def label(self, observation: Any, episode_start: np.ndarray) -> np.ndarray:
         env = self._env
-        driver = self._driver
-        if self._observer is not None:
-            observation = self._observer(env.core.state)
-        if hasattr(driver, "reset"):
-            driver.reset(episode_start)
-        if hasattr(driver, "act_in"):
-            actions = driver.act_in(observation, env.core.state.ending == 0)
-        else:
-            actions = driver(observation)
-        pedal_and_steer = self._action_set.decode(actions, (env.num_envs,))
+        if self._view is not None:
+            observation = self._view.observe()
+        if hasattr(self._driver, "reset"):
+            self._driver.reset(episode_start)
+        pedal_and_steer = act(self._view or env, self._driver, observation, env.core.state.ending == 0)
         return from_env(self._space_spec, env.kind.action_set.encode(pedal_and_steer))
 
 
