@@ -62,7 +62,7 @@ def longest6(flags: argparse.Namespace) -> Iterator[Row]:
     score = result["driving_score"]
     low, high = result["intervals"]["driving_score"]
     yield "On `longest6`, 2.0 rules: driving score", "70", f"{score:.1f} ({low:.0f} to {high:.0f})", score >= 70
-    yield "Its route completion", "-", f"{result['route_completion']:.1f}", None
+    yield "Its route completion", "-", f"{result['route_completion']:.1%}", None
 
 
 def cars(flags: argparse.Namespace) -> Iterator[Row]:

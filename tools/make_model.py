@@ -17,14 +17,16 @@ from typing import Any
 
 from carla_rl.agents import serialization
 from carla_rl.env.config.files import load_task
-from carla_rl.env.config.task import TaskConfig, versioned_name
+from carla_rl.env.config.task import TaskConfig, versioned_name, without_training_settings
 from carla_rl.runs.policy_files import read_policy, shipped_policies
 from carla_rl.settings import read_toml
+from carla_rl.training.runtime import resources
 
 MODELS = Path(__file__).resolve().parent.parent / "models"
 UNSEEN_TOWNS = ("Town02", "Town07")
-"""Where a policy is tested besides its task's own town. No shipped policy is trained in one of CARLA's towns."""
+"""Where a policy is tested besides its task's own town. It must not have been trained there."""
 OTHER_UNSEEN_TOWNS = {
+    "Drive": ("Town03", "Town05"),
     "Follow": ("Town02", "Town04"),
     "Lane": ("Town02", "Town04"),
     "Straight": ("Town01", "Town04"),
@@ -62,8 +64,8 @@ def table_row(driver: str, result: dict[str, Any]) -> str:
 def result_rows(policy_path: Path, task: dict[str, Any]) -> list[str]:
     """A row for the policy and one for the expert, in the task's own town and in each unseen one."""
     expert_flags = ["--task", versioned_name(task["name"], task.get("version", 0))]
-    if task["obs"] == "bev":
-        expert_flags += ["--set", "task.obs=vector"]  # the expert does not look at images
+    if task["obs"] in ("bev", "objects"):
+        expert_flags += ["--set", "task.obs=vector"]  # the expert observes nothing
     flags_by_town: list[list[str]] = [[]]
     for town in OTHER_UNSEEN_TOWNS.get(task["name"], UNSEEN_TOWNS):
         flags_by_town.append(["--town", town])
@@ -77,10 +79,11 @@ def result_rows(policy_path: Path, task: dict[str, Any]) -> list[str]:
 
 def model_card(run: Path, command: str, metadata: dict[str, Any], rows: list[str]) -> str:
     record = json.loads((run / "run.json").read_text())
-    seed = read_toml(run / "config.toml", "config file")["seed"]
+    config = read_toml(run / "config.toml", "config file")
+    cores = "one core" if config["serial"] else f"{resources.cores()} cores"
     minutes = math.ceil(record["seconds"] / 60)
     task = metadata["task"]
-    towns = ", ".join(task["towns"])
+    towns = ", ".join(dict.fromkeys(task["towns"]))
     version = versioned_name(task["name"], task["version"])
     summary = (
         f"`{metadata['algo']}` from `{task['obs']}`, trained on `{version}` in {towns}, on the built-in simulator."
@@ -90,7 +93,7 @@ def model_card(run: Path, command: str, metadata: dict[str, Any], rows: list[str
         f"# {task['name']}\n",
         f"{summary} It has never driven on Unreal.\n",
         f"```sh\n{command}\n```\n",
-        f"Seed {seed}; {record['steps']:,} steps and {record['updates']:,} updates, in {minutes} minutes on one core.",
+        f"Seed {config['seed']}; {record['steps']:,} steps and {record['updates']:,} updates, in {minutes} minutes on {cores}.",
         f"This is the best policy by validation, from step {metadata['steps']:,}.\n",
         f"Over 100 test episodes (`carla-rl evaluate {task['name']} --sim builtin`):\n",
         f"| {' | '.join(headings)} |",
@@ -115,8 +118,9 @@ def ship(run: Path, command: str) -> None:
     arrays, metadata = serialization.decode("policy", policy_bytes, str(run))
     task = metadata["task"]
     own = load_task(versioned_name(task["name"], task["version"]))
-    in_own_towns = {**task, "towns": own.towns, "carla_town": own.carla_town}  # so that its name means that task
-    shipped_metadata = {**metadata, "task": TaskConfig.parse(in_own_towns).as_stored()}
+    in_own_towns = {**task, "towns": own.towns, "carla_town": own.carla_town}
+    as_shipped = without_training_settings(in_own_towns)  # so that its name means that task
+    shipped_metadata = {**metadata, "task": TaskConfig.parse(as_shipped).as_stored()}
     policy_path = MODELS / f"{task['name']}.safetensors"
     policy_path.write_bytes(serialization.encode("policy", arrays, shipped_metadata))
 

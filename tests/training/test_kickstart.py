@@ -43,6 +43,15 @@ def test_the_warm_up_clones_the_labelled_steps_with_its_spread_and_leaves_the_cr
     assert all(map(torch.equal, critic, algorithm.critics.parameters()))
 
 
+def test_with_smoothness_it_imitates_a_blend_with_the_last_action():
+    algorithm = agent("ppo", smoothness=3, kickstart={"learning_rate": 5e-3})
+    for update in range(300):
+        batch = minibatch(algorithm, update)
+        algorithm.learn(batch._replace(previous_action=-batch.observation.numbers / 2), 0.3 * update / 300)
+    state = torch.linspace(-0.8, 0.8, 5)[:, None]
+    assert torch.allclose(algorithm.policy(Inputs((), state)), (state / 2 - 3 * state / 2) / 4, atol=0.03)
+
+
 def test_afterwards_the_weight_falls_to_zero_and_batches_may_lack_labels():
     algorithm = agent("ppo", kickstart={"warmup": 0.2, "until": 0.5, "weight": 8})
     for progress, weight in ((0.2, 8), (0.5, 2), (0.61, 0)):

@@ -160,16 +160,22 @@ class PPO(Lagrangian[Minibatch], Smoothed[Minibatch], Kickstarted):
         """L = −min(ρA, clip(ρ, 1 ± ε)A) + c_v·((V − G)/σ_G)² − c_H·H, with ρ = π(a)/π_old(a).
 
         `smoothness` adds w‖π(s) − a₋₁‖²/σ_A. It is standardised as A is, so w means the same as off-policy.
-        A teacher adds `imitation_weight` times the loss of cloning it.
+        A teacher adds `imitation_weight` times the loss of cloning it, which has w‖π(s) − a₋₁‖² as well.
         """
         options = self.settings.ppo
         with torch.set_grad_enabled(not self.critic_is_warming_up):
             features = self.policy.encoder(batch.observation)
             noise = self.randn(*batch.action.shape)
             assessment = self._actor.assess(features, batch.action, noise)
+        metrics = {}
+        smoothness = torch.zeros((), device=self.device)
+        if self._penalty_is_due:
+            metrics["action_change"] = self._action_change(assessment.deterministic_action, batch.previous_action)
+            smoothness = self.settings.smoothness_weight * metrics["action_change"]
+        if self._imitates:
+            metrics["imitation_loss"] = self._imitation_loss(features, assessment, batch)
         if self._only_imitates:
-            loss = self._imitation_loss(features, assessment, batch)
-            return loss, UpdateInfo({"imitation_loss": loss.detach()}, torch.zeros_like(batch.target))
+            return metrics["imitation_loss"] + smoothness, _update_info(metrics, torch.zeros_like(batch.target))
 
         log_ratio = assessment.log_prob - batch.log_prob
         entropy = assessment.entropy.mean()
@@ -182,7 +188,7 @@ class PPO(Lagrangian[Minibatch], Smoothed[Minibatch], Kickstarted):
         loss = actor_loss + options.value_coef * value_loss - options.entropy_coef * entropy
 
         errors = (value - batch.target).detach().abs()
-        metrics = {
+        metrics |= {
             "q": value,
             "td_error": errors,
             "actor_loss": actor_loss,
@@ -192,9 +198,11 @@ class PPO(Lagrangian[Minibatch], Smoothed[Minibatch], Kickstarted):
         }
         if self._penalty_is_due:
             assert batch.advantage_std is not None
-            metrics["action_change"] = self._action_change(assessment.deterministic_action, batch.previous_action)
-            loss = loss + self.settings.smoothness_weight / batch.advantage_std * metrics["action_change"]
+            loss = loss + smoothness / batch.advantage_std
         if self._imitates:
-            metrics["imitation_loss"] = self._imitation_loss(features, assessment, batch)
-            loss = loss + self.imitation_weight * metrics["imitation_loss"]
-        return loss, UpdateInfo({name: values.detach().mean() for name, values in metrics.items()}, errors)
+            loss = loss + self.imitation_weight * (metrics["imitation_loss"] + smoothness)
+        return loss, _update_info(metrics, errors)
+
+
+def _update_info(metrics: dict[str, Tensor], errors: Tensor) -> UpdateInfo:
+    return UpdateInfo({name: values.detach().mean() for name, values in metrics.items()}, errors)
