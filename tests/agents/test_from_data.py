@@ -129,6 +129,21 @@ def test_a_policy_copies_its_last_action_unless_that_is_hidden(algo, hide):
     assert after_a_mistake > 0.3 if hide else after_a_mistake < 0.1
 
 
+def test_a_smoothed_clone_blends_the_label_with_the_last_action_and_still_does_not_copy_it():
+    """In the data, the two are equal. The least of (a − label)² + w(a − last)² is at (label + w·last)/(1 + w)."""
+    algorithm = agent(
+        "bc", space_spec_of(Field("observation", (2,))), last_action=(1,), smoothness=3, learning_rate=1e-2
+    )
+    rng = np.random.default_rng(0)
+    ones = np.ones(256, int)
+    for update in range(150):
+        action = rng.uniform(-0.7, 0.7, (256, 1))
+        packed = {"observation": np.hstack([action, action]).astype("f4")}
+        learn(algorithm, Transitions(packed, action, 0 * ones, ones > 0, packed, ones), update / 150)
+    actions = algorithm.policy(Inputs((), torch.tensor([[0.4, -0.4], [-0.6, 0.6], [0.5, 0.5]])))
+    assert actions.flatten().tolist() == pytest.approx([-0.2, 0.3, 0.5], abs=0.04)
+
+
 def test_a_cloned_policy_keeps_its_standard_deviation_whatever_it_started_from():
     algorithm = agent("bc", action_std=0.3, learning_rate=0.01)
     algorithm.start_from(perturbed("sac").policy)

@@ -72,6 +72,20 @@ def test_a_batch_has_the_action_that_its_observation_shows_and_none_from_another
     assert torch.equal(batch.previous_action[is_first], batch.action[is_first])
 
 
+def test_cloning_finds_the_last_action_in_a_stack_of_observations():
+    task = {**read_task("Straight"), "obs": "vector"}
+    changes = {"algo": "dagger", "teacher": "expert", "agent": {"observation": {"history": 3}}}
+    run = InProcessRun({"task": task, "device": "cpu", "sim": "builtin", "serial": True, **changes})
+    assert run.make_learner().algorithm.last_action_columns.tolist() == [5, 6]
+
+
+def test_cloning_refuses_an_environment_whose_last_action_it_cannot_find(tmp_path):
+    (tmp_path / "teacher.py").write_text("def act(observation):\n    return [0.0]\n")
+    flags = {"env": "Pendulum-v1", "algo": "dagger", "teacher": f"{tmp_path}/teacher.py:act"}
+    with pytest.raises(CarlaRLError, match="cannot find one in that of Pendulum-v1"):
+        Trainer(out=tmp_path / "run", settings={"agent.smoothness": 1}, **flags).train()
+
+
 class OwnStep(algorithms.DSAC):
     def update_actor(self, features):
         self.actor_optimizer.zero_grad()

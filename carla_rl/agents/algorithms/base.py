@@ -106,6 +106,7 @@ class Algorithm(nn.Module, abc.ABC, Generic[BatchType]):
         """Unless it `learns`, it has no optimizers.
 
         `last_action_inputs` are the positions, among the policy's numbers, of those that give earlier actions away.
+        The last action itself comes first.
         """
         super().__init__()
         self.policy_spec = policy_spec

@@ -9,7 +9,7 @@ from carla_rl.env.state import EnvState
 from carla_rl.jit import inner
 
 SIZE = 8
-LAST_ACTION = (2, 3, 4, 5, 6)  # the columns that give it away: both accelerations, the yaw rate, and the action itself
+LAST_ACTION = (5, 6, 2, 3, 4)  # its columns, and then those that give it away: both accelerations and the yaw rate
 
 
 _SCALES = SPEED_SCALE, ACCELERATION_SCALE, BOUND

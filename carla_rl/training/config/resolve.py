@@ -342,6 +342,11 @@ def _check_algorithm_fits(config: Config, env_spec: EnvSpec, space_spec: SpaceSp
             f"{config.algo} needs continuous actions, and {env_spec.name} has {space_spec.choices} discrete ones. "
             f"Use {capable}."
         )
+    if config.env and config.agent.smoothness_weight and not config.algorithm.USES_REWARDS:
+        raise CarlaRLError(
+            f"{config.algo} smooths towards the last action in a task's observation, and cannot find one in that of "
+            f"{env_spec.name}. Leave out agent.smoothness."
+        )
     if cost_limit_of(config.agent) is not None:
         env_spec.check_reports_cost()
 
