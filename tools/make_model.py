@@ -30,7 +30,7 @@ OTHER_UNSEEN_TOWNS = {
     "Follow": ("Town02", "Town04"),
     "Lane": ("Town02", "Town04"),
     "Straight": ("Town01", "Town04"),
-    "Crossing": ("Village", "Town01"),
+    "Crossing": ("Town01", "Town03"),
     "Roundabout": ("Town03",),
     "Park": (),
 }
@@ -85,13 +85,13 @@ def model_card(run: Path, command: str, metadata: dict[str, Any], rows: list[str
     task = metadata["task"]
     towns = ", ".join(dict.fromkeys(task["towns"]))
     version = versioned_name(task["name"], task["version"])
-    summary = (
-        f"`{metadata['algo']}` from `{task['obs']}`, trained on `{version}` in {towns}, on the built-in simulator."
-    )
+    taught = f", taught by `{Path(config['teacher']).name}`" if config.get("teacher") else ""
+    method = f"`{metadata['algo']}` from `{task['obs']}`{taught}"
+    summary = f"{method}. It was trained on `{version}` in {towns}, on the built-in simulator,"
     headings = ["Driver", "Town", *METRIC_HEADINGS.values(), "Endings"]
     lines = [
         f"# {task['name']}\n",
-        f"{summary} It has never driven on Unreal.\n",
+        f"{summary} and has never driven on Unreal.\n",
         f"```sh\n{command}\n```\n",
         f"Seed {config['seed']}; {record['steps']:,} steps and {record['updates']:,} updates, in {minutes} minutes on {cores}.",
         f"This is the best policy by validation, from step {metadata['steps']:,}.\n",
