@@ -26,11 +26,11 @@ MODELS = Path(__file__).resolve().parent.parent / "models"
 UNSEEN_TOWNS = ("Town02", "Town07")
 """Where a policy is tested besides its task's own town. It must not have been trained there."""
 OTHER_UNSEEN_TOWNS = {
-    "Drive": ("Town03", "Town05"),
+    "Drive": ("Town04", "Town05"),
     "Follow": ("Town02", "Town04"),
     "Lane": ("Town02", "Town04"),
     "Straight": ("Town01", "Town04"),
-    "Crossing": ("Town01", "Town03"),
+    "Crossing": ("Town02", "Town04"),
     "Roundabout": ("Town03",),
     "Park": (),
 }
@@ -88,12 +88,13 @@ def model_card(run: Path, command: str, metadata: dict[str, Any], rows: list[str
     taught = f", taught by `{Path(config['teacher']).name}`" if config.get("teacher") else ""
     method = f"`{metadata['algo']}` from `{task['obs']}`{taught}"
     summary = f"{method}. It was trained on `{version}` in {towns}, on the built-in simulator,"
+    effort = f"{record['steps']:,} steps and {record['updates']:,} updates, in {minutes} minutes on {cores}"
     headings = ["Driver", "Town", *METRIC_HEADINGS.values(), "Endings"]
     lines = [
         f"# {task['name']}\n",
         f"{summary} and has never driven on Unreal.\n",
         f"```sh\n{command}\n```\n",
-        f"Seed {config['seed']}; {record['steps']:,} steps and {record['updates']:,} updates, in {minutes} minutes on {cores}.",
+        f"Seed {config['seed']}; {'the last command took ' if config.get('init_from') else ''}{effort}.",
         f"This is the best policy by validation, from step {metadata['steps']:,}.\n",
         f"Over 100 test episodes (`carla-rl evaluate {task['name']} --sim builtin`):\n",
         f"| {' | '.join(headings)} |",
@@ -132,7 +133,7 @@ def ship(run: Path, command: str) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("run", type=Path, nargs="?")
-    parser.add_argument("command", nargs="?", help="the command that trained it")
+    parser.add_argument("command", nargs="?", help="the command that trained it, or several with a line each")
     parser.add_argument("--rescore", nargs="*", choices=shipped_policies(), help="these policies, or else all of them")
     flags = parser.parse_args()
     if flags.rescore is not None and flags.run is None:
