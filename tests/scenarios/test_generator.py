@@ -187,6 +187,13 @@ def test_a_flow_comes_onto_the_route_and_has_gaps(name):
         assert source["max_gap"] / source["speed"] > 2.4
 
 
+@pytest.mark.parametrize("name", ["SignalizedJunctionLeftTurn", "SignalizedJunctionRightTurn"])
+def test_a_turn_at_lights_has_both_drawn_flows_and_the_leaderboards_default(name):
+    speeds = [program.tables.sources[0]["speed"] for program in routes_of(name)]
+    assert min(speeds) <= 16
+    assert max(speeds) == 20
+
+
 @pytest.mark.parametrize("name", ours("LeftTurn", "RightTurn", "Vanilla"))
 def test_a_turn_goes_the_way_of_its_name_under_the_signal_of_its_name(name):
     for program in routes_of(name):

@@ -16,8 +16,11 @@ class Flow(NamedTuple):
     speed: Range  # m/s
     least_gap: Range  # s
     greatest_gap: Range
+    untagged: float = 0.0  # the share that keep their type's default flow, whatever the road
 
     def draw(self, rng: random.Random, top_speed: float) -> dict[str, Any]:
+        if self.untagged and rng.random() < self.untagged:
+            return {}
         high = min(self.speed[1], max(top_speed, MIN_FLOW_SPEED))
         speed = round(rng.uniform(min(self.speed[0], 0.85 * high), high), 1)
         gaps = tuple(round(speed * rng.uniform(*seconds)) for seconds in (self.least_gap, self.greatest_gap))
@@ -50,7 +53,10 @@ _BLOCKERS = (
     "static.prop.vendingmachine",
     "vehicle.lincoln.mkz_2020",
 )
-_TURN = Recipe(approach=(12, 60), flow=Flow((8, 16), (1.0, 2.5), (4.2, 6.2)), meets=True)
+_TURN_FLOW = Flow((8, 16), (1.0, 2.5), (4.2, 6.2))
+_TURN = Recipe(approach=(12, 60), flow=_TURN_FLOW, meets=True)
+# Routes that were converted from Leaderboard 1.0 have no tags, so their flows run at 20 m/s even in a small town.
+_SIGNALIZED_TURN = dataclasses.replace(_TURN, flow=_TURN_FLOW._replace(untagged=0.5))
 _MERGE = Recipe(approach=(40, 110), lead_in=(20, 80), tail=10, meets=True)
 _FAST_MERGE = dataclasses.replace(_MERGE, flow=Flow((15, 21), (0.8, 1.8), (2.5, 4.6)))
 _SLOW_MERGE = dataclasses.replace(_MERGE, flow=Flow((8.5, 14), (0.9, 1.8), (2.8, 3.9)))
@@ -73,9 +79,9 @@ _RECIPES = {
     "VehicleOpensDoorTwoWays": Recipe(lengths={"distance": (40, 80)}, extent=44, tail=10),
     "BlockedIntersection": Recipe(approach=(12, 45)),
     "ParkingExit": Recipe(ranges={"front_vehicle_distance": (9, 11), "behind_vehicle_distance": (8, 10)}),
-    "SignalizedJunctionLeftTurn": _TURN,
+    "SignalizedJunctionLeftTurn": _SIGNALIZED_TURN,
     "SignalizedJunctionLeftTurnEnterFlow": dataclasses.replace(_TURN, site="signalized_left_into_flow", tail=40),
-    "SignalizedJunctionRightTurn": dataclasses.replace(_TURN, tail=40),
+    "SignalizedJunctionRightTurn": dataclasses.replace(_SIGNALIZED_TURN, tail=40),
     "NonSignalizedJunctionLeftTurn": _TURN,
     "NonSignalizedJunctionLeftTurnEnterFlow": dataclasses.replace(_TURN, site="unsignalized_left_into_flow", tail=40),
     "NonSignalizedJunctionRightTurn": dataclasses.replace(_TURN, tail=40),
