@@ -1,6 +1,7 @@
 """Ships a run's best policy: copies it into models/, tests it, and writes its card.
 
 python tools/make_model.py RUN "carla-rl train --task Straight --serial"
+python tools/make_model.py RUN COMMAND --name DriveBev    # a task's second policy
 python tools/make_model.py --rescore Crossing Park    # tests shipped policies again, and replaces their cards' scores
 """
 
@@ -77,7 +78,7 @@ def result_rows(policy_path: Path, task: dict[str, Any]) -> list[str]:
     return rows
 
 
-def model_card(run: Path, command: str, metadata: dict[str, Any], rows: list[str]) -> str:
+def model_card(name: str, run: Path, command: str, metadata: dict[str, Any], rows: list[str]) -> str:
     record = json.loads((run / "run.json").read_text())
     config = read_toml(run / "config.toml", "config file")
     cores = "one core" if config["serial"] else f"{resources.cores()} cores"
@@ -91,12 +92,12 @@ def model_card(run: Path, command: str, metadata: dict[str, Any], rows: list[str
     effort = f"{record['steps']:,} steps and {record['updates']:,} updates, in {minutes} minutes on {cores}"
     headings = ["Driver", "Town", *METRIC_HEADINGS.values(), "Endings"]
     lines = [
-        f"# {task['name']}\n",
+        f"# {name}\n",
         f"{summary} and has never driven on Unreal.\n",
         f"```sh\n{command}\n```\n",
         f"Seed {config['seed']}; {'the last command took ' if config.get('init_from') else ''}{effort}.",
         f"This is the best policy by validation, from step {metadata['steps']:,}.\n",
-        f"Over 100 test episodes (`carla-rl evaluate {task['name']} --sim builtin`):\n",
+        f"Over 100 test episodes (`carla-rl evaluate {name} --sim builtin`):\n",
         f"| {' | '.join(headings)} |",
         "|---" * len(headings) + "|",
         *rows,
@@ -114,7 +115,7 @@ def rescore(name: str) -> None:
     print(f"{name}\n{rows}", flush=True)
 
 
-def ship(run: Path, command: str) -> None:
+def ship(run: Path, command: str, name: str | None) -> None:
     policy_bytes = read_policy(run)[1]
     arrays, metadata = serialization.decode("policy", policy_bytes, str(run))
     task = metadata["task"]
@@ -122,11 +123,11 @@ def ship(run: Path, command: str) -> None:
     in_own_towns = {**task, "towns": own.towns, "carla_town": own.carla_town}
     as_shipped = without_training_settings(in_own_towns)  # so that its name means that task
     shipped_metadata = {**metadata, "task": TaskConfig.parse(as_shipped).as_stored()}
-    policy_path = MODELS / f"{task['name']}.safetensors"
+    policy_path = MODELS / f"{name or task['name']}.safetensors"
     policy_path.write_bytes(serialization.encode("policy", arrays, shipped_metadata))
 
     rows = result_rows(policy_path, task)
-    policy_path.with_suffix(".md").write_text(model_card(run, command, metadata, rows))
+    policy_path.with_suffix(".md").write_text(model_card(policy_path.stem, run, command, metadata, rows))
     print("\n".join(rows))
 
 
@@ -134,13 +135,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("run", type=Path, nargs="?")
     parser.add_argument("command", nargs="?", help="the command that trained it, or several with a line each")
+    parser.add_argument("--name", help="default: its task's")
     parser.add_argument("--rescore", nargs="*", choices=shipped_policies(), help="these policies, or else all of them")
     flags = parser.parse_args()
     if flags.rescore is not None and flags.run is None:
         for name in flags.rescore or shipped_policies():
             rescore(name)
     elif flags.rescore is None and flags.command is not None:
-        ship(flags.run, flags.command)
+        ship(flags.run, flags.command, flags.name)
     else:
         parser.error("give either a run and its command, or --rescore")
 
