@@ -85,7 +85,8 @@ def actor_on(env, shared, index):
         random_warmup=True,
         seed=0,
     )
-    actor = Actor(config, shared.replay.shards[index], shared.policy, types.SimpleNamespace(warming_up=True))
+    training = types.SimpleNamespace(warming_up=True, progress=0.0)
+    actor = Actor(config, shared.replay.shards[index], shared.policy, training)
     actor._make_env = lambda: env
     actor.open()
     return actor

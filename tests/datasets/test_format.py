@@ -157,7 +157,10 @@ def straight(task="Straight", **changes):
         (lambda: straight(raw_steer=True), "task.raw_steer=false, and the run has task.raw_steer=true"),
         (lambda: straight(ticks=4), "task.ticks=2, and the run has task.ticks=4"),
         (lambda: straight(reward={"preset": "completion"}), "task.reward.preset=completion"),
-        (lambda: straight("Drive", reward=straight().task.reward.as_dict()), r"it observes an array of shape \(70,\)"),
+        (
+            lambda: straight("Drive", reward={**straight().task.reward.as_dict(), "metres": None}),
+            r"it observes an array of shape \(70,\)",
+        ),
         (lambda: env_spec_from({"env": {"id": "Pendulum-v1"}}), "recorded in Straight-v1"),
     ],
 )

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import carla_rl
+from carla_rl.env.config.files import load_task
 from carla_rl.roads.graph import SPACING
 
 carla = pytest.importorskip("carla")
@@ -66,9 +67,12 @@ def test_a_shipped_policy_among_cars_walkers_and_lights(lite):
         pytest.param("VehicleTurningRoute", ["vehicles", "red", "green"], marks=pytest.mark.slow),
     ],
 )
-def test_the_expert_in_a_scenario_among_the_background(lite, scenario, shown):
+def test_the_expert_in_a_scenario_among_the_background(lite, scenario, shown, monkeypatch):
+    monkeypatch.setattr("carla_rl.deploy.driver.load_task", lambda name: load_task(name, {"obs": "bev"}))
     server = lite("--town", "City")
-    with gym.make("CarlaRL/Drive-v1", server=server.address, mode="eval", drive={"types": [scenario]}) as env:
+    with gym.make(
+        "CarlaRL/Drive-v1", obs="bev", server=server.address, mode="eval", drive={"types": [scenario]}
+    ) as env:
         expert = carla_rl.Expert(env)
         steps = [
             (observation, own, action - expert()) for observation, own, action in side_by_side(env, "expert", 1500)

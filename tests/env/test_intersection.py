@@ -100,7 +100,7 @@ def test_replay_holds_only_cars_in_play_and_keeps_each_junctions_cars_together(t
     shared = run.shared
     actor = run.open_actor()
     expert = carla_rl.Expert(actor._env)
-    actor._select_actions = lambda: (expert(),) * 2  # the action to take, and the one to store
+    actor._select_actions = lambda: (expert(), expert(), None)  # the action to take, the one to store, and no label
     for _ in range(400):
         actor.step()
     assert set(actor.metrics["success_rate"]) == {1}

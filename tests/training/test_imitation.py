@@ -202,7 +202,7 @@ def test_a_damaged_data_set_leaves_no_run_folder(data, tmp_path):
     [
         ("--algo bc", "bc learns from a data set. Give --dataset"),
         ("--algo dagger", "dagger needs a teacher"),
-        ("--teacher expert", "dsac has no use for --teacher. Give --algo dagger"),
+        ("--teacher expert", "dsac has no use for --teacher. Give --algo ppo or --algo dagger"),
         ("--algo ppo --dataset DATA", "ppo learns only from its own rollouts"),
         ("--algo bc --dataset DATA --actors 2", "--actors has no effect on bc"),
         ("--algo iql --dataset DATA --set collect.num_envs=2", "collect.num_envs has no effect on iql"),
@@ -271,7 +271,7 @@ def test_a_sweep_gives_a_teacher_and_data_sets_only_to_the_algorithms_that_take_
     flags = train._parser().parse_args([*STRAIGHT, "--dataset", str(data), "--teacher", "expert", "--actors", "1"])
     variants = VariantMaker(vars(flags)).make_all([{"algo": algo} for algo in ("bc", "dagger", "ppo")], print)
     given = [(bool(each.config.dataset), each.config.teacher, each.config.actors) for each in variants]
-    assert given == [(True, "", None), (True, "expert", 1), (False, "", 1)]
+    assert given == [(True, "", None), (True, "expert", 1), (False, "expert", 1)]
 
 
 @pytest.mark.parametrize("obs", [*OBSERVATIONS, ["bev", "objects"]], ids=str)
@@ -283,7 +283,7 @@ def test_the_hidden_inputs_are_the_last_actions_in_every_observation(obs):
     fields = policy_spec.space_spec.vector_fields
     owner = np.concatenate([np.tile([(field.name, i) for i in range(field.packed_size)], (2, 1)) for field in fields])
     name = "observation" if obs in ("vector", "goal") else "state"
-    assert owner[list(last_action_inputs(env_spec, policy_spec))].tolist() == [[name, column] for column in "23456"] * 2
+    assert owner[list(last_action_inputs(env_spec, policy_spec))].tolist() == [[name, column] for column in "56234"] * 2
     if obs in ("vector", "objects"):
         env = gym.make("CarlaRL/Straight-v1", obs=obs)
         env.reset(seed=0)

@@ -35,7 +35,7 @@ def test_routes_bring_the_task_drive_and_their_towns(routes, tmp_path, monkeypat
     monkeypatch.chdir(tmp_path)
     config = config_of(tmp_path, "--routes", routes.name, "--route-ids", "0-2", "--obs", "vector")
     task = config["task"]
-    assert (task["name"], task["towns"], task["obs"], config["agent"]["n_step"]) == ("Drive", ["Grid"], "vector", 3)
+    assert (task["name"], task["towns"], task["obs"], config["algo"]) == ("Drive", ["Grid"], "vector", "ppo")
     assert (task["drive"]["routes_file"], task["drive"]["route_ids"]) == (str(routes), "0-2")
     assert config_of(tmp_path, "--config", "printed.toml", "--routes", routes)["task"]["drive"]["route_ids"] == ""
 
@@ -57,7 +57,7 @@ def test_flags_that_do_not_go_with_routes(flags, message, routes):
 
 def test_a_run_resumes_after_its_routes_have_moved_and_is_evaluated_without_them(routes, tmp_path):
     run = tmp_path / "run"
-    flags = [*TINY[2:], *SHORT, "--serial", "--routes", routes, "--route-ids", "0-2"]
+    flags = [*TINY[2:], *SHORT, "--algo", "dsac", "--serial", "--routes", routes, "--route-ids", "0-2"]
     output_of(train, *flags, "--steps", 400, "--out", run)
     output_of(train, "--resume", run, "--steps", 500)
     assert scores(run, "--episodes", 1, "--leaderboard", "off")["town"] == "Grid"

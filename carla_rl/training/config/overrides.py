@@ -94,7 +94,7 @@ def new_config(
     if routes and not has_task:
         flags = {**flags, "task": ROUTES_TASK}
     named = named_env(flags)
-    own_task = merge(_task_changes(stored.get("task", {})), overrides.get("task", {}))
+    own_task = merge({"task": _task_changes(stored.get("task", {}))}, _only(overrides, ["task"]))["task"]
 
     # The environment comes from the flags, else from the config file, else from the initial policy or a data set.
     if "task" in named:

@@ -58,7 +58,8 @@ class DriveRoutes(RouteSet):
 
     def for_split(self, split: str, town: Town) -> DriveRoutes:
         self.drawn_from = self.split(town).routes[split]
-        share = self.config.replay_failures if split == "train" else 0.0
+        replays = split == "train" and isinstance(self.task, DriveConfig)  # a PolicyAgent's task may be any
+        share = self.config.replay_failures if replays else 0.0
         self.failure_replay = FailureReplay(self.drawn_from, share, self.source.program)
         return self
 
