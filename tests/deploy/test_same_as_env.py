@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import carla_rl
-from carla_rl.env.config.files import load_task
+from carla_rl.env.config.files import read_task
 from carla_rl.roads.graph import SPACING
 
 carla = pytest.importorskip("carla")
@@ -68,7 +68,7 @@ def test_a_shipped_policy_among_cars_walkers_and_lights(lite):
     ],
 )
 def test_the_expert_in_a_scenario_among_the_background(lite, scenario, shown, monkeypatch):
-    monkeypatch.setattr("carla_rl.deploy.driver.load_task", lambda name: load_task(name, {"obs": "bev"}))
+    monkeypatch.setattr("carla_rl.deploy.driver.read_task", lambda name: read_task(name) | {"obs": "bev"})
     server = lite("--town", "City")
     with gym.make(
         "CarlaRL/Drive-v1", obs="bev", server=server.address, mode="eval", drive={"types": [scenario]}
