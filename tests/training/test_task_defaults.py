@@ -92,7 +92,7 @@ def with_town07(monkeypatch):
 
 def test_drives_recipe_names_its_algorithm_teacher_and_towns_and_warns_of_those_missing(with_town07, capsys):
     assert recipe_of() == ("ppo", "expert", ["City", "Town07"], 0.5)
-    assert "maps get Town10HD Town12`" in capsys.readouterr().err
+    assert "maps get Town01 Town03 Town10HD Town12`" in capsys.readouterr().err
     assert recipe_of(algo="sac") == ("sac", "", ["City", "Town07"], 0.5)
     assert recipe_of(algo="dagger", teacher="heedless") == ("dagger", "heedless", ["City", "Town07"], 0.5)
     assert recipe_of(settings={"teacher": ""})[:2] == ("ppo", "")
