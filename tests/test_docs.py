@@ -18,7 +18,7 @@ from carla_rl.training.config.schema import Config
 README = support.ROOT / "README.md"
 DOCS = support.ROOT / "docs"
 PAGES = [README, *sorted(DOCS.glob("*.md"))]
-LINKED_PAGES = [*PAGES, support.ROOT / "CONTRIBUTING.md", support.ROOT / "models" / "README.md"]
+LINKED_PAGES = [*PAGES, *(support.ROOT / name for name in ("CHANGELOG.md", "CONTRIBUTING.md", "models/README.md"))]
 RENAMED_KEYS_HEADING = "## Keys renamed since 0.1.0"
 
 

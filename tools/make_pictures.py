@@ -1,8 +1,10 @@
-"""Makes the README's screenshot and animation from a run: python tools/make_pictures.py RUN. It needs chromium."""
+"""Makes the README's animation, and its screenshot from a run: python tools/make_pictures.py RUN. It needs chromium."""
 
 from __future__ import annotations
 
+import contextlib
 import io
+import itertools
 import shutil
 import sys
 from pathlib import Path
@@ -10,29 +12,34 @@ from pathlib import Path
 from PIL import Image
 from playwright.sync_api import sync_playwright
 
+from carla_rl import load_policy
+from carla_rl.env.config.files import load_task
+from carla_rl.evaluation.envs import EvalEnvs
 from carla_rl.evaluation.video.frames import frames
 from carla_rl.review.report import write_report
 from carla_rl.review.run_reader import RunReader
+from carla_rl.runs.env_spec import TaskEnvSpec
+from carla_rl.runs.seeds import SeedSet
+from carla_rl.sim.scene import STEP
 
 FOLDER = Path(__file__).resolve().parent.parent / "docs" / "pictures"
-MIN_EPISODE_SECONDS = 10  # of the episode to animate
-MAX_EPISODE_SECONDS = 16
+SCENARIO_TYPE = "ConstructionObstacleTwoWays"
+EPISODES = 12  # to choose among
+SECONDS_AROUND = (7, 5)  # before and after the ego is furthest out of its lane
 ANIMATION_SIZE = (560, 315)
 
 
-def make_animation(reader: RunReader) -> None:
-    """Animates the best policy's successful episode with the most traffic: every other frame, so at double speed."""
-    best_step = reader.overview()["record"]["best"]["step"]
-    archive = reader.archives()[f"step-{best_step:09d}"]
-    candidates = [
-        number
-        for number, row in archive.rows.items()
-        if row["success"] and MIN_EPISODE_SECONDS <= row["seconds"] <= MAX_EPISODE_SECONDS
-    ]
-    episode = max(archive.episodes(candidates), key=lambda candidate: len(candidate.others))
-    caption = archive.about["caption"]
-    images = [Image.fromarray(frame).resize(ANIMATION_SIZE, Image.LANCZOS) for frame in frames(episode, caption)]
-    images[0].save(FOLDER / "drive.webp", save_all=True, append_images=images[2::2], duration=100, quality=30, method=6)
+def make_animation() -> None:
+    """The policy Drive, in the successful test episode with the most traffic. It shows every other frame."""
+    task = load_task("Drive", {"drive": {"types": [SCENARIO_TYPE]}})
+    with contextlib.closing(EvalEnvs(task, None, EPISODES)) as envs:
+        episodes = envs.drive(lambda env: load_policy("Drive"), TaskEnvSpec(task).seed(SeedSet.TEST, 0))
+    episode = max((each for each in episodes if each.success), key=lambda each: len(each.others))
+    passing = int(episode.states.frenet["lateral"].argmin())
+    before, after = (round(seconds / STEP) for seconds in SECONDS_AROUND)
+    shown = itertools.islice(frames(episode, "Drive"), max(passing - before, 0), passing + after, 2)
+    first, *others = (Image.fromarray(frame).resize(ANIMATION_SIZE, Image.LANCZOS) for frame in shown)
+    first.save(FOLDER / "drive.webp", save_all=True, append_images=others, duration=200, quality=30, method=6)
 
 
 def make_screenshot(reader: RunReader) -> None:
@@ -54,7 +61,7 @@ def make_screenshot(reader: RunReader) -> None:
 def main() -> None:
     reader = RunReader(Path(sys.argv[1]))
     FOLDER.mkdir(exist_ok=True)
-    make_animation(reader)
+    make_animation()
     make_screenshot(reader)
 
 

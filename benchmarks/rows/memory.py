@@ -40,5 +40,5 @@ def rows(folder: Path) -> Iterator[Row]:
     name = f"Bytes a `bev` transition in replay, over {len(TASKS)} tasks; bit-packed only"
     yield Row(name, sizes, [packed], max_ratio=max_ratio)
     yield Row("The same for the worst of them", [max(sizes)], [packed], max_ratio=max_ratio)
-    packed = transition_bytes(TaskEnvSpec(load_task("Drive")).space_spec())
+    packed = transition_bytes(TaskEnvSpec(load_task("Drive", {"obs": "bev"})).space_spec())
     yield Row("The same for Drive's larger view", [resident_bytes("Drive")], [packed])

@@ -17,7 +17,20 @@ from common import module, set_flags
 from rows import Row, rate_between, wait_for_metrics
 
 FLAGS = {"task": "Drive", "obs": "objects", "algo": "ppo"}
-FROZEN = {"agent.learning_rate": 1e-12}
+# Plain PPO in one town, which SB3 can match: none of the recipe's teacher, random cars or replayed failures.
+SETTINGS = {
+    "teacher": "",
+    "task.towns": "City",
+    "task.drive.replay_failures": 0,
+    **{f"task.randomise.{key}": 0 for key in ("gains", "drag", "lag", "shift_gap")},
+    "collect.num_envs": 128,
+    "agent.batch_size": 1024,
+    "agent.network.features": 64,
+    "agent.network.width": 128,
+    "agent.network.depth": 2,
+    "agent.learning_rate": 1e-12,
+    "agent.ppo.critic_learning_rate": 1e-12,
+}
 WARMUP_ROLLOUTS = 2
 ROLLOUTS = 8
 
@@ -25,7 +38,9 @@ ROLLOUTS = 8
 def our_rate(out: Path, device: str = "cpu", **settings: Any) -> float:
     """In a real run."""
     flags = [f"--{name}={value}" for name, value in FLAGS.items()]
-    command = module("train", *flags, "--device", device, "--minutes", 60, "--out", out, *set_flags(FROZEN | settings))
+    command = module(
+        "train", *flags, "--device", device, "--minutes", 60, "--out", out, *set_flags(SETTINGS | settings)
+    )
     with subprocess.Popen(command, stdout=subprocess.DEVNULL) as run:
         try:
             points = wait_for_metrics(run, out, count=15, after_updates=50)
@@ -41,7 +56,7 @@ def sb3_rate(threads: int, device: str = "cpu", rollouts: int = ROLLOUTS, **sett
     from carla_rl import Trainer
 
     torch.set_num_threads(threads)
-    ours = Trainer(**FLAGS, settings=FROZEN | settings).settings
+    ours = Trainer(**FLAGS, settings=SETTINGS | settings).settings
     rollout_steps = ours["agent"]["ppo"]["rollout_steps"]
     model = make_ppo(ours, device).learn(WARMUP_ROLLOUTS * rollout_steps)
     started_at = time.monotonic()
@@ -57,7 +72,7 @@ def throughput_bound() -> float:
     from carla_rl.training.runtime import resources
     from rows.parts import Parts
 
-    parts = Parts(**FLAGS, device="cpu", actors=1, settings=FROZEN)
+    parts = Parts(**FLAGS, device="cpu", actors=1, settings=SETTINGS)
     torch.set_num_threads(1)
     actor = parts.actor
     agent = parts.config.agent
