@@ -22,17 +22,28 @@ import safetensors.numpy
 
 import carla_rl
 from carla_rl import evaluate, train
+from carla_rl.runs.policy_files import shipped_policies
 
 STORED = Path(__file__).resolve().parent / "stored" / "0.1.0"
+"""The first release's runs. Those of the later ones are in folders beside it."""
 
 COMMANDS = [
     "train",
     "evaluate",
+    "collect",
+    "dataset",
+    "dataset show",
+    "dataset export",
+    "dataset import",
+    "sweep",
+    "compare",
     "review",
     "export",
     "maps",
     "maps list",
+    "maps get",
     "maps show",
+    "maps routes",
     "maps pull",
     "server",
     "calibrate",
@@ -56,14 +67,18 @@ TASKS = [
     "Town",
 ]
 ROLLOUTS = {
-    **{task: (task, {}) for task in TASKS},
-    "Town from vector": ("Town", {"obs": "vector"}),
-    "Crossing from bev": ("Crossing", {"obs": "bev"}),
-    "Straight from camera": ("Straight", {"obs": "camera"}),
-    "Curve with a random car": ("Curve", {"randomise": {"gains": 0.2, "drag": 0.2}, "raw_steer": True}),
-    "Junction for completion": ("Junction", {"reward": {"preset": "completion"}, "endings": {"collision": False}}),
-    "Lane as manutdmoon": ("Lane", {"reward": {"preset": "manutdmoon"}}),
-    "Follow as cjy1992": ("Follow", {"reward": {"preset": "cjy1992"}}),
+    **{task: (f"{task}-v0", {}) for task in TASKS},
+    "Town from vector": ("Town-v0", {"obs": "vector"}),
+    "Crossing from bev": ("Crossing-v0", {"obs": "bev"}),
+    "Straight from camera": ("Straight-v0", {"obs": "camera"}),
+    "Curve with a random car": ("Curve-v0", {"randomise": {"gains": 0.2, "drag": 0.2}, "raw_steer": True}),
+    "Junction for completion": ("Junction-v0", {"reward": {"preset": "completion"}, "endings": {"collision": False}}),
+    "Lane as manutdmoon": ("Lane-v0", {"reward": {"preset": "manutdmoon"}}),
+    "Follow as cjy1992": ("Follow-v0", {"reward": {"preset": "cjy1992"}}),
+    **{f"{task}-v1": (f"{task}-v1", {}) for task in [*TASKS, "Drive"]},
+    "Drive-v1 from bev": ("Drive-v1", {"obs": "bev"}),
+    "Drive-v1 from vector": ("Drive-v1", {"obs": "vector"}),
+    "Town-v1 from objects": ("Town-v1", {"obs": "objects"}),
 }
 LEGACY_ROLLOUTS = {
     "manutdmoon": {"task_mode": "Curve", "obs_size": (160, 100), "dt": 0.025, "desired_speed": 15},
@@ -130,8 +145,11 @@ def key_paths(value, prefix=""):
 def names():
     return {
         "all": sorted(carla_rl.__all__),
+        "algorithms": sorted(carla_rl.algorithms.__all__),
         "legacy": sorted(carla_rl.legacy.__all__),
+        "models": sorted(shipped_policies()),
         "Policy": [name for name in dir(carla_rl.Policy) if not name.startswith("_")],
+        "Scenario": [name for name in dir(carla_rl.Scenario) if not name.startswith("_") and name != "adapt"],
         "Moment": [field.name for field in dataclasses.fields(carla_rl.Moment)],
         "environments": sorted(name for name in gym.registry if name.lower().startswith("carla")),
     }
@@ -139,15 +157,26 @@ def names():
 
 def signatures():
     functions = {
+        "Dataset": carla_rl.Dataset,
         "Expert": carla_rl.Expert,
         "Expert.__call__": carla_rl.Expert.__call__,
         "Policy.__call__": carla_rl.Policy.__call__,
         "Policy.reset": carla_rl.Policy.reset,
+        "PolicyAgent": carla_rl.PolicyAgent,
+        "PolicyAgent.destroy": carla_rl.PolicyAgent.destroy,
+        "PolicyAgent.done": carla_rl.PolicyAgent.done,
+        "PolicyAgent.run_step": carla_rl.PolicyAgent.run_step,
+        "PolicyAgent.set_destination": carla_rl.PolicyAgent.set_destination,
+        "PolicyAgent.set_global_plan": carla_rl.PolicyAgent.set_global_plan,
+        "Trainer": carla_rl.Trainer,
+        "Trainer.train": carla_rl.Trainer.train,
+        "evaluate_policy": carla_rl.evaluate_policy,
         "legacy.make": carla_rl.legacy.make,
         "load_policy": carla_rl.load_policy,
         "parallel_env": carla_rl.parallel_env,
         "register_observation": carla_rl.register_observation,
         "register_reward": carla_rl.register_reward,
+        "register_scenario": carla_rl.register_scenario,
     }
     return {name: _parameters(function) for name, function in functions.items()}
 
@@ -169,6 +198,7 @@ def json_keys():
 
     return {
         "evaluate a task": key_paths(scores("expert", "--task", "Follow", "--sim", "builtin", "--leaderboard", "2.1")),
+        "evaluate scenarios": key_paths(scores("expert", "--task", "Drive", "--sim", "builtin")),
         "evaluate an environment": key_paths(scores("random", "--env", "Pendulum-v1")),
         "maps show": key_paths(json.loads(_run("maps", "show", "Ring", "--json"))),
         "policy.task": key_paths(carla_rl.load_policy("Crossing").task),
@@ -191,7 +221,7 @@ def _observed(observations):
 def rollout(name):
     """Four worlds driven by the expert, then with a growing pull to one side so that episodes fail."""
     task, options = ROLLOUTS[name]
-    env = gym.make_vec(f"CarlaRL/{task}-v0", 4, **options)
+    env = gym.make_vec(f"CarlaRL/{task}", 4, **options)
     expert = carla_rl.Expert(env)
     observations = [env.reset(seed=7)[0]]
     rewards = []
@@ -260,9 +290,9 @@ def updates(name, run):
     }
 
 
-def stored_run(name, folder):
-    """The scores of a run that 0.1.0 stored, and where it gets to when resumed."""
-    run = shutil.copytree(STORED / name, folder / name)
+def stored_run(release, name, folder):
+    """The scores of a run that a release stored, and where it gets to when resumed."""
+    run = shutil.copytree(STORED.with_name(release) / name, folder / name)
     scores = json.loads(printed_by(evaluate.main, run, "--episodes", 3, "--sim", "builtin", "--json"))
     said = printed_by(train.main, "--resume", run, "--steps", 300)
     record = json.loads((run / "run.json").read_text())

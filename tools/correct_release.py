@@ -28,7 +28,7 @@ def measure_changes(release: str, scratch: Path) -> dict[str, dict[str, dict[str
         "rollouts": facts.rollout,
         "legacy_rollouts": facts.legacy_rollout,
         "updates": lambda case: facts.updates(case, scratch / f"run {case}"),
-        "stored_runs": lambda case: facts.stored_run(case, scratch),
+        "stored_runs": lambda case: facts.stored_run(release, case, scratch),
     }
     changes: dict[str, dict[str, dict[str, Any]]] = {}
     for name, measure in measures.items():
@@ -51,7 +51,7 @@ def main() -> None:
     import pins
 
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("release", choices=sorted(path.parent.name for path in pins.FOLDER.glob("*/rollouts.json")))
+    parser.add_argument("release", choices=pins.RELEASES)
     parser.add_argument("reason", help="the fact that was wrong, and how it changes these numbers")
     flags = parser.parse_args()
 

@@ -6,6 +6,7 @@ import json
 import os
 import sys
 import tempfile
+from collections.abc import Iterable
 from pathlib import Path
 
 from carla_rl import __version__
@@ -14,9 +15,21 @@ TESTS = Path(__file__).resolve().parent.parent / "tests"
 FOLDER = TESTS / "release" / __version__
 
 
+def not_yet_pinned(file: str, cases: Iterable[str]) -> list[str]:
+    """A case that an earlier release pinned is held to that."""
+    earlier = {case for path in FOLDER.parent.glob(f"*/{file}.json") for case in json.loads(path.read_text())}
+    return [case for case in cases if case not in earlier]
+
+
 def pin(scratch: Path) -> None:
     import release_facts as facts
 
+    stored_runs = sorted(path.parent.name for path in (TESTS / "stored" / __version__).glob("*/run.json"))
+    if not stored_runs:
+        sys.exit("Store this release's runs first, with tools/store_examples.py.")
+    rollouts = not_yet_pinned("rollouts", facts.ROLLOUTS)
+    legacy_rollouts = not_yet_pinned("legacy_rollouts", facts.LEGACY_ROLLOUTS)
+    updates = not_yet_pinned("updates", facts.UPDATES)
     pinned = {
         "interface": {
             "names": facts.names(),
@@ -24,10 +37,10 @@ def pin(scratch: Path) -> None:
             "flags": {command: facts.flags(command) for command in facts.COMMANDS},
             "json_keys": facts.json_keys(),
         },
-        "rollouts": {name: facts.rollout(name) for name in facts.ROLLOUTS},
-        "legacy_rollouts": {name: facts.legacy_rollout(name) for name in facts.LEGACY_ROLLOUTS},
-        "updates": {name: facts.updates(name, scratch / f"run {name}") for name in facts.UPDATES},
-        "stored_runs": {name: facts.stored_run(name, scratch) for name in ("dsac", "maddpg", "ppo")},
+        "rollouts": {name: facts.rollout(name) for name in rollouts},
+        "legacy_rollouts": {name: facts.legacy_rollout(name) for name in legacy_rollouts},
+        "updates": {name: facts.updates(name, scratch / f"run {name}") for name in updates},
+        "stored_runs": {name: facts.stored_run(__version__, name, scratch) for name in stored_runs},
     }
     configs = {name: facts.config_text(name) for name in facts.CONFIGS}
     FOLDER.mkdir()

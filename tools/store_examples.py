@@ -1,4 +1,4 @@
-"""Stores tiny runs as tests/stored/VERSION, which every later release must open. Run it when a format changes."""
+"""Stores tiny runs and a data set as tests/stored/VERSION, which every later release must open."""
 
 from __future__ import annotations
 
@@ -28,23 +28,39 @@ DSAC_SETTINGS = [
     "agent.priority.enabled=true",
     "collect.replay_size=1000",
 ]
+DRIVE_SETTINGS = [
+    "teacher=expert",
+    "task.towns=Grid",
+    "task.drive.types=ParkedObstacleTwoWays",
+    "agent.network.features=8",
+    "agent.ppo.rollout_steps=64",
+]
+DISCRETE_SETTINGS = ["task.obs=vector", "task.actions=discrete", "teacher=expert", "collect.replay_size=1000"]
 INPUT_FILES = {
     "car.toml": "format = 1\nthrottle = 0.9\n",
-    "follow.toml": 'format = 1\ntowns = ["Ring"]\nvehicle = "car.toml"\n\n[traffic]\nleader = true\n',
+    "follow.toml": 'format = 2\ntowns = ["Ring"]\nvehicle = "car.toml"\n\n[traffic]\nleader = true\n',
 }
 
 
-def store_run(algorithm: str, task: str, settings: Sequence[str] = ()) -> None:
-    """Trains into a folder named after the algorithm, and deletes what need not be kept."""
-    command = [sys.executable, "-m", "carla_rl", "train", "--task", task, "--algo", algorithm, *COMMON_FLAGS]
-    for setting in [*COMMON_SETTINGS, *settings]:
-        command += ["--set", setting]
-    subprocess.run([*command, "--out", algorithm], cwd=FOLDER, check=True)
+def run_command(*arguments: str) -> None:
+    subprocess.run([sys.executable, "-m", "carla_rl", *arguments], cwd=FOLDER, check=True)
 
-    run = FOLDER / algorithm
+
+def store_run(name: str, task: str, algorithm: str, settings: Sequence[str] = ()) -> None:
+    """Trains, and deletes what need not be kept."""
+    flags = [word for setting in [*COMMON_SETTINGS, *settings] for word in ("--set", setting)]
+    run_command("train", "--task", task, "--algo", algorithm, *COMMON_FLAGS, *flags, "--out", name)
+
+    run = FOLDER / name
     shutil.rmtree(run / "tensorboard")  # its file is named after this machine
-    for name in ("report.html", "log.txt", ".lock"):
-        (run / name).unlink()
+    for file in ("report.html", "log.txt", ".lock"):
+        (run / file).unlink()
+
+
+def store_dataset() -> None:
+    flags = ["--task", "Curve", "--steps", "150", "--noise", "0.2", "--jobs", "1", "--sim", "builtin"]
+    run_command("collect", "expert", *flags, "--out", "dataset")
+    (FOLDER / "dataset" / ".lock").unlink()
 
 
 def main() -> None:
@@ -53,9 +69,11 @@ def main() -> None:
     FOLDER.mkdir(parents=True)
     for name, text in INPUT_FILES.items():
         (FOLDER / name).write_text(text)
-    store_run("dsac", "follow.toml", DSAC_SETTINGS)
-    store_run("ppo", "Park", ["agent.ppo.rollout_steps=64"])
-    store_run("maddpg", "Crossing")
+    store_run("dsac", "follow.toml", "dsac", DSAC_SETTINGS)
+    store_run("drive", "Drive", "ppo", DRIVE_SETTINGS)
+    store_run("maddpg", "Crossing", "maddpg")
+    store_run("discrete", "Lane", "dagger", DISCRETE_SETTINGS)
+    store_dataset()
 
 
 if __name__ == "__main__":

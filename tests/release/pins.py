@@ -7,6 +7,7 @@ import pytest
 
 FOLDER = Path(__file__).resolve().parent
 CORRECTIONS = FOLDER / "corrections.json"
+RELEASES = sorted(path.parent.name for path in FOLDER.glob("*/interface.json"))
 
 TOLERANCES = {"rollouts": 1e-5, "legacy_rollouts": 1e-5, "updates": 2e-3, "stored_runs": 2e-3}
 """For each file of numbers. They are relative, and allow for another processor's rounding and no more."""

@@ -1,4 +1,4 @@
-"""Programs written against 0.1.0 keep working, and get the same numbers. Never change the files in 0.1.0/.
+"""Programs written against a release keep working, and get the same numbers. Never change a release's files.
 
 Where a wrong fact about the world has been corrected since, corrections.json has the numbers that it changed, and why.
 """
@@ -18,12 +18,17 @@ if sys.version_info >= (3, 11):
 else:
     import tomli as tomllib
 
-RELEASE = "0.1.0"
-PINNED = pins.FOLDER / RELEASE
+CONFIGS = sorted(pins.FOLDER.glob("*/*.toml"))
+each_config = pytest.mark.parametrize("path", CONFIGS, ids=lambda path: f"{path.parent.name}-{path.stem}")
 
 
-def pinned(name):
-    return pins.expected(RELEASE, name)
+def interfaces(part):
+    return [pins.expected(release, "interface")[part] for release in pins.RELEASES]
+
+
+def each_case(name):
+    cases = [(release, case) for release in pins.RELEASES for case in pins.pinned(release, name)]
+    return pytest.mark.parametrize(("release", "case"), cases)
 
 
 def assert_close(found, expected, name):
@@ -31,40 +36,41 @@ def assert_close(found, expected, name):
     assert list(pins.differences(found, expected, pins.TOLERANCES[name])) == []
 
 
-def assert_still_there(found, expected):
+def assert_still_there(found, *releases):
     """Names may be added, but none may go."""
-    for group, names in expected.items():
-        assert set(names) - set(found[group]) == set(), group
+    for expected in releases:
+        for group, names in expected.items():
+            assert set(names) - set(found[group]) == set(), group
 
 
 def test_public_names_and_environment_ids():
-    assert_still_there(facts.names(), pinned("interface")["names"])
+    assert_still_there(facts.names(), *interfaces("names"))
 
 
-def test_signatures():
+@pytest.mark.parametrize("release", pins.RELEASES)
+def test_signatures(release):
     """Optional keywords may be added, as they break no call."""
     found = facts.signatures()
-    for name, parameters in pinned("interface")["signatures"].items():
+    for name, parameters in pins.expected(release, "interface")["signatures"].items():
         assert found[name][: len(parameters)] == parameters, name
         for _, kind, default in found[name][len(parameters) :]:
             assert kind == "KEYWORD_ONLY", name
             assert default is not None, name
 
 
-@pytest.mark.parametrize("command", facts.COMMANDS)
+@pytest.mark.parametrize("command", sorted({command for flags in interfaces("flags") for command in flags}))
 def test_flags(command):
-    assert set(pinned("interface")["flags"][command]) <= set(facts.flags(command))
+    pinned = {flag for flags in interfaces("flags") for flag in flags.get(command, ())}
+    assert pinned <= set(facts.flags(command))
 
 
 def test_json_keys():
-    assert_still_there(facts.json_keys(), pinned("interface")["json_keys"])
+    assert_still_there(facts.json_keys(), *interfaces("json_keys"))
 
 
-@pytest.mark.parametrize("name", facts.CONFIGS)
-def test_a_printed_config_means_the_same_as_todays_defaults(name):
-    assert facts.printed_by(train.main, "--config", PINNED / f"{name}.toml", "--print-config") == facts.config_text(
-        name
-    )
+@each_config
+def test_a_printed_config_means_the_same_as_todays_defaults(path):
+    assert facts.printed_by(train.main, "--config", path, "--print-config") == facts.config_text(path.stem)
 
 
 def leaves(values, prefix=""):
@@ -75,12 +81,13 @@ def leaves(values, prefix=""):
             yield prefix + key, value
 
 
-@pytest.mark.parametrize("name", facts.CONFIGS)
-def test_every_setting_key_is_taken_by_set_and_checked(name):
-    settings = dict(leaves(tomllib.loads((PINNED / f"{name}.toml").read_text())))
+@each_config
+def test_every_setting_key_is_taken_by_set_and_checked(path):
+    name = path.stem
+    settings = dict(leaves(tomllib.loads(path.read_text())))
     del settings["format"]
     arguments = [*facts.CONFIGS[name].split(), *facts.PLACEMENT, "--print-config"]
-    plain = {key: value for key, value in settings.items() if key != "task.listed"}
+    plain = {key: value for key, value in settings.items() if key not in ("task.listed", "task.listed_routes")}
     assignments = [part for key, value in plain.items() for part in ("--set", f"{key}={json.dumps(value)}")]
     assert facts.printed_by(train.main, *arguments, *assignments) == facts.config_text(name)
 
@@ -90,30 +97,30 @@ def test_every_setting_key_is_taken_by_set_and_checked(name):
         assert "unknown setting" not in str(refusal.value), key
 
 
-@pytest.mark.parametrize("name", facts.ROLLOUTS)
-def test_rollouts(name):
-    found = facts.rollout(name)
-    expected = pinned("rollouts")[name]
+@each_case("rollouts")
+def test_rollouts(release, case):
+    found = facts.rollout(case)
+    expected = pins.expected(release, "rollouts")[case]
     assert set(expected.pop("info")) <= set(found.pop("info"))
     assert_close(found, expected, "rollouts")
 
 
-@pytest.mark.parametrize("name", facts.LEGACY_ROLLOUTS)
-def test_legacy_rollouts(name):
-    assert_close(facts.legacy_rollout(name), pinned("legacy_rollouts")[name], "legacy_rollouts")
+@each_case("legacy_rollouts")
+def test_legacy_rollouts(release, case):
+    assert_close(facts.legacy_rollout(case), pins.expected(release, "legacy_rollouts")[case], "legacy_rollouts")
 
 
-@pytest.mark.parametrize("name", facts.UPDATES)
-def test_updates(name, tmp_path):
-    found = facts.updates(name, tmp_path / "run")
-    expected = pinned("updates")[name]
+@each_case("updates")
+def test_updates(release, case, tmp_path):
+    found = facts.updates(case, tmp_path / "run")
+    expected = pins.expected(release, "updates")[case]
     assert_still_there(found.pop("keys"), expected.pop("keys"))
     assert_close(found, expected, "updates")
 
 
-@pytest.mark.parametrize("name", ["dsac", "maddpg", "ppo"])
-def test_a_stored_run_scores_and_resumes(name, tmp_path):
-    assert_close(facts.stored_run(name, tmp_path), pinned("stored_runs")[name], "stored_runs")
+@each_case("stored_runs")
+def test_a_stored_run_scores_and_resumes(release, case, tmp_path):
+    assert_close(facts.stored_run(release, case, tmp_path), pins.expected(release, "stored_runs")[case], "stored_runs")
 
 
 def test_corrections_give_a_reason_and_replace_only_numbers_that_differ():

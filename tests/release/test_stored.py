@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import support
 
-from carla_rl import evaluate, train
+from carla_rl import Dataset, evaluate, train
 from carla_rl.env import termination
 from carla_rl.env.config.files import load_task
 from carla_rl.evaluation import metrics
@@ -19,6 +19,7 @@ from carla_rl.runs.metrics import read_rows
 
 RELEASES = sorted((support.ROOT / "tests" / "stored").iterdir())
 RUNS = [path.parent for release in RELEASES for path in sorted(release.glob("*/run.json"))]
+DATASETS = [path.parent for release in RELEASES for path in sorted(release.glob("*/dataset.json"))]
 
 
 @pytest.fixture(params=RUNS, ids=lambda run: f"{run.parent.name}-{run.name}")
@@ -42,6 +43,8 @@ def test_its_episodes_give_their_own_figures_and_frames_and_its_policy_drives(ru
     for episode in archive.episodes(list(archive.rows)):
         cost = float(episode.ending in ("collision", "red_light", "off_route"))  # 0.1.0 stored none
         stored = {"cost": cost} | archive.rows[episode.number]
+        if archive.task.name == "Crossing":  # its row has the mean of all cars, and this episode follows one
+            stored["cost"] = cost
         for key, value in metrics.row(episode).items():
             assert value == pytest.approx(stored[key], abs=0.02), key
         assert np.ptp(next(frames(episode, ""))) > 200
@@ -49,6 +52,19 @@ def test_its_episodes_give_their_own_figures_and_frames_and_its_policy_drives(ru
     assert f"episode/0/{archive.name}/0" in (run / "report.html").read_text()
     evaluate.main([str(run), "--episodes", "1", "--json"])
     assert json.loads(capsys.readouterr().out)["task"] == archive.task.name
+
+
+@pytest.mark.parametrize("folder", DATASETS, ids=lambda folder: folder.parent.name)
+def test_a_data_set_gives_all_its_steps_and_can_be_learnt_from(folder, tmp_path):
+    chunks = json.loads((folder / "dataset.json").read_text())["chunks"]
+    episodes = list(Dataset(folder))
+    assert sum(map(len, episodes)) == sum(chunk["steps"] for chunk in chunks)
+    earned = sum(each.rewards.sum() for each in episodes if each.ending != "cut")
+    assert earned == pytest.approx(sum(chunk["return_sum"] for chunk in chunks), rel=1e-5)
+    assert all(each.observations["bev"].any() and (each.actions != each.labels).any() for each in episodes)
+    settings = support.settings(eval__episodes=1, eval__videos=0, eval__final_videos=0, agent__batch_size=8)
+    flags = ["--algo", "bc", "--dataset", str(folder), "--steps", "100", "--serial", "--sim", "builtin"]
+    assert train.main([*flags, *settings, "--out", str(tmp_path / "run")]) == 0
 
 
 @pytest.mark.parametrize("release", RELEASES, ids=lambda release: release.name)
