@@ -241,7 +241,8 @@ def junction_turn(drive):
     )
     assert to_entry.min() < 1
     assert to_entry.argmin() == approx(entry.path(0, before, between_junctions=True).length, abs=1.5)
-    assert len(path) - to_entry.argmin() == approx(drive.junction.way(entry, 0, 0).length + after, abs=2)
+    through = drive.junction.way(entry, 0, 0, np.pi / 2 if "EnterFlow" in drive.type else 0)
+    assert len(path) - to_entry.argmin() == approx(through.length + after, abs=2)
     assert turn(path[to_entry.argmin()], path[-int(after)]) == approx(90 if "EnterFlow" in drive.type else 0, abs=40)
     assert np.sign(drive.junction.turn) == (-1 if is_left else 1)
     assert drive.end == same_step(drive.driven(10, junction_passed(drive)))
