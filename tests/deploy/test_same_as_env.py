@@ -14,6 +14,8 @@ from carla_rl.roads.graph import SPACING
 carla = pytest.importorskip("carla")
 from owned_world import untrained_policy  # noqa: E402
 
+FIRST_PREDICTED = 24  # of the set's columns; the times of conflicts jump where a relative speed changes sign
+
 
 def side_by_side(env, policy, steps):
     """Yields the environment's observation, the agent's observation and the agent's action."""
@@ -91,12 +93,17 @@ def test_the_objects_observation(lite, tmp_path, task, town):
     with gym.make(f"CarlaRL/{task}-v1", server=lite("--town", town).address, obs="objects", mode="eval") as env:
         steps = list(side_by_side(env, path, 60))[6:]  # by then, velocities and accelerations are known
     assert len(steps) > 5
+    matched = []
     for observation, own, _ in steps:
         for key in ("state", "signal", "lanes", "route", "mask"):
             assert own[key] == pytest.approx(observation[key], abs=0.03), key
         assert observation["mask"].sum() > 2
-        differences = np.abs(observation["objects"][:, None] - own["objects"]).max(2)  # near ties may swap two rows
-        assert differences.min(1).max() < 0.05
+        differences = np.abs(observation["objects"][:, None] - own["objects"])
+        nearest = differences[..., :FIRST_PREDICTED].max(2).argmin(1)  # near ties may swap two rows
+        matched.append(differences[np.arange(len(nearest)), nearest][observation["mask"] > 0])
+    differences = np.concatenate(matched)
+    assert differences[:, :FIRST_PREDICTED].max() < 0.05
+    assert np.mean(differences[:, FIRST_PREDICTED:].max(1) < 0.05) > 0.95
 
 
 @pytest.mark.slow

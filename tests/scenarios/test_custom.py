@@ -54,7 +54,7 @@ def test_it_is_written_to_a_route_file_and_takes_its_parameters_from_there(plugi
 def test_it_reaches_the_processes_that_train_and_evaluate(plugin, tmp_path):
     run = tmp_path / "run"
     task = support.settings(task__plugins=plugin, task__drive__types="LostLoad", task__max_steps=100)
-    support.command("train", *support.TINY, "--task", "Drive", *task, "--steps", 1000, "--out", run)
+    support.command("train", *support.TINY, "--task", "Drive", "--algo", "dsac", *task, "--steps", 1000, "--out", run)
     assert "--trust-code" in support.command("evaluate", run, status=2).stderr
     assert list(support.scores(run, "--episodes", 2, "--trust-code")["by_scenario"]) == ["LostLoad"]
 
