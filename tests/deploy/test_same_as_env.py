@@ -103,7 +103,7 @@ def test_the_objects_observation(lite, tmp_path, task, town):
         matched.append(differences[np.arange(len(nearest)), nearest][observation["mask"] > 0])
     differences = np.concatenate(matched)
     assert differences[:, :FIRST_PREDICTED].max() < 0.05
-    assert np.mean(differences[:, FIRST_PREDICTED:].max(1) < 0.05) > 0.95
+    assert np.mean(differences[:, FIRST_PREDICTED:].max(1) < 0.05) > 0.995
 
 
 @pytest.mark.slow
