@@ -58,6 +58,14 @@ def test_it_still_fits_version_0(name, with_its_task):
         assert env.action_space.contains(policy(env.reset(seed=0)[0]))
 
 
+@pytest.mark.parametrize("name", QUICK)
+def test_it_is_smooth_on_version_0(name):
+    result = evaluate_policy(name, task=f"{name}-v0", episodes=20)
+    expert = evaluate_policy("expert", task=f"{name}-v0", episodes=20)
+    assert result["success_rate"] >= 0.9
+    assert result["jerk"] <= max(2 * expert["jerk"], 3)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("name", release_facts.TASKS)
 def test_it_still_drives_version_0(name):

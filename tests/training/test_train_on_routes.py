@@ -38,6 +38,7 @@ def test_routes_bring_the_task_drive_and_their_towns(routes, tmp_path, monkeypat
     assert (task["name"], task["towns"], task["obs"], config["algo"]) == ("Drive", ["Grid"], "vector", "ppo")
     assert (task["drive"]["routes_file"], task["drive"]["route_ids"]) == (str(routes), "0-2")
     assert config_of(tmp_path, "--config", "printed.toml", "--routes", routes)["task"]["drive"]["route_ids"] == ""
+    assert config_of(tmp_path, "--routes", routes, "--algo", "dsac")["agent"]["n_step"] == 3
 
 
 @pytest.mark.parametrize(
