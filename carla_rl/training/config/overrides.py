@@ -94,12 +94,11 @@ def new_config(
     if routes and not has_task:
         flags = {**flags, "task": ROUTES_TASK}
     named = named_env(flags)
-    own_task = merge({"task": _task_changes(stored.get("task", {}))}, _only(overrides, ["task"]))["task"]
+    task_changes = _task_changes(stored.get("task", {}))
 
     # The environment comes from the flags, else from the config file, else from the initial policy or a data set.
     if "task" in named:
         task_source = flags.get("task") or flags["env"]
-        task_changes = _task_changes(stored.get("task", {}))
         check_trust({"task": task_changes}, flags.get("config"), flags["trust_code"])
         stored = _without(stored, ["env"])
         stored["task"] = merge(named["task"], task_changes)
@@ -143,6 +142,7 @@ def new_config(
         defaults = merge(defaults, config.algorithm.PARALLEL_DEFAULTS)
     if task_path is not None:
         defaults = merge(defaults, task_defaults(task_path, config))
+        own_task = merge(task_changes, overrides.get("task", {}))
         if not _chooses_roads(own_task, config) and (towns := training_towns(task_path, config, warn)):
             stored = merge(stored, {"task": {"towns": towns}})
     config = _parse(merge(defaults, stored), overrides)
