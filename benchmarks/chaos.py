@@ -1,8 +1,8 @@
 """Trains Straight on four lite servers while breaking things at random, then scores the policy on 100 test episodes.
 
 Three servers are restarted by the trainer. The fourth is this script's, which restarts it at once or slowly. The exit
-status is 1 unless all faults were injected, of every kind, the run finished by itself, and the policy meets the
-targets for Straight.
+status is 1 unless all faults were injected, of every kind, the run finished by itself, nothing was lost, and the policy
+meets the targets for Straight.
 """
 
 from __future__ import annotations
@@ -10,8 +10,10 @@ from __future__ import annotations
 import argparse
 import collections
 import contextlib
+import itertools
 import json
 import random
+import shutil
 import signal
 import subprocess
 import sys
@@ -25,8 +27,8 @@ from carla_rl.fleet import record
 from carla_rl.sim.carla.address import ServerAddress
 
 STEPS = 50_000
-# Short time-outs make the run quicker, not easier. Faults also hit parts that are starting, hence the retries.
-SETTINGS = {"timeouts.tick": 4, "faults.heartbeat_timeout": 10, "faults.retries": 20}
+# Short time-outs make the run quicker, not easier.
+SETTINGS = {"timeouts.tick": 4, "faults.heartbeat_timeout": 10}
 SIGNALS = {"killed": signal.SIGKILL, "aborted": signal.SIGABRT, "frozen": signal.SIGSTOP}
 FAULTS = [(part, how) for part in ("actor", "learner", "evaluator") for how in SIGNALS]
 FAULTS += [("server", how) for how in ("killed", "frozen", "restarted on its port", "slow to start")]
@@ -78,6 +80,31 @@ def faults_due(run: Path, total: int) -> float:
     return total * min(steps / (0.8 * STEPS), 1)
 
 
+def read_lines(path: Path) -> list[dict]:
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def losses(run: Path) -> list[str]:
+    """What the run has lost. A copy of it is resumed on its servers, to see what its last checkpoint holds."""
+    metrics = read_lines(run / "metrics.jsonl")
+    steps = metrics[-1]["step"]
+    pairs = list(itertools.pairwise(metrics))
+    repeated = max(before["updates"] - after["updates"] for before, after in pairs)
+    print(f"It made {metrics[-1]['updates']:,} updates, and a restart took their count back by at most {repeated}.")
+    copy = shutil.copytree(run, run.with_name("resumed"))
+    resume = module("train", "--resume", copy, "--steps", steps + 500)
+    has_resumed = subprocess.run(resume, stdout=subprocess.DEVNULL, check=False).returncode == 0
+    resumed = read_lines(copy / "metrics.jsonl")[-1]
+    is_kept = {
+        "the count of steps": all(before["step"] <= after["step"] for before, after in pairs),
+        "steps of the replay buffer": metrics[-1]["replay_size"] == steps,
+        "the last evaluation": read_lines(run / "evals.jsonl")[-1]["step"] == steps,
+        "the last checkpoint": has_resumed and resumed["updates"] >= metrics[-1]["updates"],
+        "steps of the stored replay buffer": resumed["replay_size"] == resumed["step"] > steps,
+    }
+    return [name for name, kept in is_kept.items() if not kept]
+
+
 def main(flags: argparse.Namespace) -> bool:
     rng = random.Random(flags.seed)
     run = flags.out / "run"
@@ -85,7 +112,8 @@ def main(flags: argparse.Namespace) -> bool:
     with lite_servers(3, flags.port + 3), contextlib.closing(ExternalServer(flags.port)) as external:
         servers = ",".join(f"127.0.0.1:{flags.port + 3 * i}" for i in range(4))
         arguments = ["--task", "Straight", "--servers", servers, "--steps", STEPS, "--out", run]
-        arguments += set_flags(SETTINGS)
+        # Faults can come faster than a worker starts, which the run would rightly take for a crash loop.
+        arguments += set_flags(SETTINGS | {"faults.retries": flags.faults})
         started_at = time.monotonic()
         with (
             (flags.out / "output.txt").open("w") as output,
@@ -105,16 +133,18 @@ def main(flags: argparse.Namespace) -> bool:
                 if trainer.poll() is None:
                     trainer.terminate()
         seconds = time.monotonic() - started_at
+        lost = losses(run)
 
     summary = json.loads((run / "run.json").read_text())
     kinds = ", ".join(f"{count} {part} {how}" for (part, how), count in sorted(injected.items()))
     print(f"Injected {injected.total()} faults: {kinds}.")
-    print(f"The run {summary['status']}, and counted these restarts: {summary['restarts']}.\n\n{HEADER}")
+    print(f"The run {summary['status']}, and counted these restarts: {summary['restarts']}.")
+    print(f"It lost {', '.join(lost) or 'nothing'}.\n\n{HEADER}")
     with lite_servers(1, flags.port):
         result = scores(run)
         expert = scores("expert")
     complete = injected.total() == flags.faults and len(injected) == len(FAULTS)
-    passed = complete and summary["status"] == "finished" and meets_straight(result)
+    passed = complete and summary["status"] == "finished" and not lost and meets_straight(result)
     return row(f"Straight, {injected.total()} faults", result, expert, seconds, passed)
 
 
