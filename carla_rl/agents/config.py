@@ -135,6 +135,7 @@ class AgentConfig(Settings):
 
     KEY = "agent"
     ROLLOUT_KEY: ClassVar[str] = ""  # on-policy only: the setting behind `rollout_steps`, for messages
+    SMOOTHNESS_KEY: ClassVar[str] = ""  # likewise, behind `smoothness_weight`
 
     batch_size: int = setting(128, "Transitions in each update, over all learners", ge=1, le=65_536)
     learning_rate: float = setting(1e-3, "Adam's initial learning rate for the networks", gt=0, le=1)
@@ -174,6 +175,10 @@ class AgentConfig(Settings):
     def smoothness_weight(self) -> float:
         """The weight of the squared change of action in the actor's loss."""
         return 0.0
+
+    def smoothness_at(self, progress: float) -> float:
+        """That weight, in a run that is `progress` (0 to 1) of the way through."""
+        return self.smoothness_weight
 
     @property
     def prioritizes(self) -> bool:

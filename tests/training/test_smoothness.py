@@ -1,4 +1,6 @@
-"""`agent.smoothness`: the actor pays for changing its action."""
+"""`agent.caps` and `agent.smoothness`: the actor pays for changing its action."""
+
+from collections import defaultdict
 
 import numpy as np
 import pytest
@@ -11,30 +13,50 @@ from carla_rl.agents.networks.inputs import Inputs
 from carla_rl.agents.replay.rollout_loader import Minibatch
 from carla_rl.env.config.files import read_task
 from carla_rl.errors import CarlaRLError
+from carla_rl.training.config.overrides import new_config
 
 LAST_ACTION = slice(5, 7)  # of the vector observation
-BEST_ACTION = 0.4
+BEST_GAIN = 0.8
 
 
-def reward(observation, action):
-    return -((action - BEST_ACTION) ** 2)
+def mirrored_steps(rng):
+    """Each leads from a state s to −s. The best action is BEST_GAIN·s."""
+    transitions = one_step_episodes(rng, lambda state, action: -((action - BEST_GAIN * state) ** 2))
+    return transitions._replace(next_observation={"observation": -transitions.observation["observation"]})
 
 
 @pytest.mark.parametrize(("algo", "changes"), [("dsac", {"temperature": 0.01, "auto_temperature": False}), ("td3", {})])
-@pytest.mark.parametrize("weight", [0, 3])
-def test_the_actor_learns_to_blend_the_best_action_with_the_last(algo, changes, weight):
-    """The observation is the last action, p. The least of (a − best)² + w(a − p)² is at (best + wp)/(1 + w)."""
-    algorithm = agent(algo, smoothness=weight, learning_rate=5e-3, policy_delay=1, **changes)
+@pytest.mark.parametrize("weight", [0, 0.25])
+def test_caps_trades_reward_for_like_actions_in_successive_states(algo, changes, weight):
+    """With π(s) = ks, the least of (ks − best·s)² + w(2ks)² is at k = best/(1 + 4w). Updates are captured."""
+    algorithm = agent(algo, caps={"weight": weight}, learning_rate=5e-3, policy_delay=1, **changes)
     rng = np.random.default_rng(0)
     for update in range(400):
-        transitions = one_step_episodes(rng, reward)
-        scalars = learn(
-            algorithm, transitions._replace(previous_action=transitions.observation["observation"]), update / 400
-        )
-    last_action = torch.linspace(-0.7, 0.7, 5)[:, None]
-    expected = (BEST_ACTION + weight * last_action) / (1 + weight)
-    assert torch.allclose(algorithm.policy(Inputs((), last_action)), expected, atol=0.08)
+        scalars = learn(algorithm, mirrored_steps(rng), update / 400)
+    state = torch.linspace(-0.7, 0.7, 5)[:, None]
+    assert torch.allclose(algorithm.policy(Inputs((), state)), BEST_GAIN / (1 + 4 * weight) * state, atol=0.06)
     assert ("action_change" in scalars) == bool(weight)
+
+
+@pytest.mark.parametrize(("ramp", "weights"), [(0.5, [0, 1, 4, 4]), (1, [0, 0.25, 1, 4]), (0, [4, 4, 4, 4])])
+def test_the_weight_of_caps_rises_over_its_ramp(ramp, weights):
+    settings = agent(caps={"weight": 4, "ramp": ramp}).settings
+    assert [settings.smoothness_at(progress) for progress in (0, 0.25, 0.5, 1)] == weights
+
+
+@pytest.mark.parametrize(
+    ("flags", "weight"),
+    [
+        ({"task": "Straight"}, 2),
+        ({"task": "Town", "algo": "td3", "servers": "127.0.0.1:2000"}, 2),
+        ({"task": "Straight-v0"}, 0),
+        ({"task": "Straight", "algo": "ppo", "actions": "discrete"}, 0),
+        ({"env": "Pendulum-v1"}, 0),
+    ],
+)
+def test_off_policy_runs_of_a_v1_task_are_smooth_by_default(flags, weight):
+    config = new_config(defaultdict(lambda: None, flags), [])
+    assert config.agent.smoothness_weight == weight
 
 
 def test_ppo_weighs_it_against_advantages_as_they_were_before_standardising():
@@ -49,14 +71,8 @@ def test_ppo_weighs_it_against_advantages_as_they_were_before_standardising():
     assert charged - without == pytest.approx(3 / 4 * change, rel=1e-4)
 
 
-@pytest.mark.parametrize(
-    "changes",
-    [
-        {"algo": "dsac", "agent": {"n_step": 3, "batch_size": 512}},
-        {"algo": "ppo", "agent": {"batch_size": 512, "ppo": {"rollout_steps": 512}}},
-    ],
-)
-def test_a_batch_has_the_action_that_its_observation_shows_and_none_from_another_episode(changes):
+def test_a_minibatch_has_the_action_that_its_observation_shows_and_none_from_another_episode():
+    changes = {"algo": "ppo", "agent": {"batch_size": 512, "ppo": {"rollout_steps": 512}}}
     task = {**read_task("Straight"), "obs": "vector", "max_steps": 6}
     run = InProcessRun({"task": task, "device": "cpu", "sim": "builtin", "serial": True, **changes})
     learner = run.make_learner()
@@ -106,25 +122,25 @@ class Inherits(algorithms.DSAC):
         return 2 * super().actor_loss(features, action)
 
 
-def train_briefly(out, **flags):
-    changes = {"agent.smoothness": 1, "eval.episodes": 1, "eval.videos": 0, "eval.final_videos": 0}
+def train_briefly(out, key, **flags):
+    changes = {key: 1, "eval.episodes": 1, "eval.videos": 0, "eval.final_videos": 0}
     flags |= {"task": "Lane", "obs": "vector", "sim": "builtin", "steps": 2100, "serial": True}
     return Trainer(out=out, settings=changes, verbose=False, **flags).train()
 
 
 @pytest.mark.parametrize(
-    ("flags", "message"),
+    ("key", "flags", "message"),
     [
-        ({"algo": OwnStep}, "OwnStep bypasses agent.smoothness"),
-        ({"algo": OwnLoss}, "OwnLoss bypasses agent.smoothness"),
-        ({"algo": "ppo", "actions": "discrete"}, "needs continuous actions"),
+        ("agent.caps.weight", {"algo": OwnStep}, "OwnStep bypasses agent.caps.weight"),
+        ("agent.smoothness", {"algo": OwnLoss}, "OwnLoss bypasses agent.smoothness"),
+        ("agent.smoothness", {"algo": "ppo", "actions": "discrete"}, "needs continuous actions"),
     ],
 )
-def test_it_is_never_dropped_in_silence(tmp_path, flags, message):
+def test_it_is_never_dropped_in_silence(tmp_path, key, flags, message):
     with pytest.raises(CarlaRLError, match=message):
-        train_briefly(tmp_path / "run", **flags)
+        train_briefly(tmp_path / "run", key, **flags)
 
 
 def test_a_subclass_with_a_loss_of_its_own_keeps_it(tmp_path):
-    run = train_briefly(tmp_path / "run", algo=Inherits)
+    run = train_briefly(tmp_path / "run", "agent.caps.weight", algo=Inherits)
     assert "action_change" in (run.path / "metrics.jsonl").read_text()

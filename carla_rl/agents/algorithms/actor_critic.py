@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from carla_rl.agents.algorithms.base import Algorithm, GoalRewardFactory, UpdateInfo, polyak_update, require_goals
-from carla_rl.agents.algorithms.smoothness import Smoothed, SmoothnessConfig
+from carla_rl.agents.algorithms.smoothness import CapsConfig, Smoothed
 from carla_rl.agents.config import AgentConfig, ExplorationConfig, HindsightConfig, PriorityConfig
 from carla_rl.agents.networks.actors import GaussianActor, PolicyNetwork
 from carla_rl.agents.networks.critics import Critics
@@ -206,9 +206,9 @@ class ActorCritic(Smoothed[Batch], OffPolicyAlgorithm):
 
         scalars, td_errors = self.update_critics(batch, features, next_features)
         if self._penalty_is_due:
-            own_action = self.policy.actor(self._own_features(features.detach()))
-            change = self._action_change(own_action, batch.previous_action)
-            self.add_loss(self.actor_optimizer, self.settings.smoothness_weight * change)
+            both_states = self._own_features(torch.cat([features, next_features]).detach())
+            change = self._action_change(*self.policy.actor(both_states).chunk(2))
+            self.add_loss(self.actor_optimizer, self._smoothness * change)
             scalars["action_change"] = change.detach()
         if self.targets_are_due:
             if not self.critic_is_warming_up:
@@ -219,7 +219,7 @@ class ActorCritic(Smoothed[Batch], OffPolicyAlgorithm):
         return UpdateInfo(scalars, td_errors)
 
 
-class DeterministicConfig(SmoothnessConfig, OffPolicyConfig):
+class DeterministicConfig(CapsConfig, OffPolicyConfig):
     exploration: ExplorationConfig = ExplorationConfig()
 
     @property
@@ -239,7 +239,7 @@ class DeterministicActorCritic(ActorCritic):
         return {"actor_loss": loss.detach()}
 
 
-class SoftConfig(SmoothnessConfig, SingleAgentConfig):
+class SoftConfig(CapsConfig, SingleAgentConfig):
     temperature: float = setting(0.1, "The initial entropy coefficient, alpha", gt=0, le=100)
     auto_temperature: bool = setting(True, "Tune alpha towards the target entropy, rather than keep it fixed")
     temperature_learning_rate: float = setting(3e-3, "Adam's initial learning rate for log alpha", gt=0, le=1)

@@ -171,7 +171,7 @@ class PPO(Lagrangian[Minibatch], Smoothed[Minibatch], Kickstarted):
         smoothness = torch.zeros((), device=self.device)
         if self._penalty_is_due:
             metrics["action_change"] = self._action_change(assessment.deterministic_action, batch.previous_action)
-            smoothness = self.settings.smoothness_weight * metrics["action_change"]
+            smoothness = self._smoothness * metrics["action_change"]
         if self._imitates:
             metrics["imitation_loss"] = self._imitation_loss(features, assessment, batch)
         if self._only_imitates:

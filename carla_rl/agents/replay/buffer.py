@@ -50,7 +50,6 @@ class Transitions(NamedTuple):
     span: np.ndarray  # the steps from one observation to the other
     others: Mapping[str, Any] = {}  # the other agents' steps, for centralized critics: see `JointSampler`
     cost: np.ndarray | None = None  # summed as the reward is
-    previous_action: np.ndarray | None = None  # at an episode's start, the action itself
 
 
 class TransitionSampler(Protocol):
@@ -92,14 +91,10 @@ class NStepSampler(NamedTuple):
         observation, earliest_row = shard.observations(row - 1, world, self.steps_back)
         next_observation, _ = shard.observations(last_row, world, self.steps_back)
         action = data["action"][row % rows, world]
-        previous_action = shard.previous_actions(row, world)
         terminated = data["terminated"][last_row % rows, world]
         span = last_row - row + 1
         valid = linked & (earliest_row >= shard.oldest)  # `oldest` is read last, since the actor goes on writing
-        transitions = Transitions(
-            observation, action, reward, terminated, next_observation, span, cost=cost, previous_action=previous_action
-        )
-        return transitions, valid
+        return Transitions(observation, action, reward, terminated, next_observation, span, cost=cost), valid
 
 
 ONE_STEP = NStepSampler()

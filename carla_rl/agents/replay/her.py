@@ -73,7 +73,6 @@ class HERSampler:
             next_observation=original.next_observation | stacked_goal,
             span=step_mask.sum(axis=1),
             cost=np.where(step_mask, stored_costs, 0) @ sampler.gamma**steps,
-            previous_action=original.previous_action,
         )
         return relabelled, valid
 

@@ -63,7 +63,6 @@ class Batch(NamedTuple):
     others: OtherAgents | None = None
     cost: Tensor | None = None  # of `info["cost"]`: summed over n steps as the reward is, and not scaled
     episode_costs: Tensor | None = None  # with a cost limit: the summed cost of each of the latest episodes
-    previous_action: Tensor | None = None  # at an episode's start, the action itself
 
     def tensors(self) -> list[Tensor]:
         return list(_tensors_in(self))
@@ -99,7 +98,6 @@ def to_batch(
         next_observation=to_inputs(space_spec, transitions.next_observation, device),
         others=_other_agents(transitions.others, space_spec, device) if transitions.others else None,
         cost=None if transitions.cost is None else as_float(transitions.cost),
-        previous_action=None if transitions.previous_action is None else as_float(transitions.previous_action),
     )
 
 

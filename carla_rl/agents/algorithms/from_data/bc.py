@@ -64,7 +64,7 @@ class BC(Cloning, Smoothed[Batch]):
         if self._penalty_is_due:
             shown_last_action = observation.numbers.index_select(1, self.last_action_columns)
             change = self._action_change(self.policy.actor(features), shown_last_action)
-            loss = loss + self.settings.smoothness_weight * change
+            loss = loss + self._smoothness * change
             metrics["action_change"] = change.detach()
         self.optimizer_step(self.optimizer, loss)
         return UpdateInfo(metrics, losses.detach())
