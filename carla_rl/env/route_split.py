@@ -33,6 +33,7 @@ class RouteSplit:
     routes: Mapping[str, Any]  # for each of SPLITS, a sequence of the numbers of its routes
     is_apart: bool  # whether no route is in two splits
     shared_road: float  # the fraction of the test routes' length that training drives too, in the same direction
+    is_generated: bool = False  # each number is the seed of a route
 
     @staticmethod
     def shared(count: int) -> RouteSplit:
@@ -44,7 +45,7 @@ class RouteSplit:
 
     def as_dict(self) -> dict[str, int | float | bool]:
         counts = {split: len(numbers) for split, numbers in self.routes.items()}
-        return {**counts, "apart": self.is_apart, "shared_road": self.shared_road}
+        return {**counts, "apart": self.is_apart, "shared_road": self.shared_road, "generated": self.is_generated}
 
 
 def split_routes(stretches: Sequence[set[Stretch]]) -> RouteSplit:

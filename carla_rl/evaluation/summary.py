@@ -82,7 +82,9 @@ def describe_side_by_side(names: Sequence[str], results: Sequence[Mapping[str, A
 
 def _describe_routes(town: str, split: Mapping[str, Any]) -> str:
     count = split["test"]
-    if split["apart"]:
+    if split["apart"] and split["generated"]:
+        text = "generated from other seeds than those for training, on the same roads"
+    elif split["apart"]:
         text = (
             f"{count} for testing, apart from the {split['train']} for training; "
             f"they share {split['shared_road']:.0%} of their road with those"

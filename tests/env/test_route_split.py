@@ -39,7 +39,8 @@ def routes_of_mode(task, mode):
 
 def test_routes_that_share_no_road_are_all_used():
     split = split_routes([road(10 * route, 10 * route + 9) for route in range(20)])
-    assert split.as_dict() == {"train": 13, "validation": 3, "test": 4, "apart": True, "shared_road": 0}
+    counts = {"train": 13, "validation": 3, "test": 4}
+    assert split.as_dict() == {**counts, "apart": True, "shared_road": 0, "generated": False}
     assert sorted(itertools.chain(*as_lists(split).values())) == list(range(20))
 
 
@@ -130,8 +131,9 @@ ONE_ROUTE = 'task.listed_routes=[{town = "Grid", start = [30, 2, 0], goal = [200
         (["expert", "--task", "Straight-v0"], False, "not apart from training: the task holds none out"),
         ([OLD_POLICY, "--task", "Straight", "--town", "Ring"], False, "not apart from the policy's training"),
         ([OLD_POLICY, "--task", "Straight", "--town", "Grid"], True, "for testing, apart from"),
+        (["expert", "--task", "Drive"], True, "City: generated from other seeds than those for training"),
     ],
-    ids=["apart", "too few", "version 0", "policy of version 0", "in another town"],
+    ids=["apart", "too few", "version 0", "policy of version 0", "in another town", "generated"],
 )
 def test_evaluate_says_whether_the_routes_are_apart(arguments, apart, notice):
     assert notice in in_process.output_of(evaluate, *arguments, "--episodes", 1)

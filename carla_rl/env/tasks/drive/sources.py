@@ -55,7 +55,7 @@ class GeneratedRoutes:
 
     def split(self) -> RouteSplit:
         """The routes differ, but on the same roads."""
-        return RouteSplit(GENERATED, is_apart=True, shared_road=1.0)
+        return RouteSplit(GENERATED, is_apart=True, shared_road=1.0, is_generated=True)
 
     def program(self, number: int) -> Program:
         config = self._config
