@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Literal
 
 from carla_rl import cli
-from carla_rl.errors import NO_CLIENT, CarlaRLError
+from carla_rl.errors import NO_CLIENT, STOP_SERVERS, CarlaRLError
 
 MIN_GIGABYTES = 3
 FIRST_PORT = 2000  # CARLA's default
@@ -120,7 +120,7 @@ def _servers(flags: argparse.Namespace) -> Iterator[Finding]:
             entry = record.find(server)
             remedy = "Check the address, or start a server there."
             if entry is not None:
-                remedy = f"See {entry.log}, then run launch/stop_servers.sh and start the servers again."
+                remedy = f"See {entry.log}, then run {STOP_SERVERS} and start the servers again."
             yield "PROBLEM", f"{server} does not answer. {remedy}"
             continue
         try:

@@ -12,6 +12,9 @@ from pathlib import Path
 NO_CLIENT = (
     "the `carla` package is not installed. Run `pip install carla`; it exists for Python 3.10 to 3.12 on x86-64 Linux"
 )
+# Only a checkout has the scripts.
+START_SERVERS = "launch/start_servers.sh (or `carla-rl fleet start`)"
+STOP_SERVERS = "launch/stop_servers.sh (or `carla-rl fleet stop`)"
 
 
 class CarlaRLError(Exception):

@@ -15,7 +15,7 @@ import time
 from collections.abc import Sequence
 
 from carla_rl import cli
-from carla_rl.errors import CarlaRLError
+from carla_rl.errors import STOP_SERVERS, CarlaRLError
 from carla_rl.fleet import control, gpus, launch_commands, record
 from carla_rl.fleet.record import ServerEntry, ServerKind
 from carla_rl.sim.carla.address import PORTS_PER_SERVER
@@ -127,7 +127,7 @@ def _start(flags: argparse.Namespace, server_arguments: Sequence[str]) -> None:
         _stop(started)
         raise
     _print_table(started, versions)
-    print("`python -m carla_rl.train` now uses them. Stop them with launch/stop_servers.sh.")
+    print(f"`python -m carla_rl.train` now uses them. Stop them with {STOP_SERVERS}.")
 
 
 def _remove_dead(entries: dict[int, ServerEntry]) -> None:
@@ -142,7 +142,7 @@ def _check_ports_free(planned: Sequence[ServerEntry], running: dict[int, ServerE
         for port in running:
             if abs(port - entry.port) < PORTS_PER_SERVER:
                 raise CarlaRLError(
-                    f"a server of ours already runs on port {port}. Run launch/stop_servers.sh first, or add "
+                    f"a server of ours already runs on port {port}. Run {STOP_SERVERS} first, or add "
                     f"servers with --port {max(running) + PORTS_PER_SERVER}."
                 )
         taken = control.first_port_in_use(entry.port)

@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 from collections.abc import Callable, Sequence
 
-from carla_rl.errors import CarlaRLError, SimulatorError
+from carla_rl.errors import START_SERVERS, STOP_SERVERS, CarlaRLError, SimulatorError
 from carla_rl.fleet import control, record
 from carla_rl.sim.carla.address import ServerAddress, ServerInUseError, Timeouts, check_ports_disjoint
 from carla_rl.sim.carla.versions import check_version, release, require_client
@@ -27,10 +27,10 @@ def choose_servers(sim: str, addresses: Sequence[str], timeouts: Timeouts) -> li
         if not control.is_running(entry) and entry.server.version() is None:
             raise CarlaRLError(
                 f"the server that was started on port {entry.port} is no longer running (its log is {entry.log}). Run "
-                "launch/stop_servers.sh and start the servers again, or use --sim builtin."
+                f"{STOP_SERVERS} and start the servers again, or use --sim builtin."
             )
     if sim == "carla" and not entries:
-        raise CarlaRLError("--sim carla needs servers. Run launch/start_servers.sh, or give --servers HOST:PORT.")
+        raise CarlaRLError(f"--sim carla needs servers. Run {START_SERVERS}, or give --servers HOST:PORT.")
     return [dataclasses.replace(entry.server, timeouts=timeouts) for entry in entries]
 
 

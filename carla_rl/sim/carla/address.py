@@ -10,7 +10,7 @@ import time
 from collections.abc import Iterator, Sequence
 from typing import IO
 
-from carla_rl.errors import CarlaRLError, SimulatorError
+from carla_rl.errors import START_SERVERS, CarlaRLError, SimulatorError
 from carla_rl.files import home, lock
 from carla_rl.settings import Settings, setting
 from carla_rl.sim.carla.probe import probe
@@ -74,7 +74,7 @@ class ServerAddress:
             if time.monotonic() > deadline:
                 raise SimulatorError(
                     f"no server answers at {self} after {self.timeouts.start:g} s. Check the address, or start one "
-                    "with launch/start_servers.sh. If it is only slow, raise timeouts.start."
+                    f"with {START_SERVERS}. If it is only slow, raise timeouts.start."
                 )
             time.sleep(RETRY_SECONDS)
 

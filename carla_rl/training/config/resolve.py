@@ -12,7 +12,7 @@ from carla_rl.agents.cost_limit import cost_limit_of
 from carla_rl.agents.policy.spec import PolicySpec
 from carla_rl.agents.replay.buffer import MIN_ROWS, expected_bytes
 from carla_rl.agents.spaces import SpaceSpec
-from carla_rl.errors import CarlaRLError
+from carla_rl.errors import START_SERVERS, CarlaRLError
 from carla_rl.fleet.selection import check_renders, choose_servers
 from carla_rl.runs.datasets.reader import Dataset
 from carla_rl.runs.env_spec import EnvSpec, env_spec_from
@@ -312,7 +312,7 @@ def _available_servers(config: Config, nodes: Sequence[Node]) -> list[ServerAddr
     if config.servers or config.sim == "builtin" or not cluster_has_servers:
         return choose_servers(config.sim, config.servers, config.timeouts)
     if not any(node.is_local and node.ports for node in nodes):
-        raise CarlaRLError("the evaluator needs a server on this machine. Run launch/start_servers.sh here too.")
+        raise CarlaRLError(f"the evaluator needs a server on this machine. Run {START_SERVERS} here too.")
     servers = []
     for node in sorted(nodes, key=lambda node: (node.is_local, node.ip)):
         host = "127.0.0.1" if node.is_local else node.ip
