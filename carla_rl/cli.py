@@ -162,3 +162,8 @@ def run(command: Command, arguments: Sequence[str] | None = None) -> NoReturn:
         print("Interrupted.", file=sys.stderr)
         status = INTERRUPTED
     sys.exit(status)
+
+
+def counted(number: int, noun: str) -> str:
+    """As in "1 episode" and "1,000 episodes"."""
+    return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from carla_rl.cli import counted
 from carla_rl.env.config.task import versioned_name
 from carla_rl.evaluation.routes.tables import describe_scenarios
 from carla_rl.sim.labels import SIMULATOR_LABELS
@@ -56,8 +57,8 @@ def describe_in_full(scores: Mapping[str, Any]) -> str:
         lines += describe_scenarios(scores)
     name = versioned_name(scores["task"], scores.get("task_version"))
     count = scores.get("routes")
-    routes = "" if count is None else " on 1 route" if count == 1 else f" on {count} routes"
-    title = f"{name}{describe_place(scores)}, {scores['episodes']} episodes{routes}:"
+    routes = "" if count is None else f" on {counted(count, 'route')}"
+    title = f"{name}{describe_place(scores)}, {counted(scores['episodes'], 'episode')}{routes}:"
     return "\n  ".join([title, *lines])
 
 

@@ -20,6 +20,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from carla_rl import cli
+from carla_rl.cli import counted
 from carla_rl.errors import CarlaRLError
 from carla_rl.runs.folder import RunPaths
 
@@ -81,8 +82,7 @@ def _has_display() -> bool:
 
 def _announce(port: int, num_runs: int, open_browser: bool) -> None:
     url = f"http://127.0.0.1:{port}/"
-    noun = "runs" if num_runs > 1 else "run"
-    print(f"Reviewing {num_runs} {noun} at {url}  (Ctrl-C stops)")
+    print(f"Reviewing {counted(num_runs, 'run')} at {url}  (Ctrl-C stops)")
     if not _has_display():
         print(f"From another machine, first run: ssh -L {port}:127.0.0.1:{port} THIS_MACHINE")
     elif open_browser:

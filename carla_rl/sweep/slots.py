@@ -7,6 +7,7 @@ import dataclasses
 import json
 from collections.abc import Callable, Sequence
 
+from carla_rl.cli import counted
 from carla_rl.errors import CarlaRLError
 from carla_rl.fleet.selection import check_servers, choose_servers
 from carla_rl.sim.carla.address import ServerAddress, ServerInUseError
@@ -120,14 +121,14 @@ def make_slots(
 ) -> list[Slot]:
     """By default each run has a GPU to itself, and a core for each learner and actor. `jobs` lets runs share those."""
     cores = resources.cores()
-    limits = {f"{_count(cores, 'core')}": cores}
+    limits = {counted(cores, "core"): cores}
     memory = resources.memory()
     limits[f"{memory / 1e9:.1f} GB of memory"] = memory // max(map(_bytes_needed, configs, all_resolved))
     if any(config.ray for config in configs):
         limits["one Ray cluster, all of which a run uses"] = 1
     if servers:
         needed = max(_actors(config, resolved) for config, resolved in zip(configs, all_resolved, strict=True))
-        limits[f"{_count(len(servers), 'server')}, of which a run needs {needed}"] = len(servers) // needed
+        limits[f"{counted(len(servers), 'server')}, of which a run needs {needed}"] = len(servers) // needed
     tightest = min(limits, key=limits.__getitem__)
     limit = max(limits[tightest], 1)
     if jobs is not None and min(jobs, num_runs) > limit:
@@ -147,10 +148,6 @@ def make_slots(
         )
         for index in range(count)
     ]
-
-
-def _count(number: int, noun: str) -> str:
-    return f"1 {noun}" if number == 1 else f"{number} {noun}s"
 
 
 def _actors(config: Config, resolved: ResolvedConfig) -> int:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import shlex
 from pathlib import Path
 
+from carla_rl.cli import counted
 from carla_rl.env.config.task import versioned_name
 from carla_rl.evaluation.summary import describe_endings, describe_failures, describe_place, describe_scores
 from carla_rl.runs import code_copy
@@ -44,7 +45,7 @@ def _describe_actors(resolved: ResolvedConfig) -> str:
     if not count:
         place = f" on {resolved.servers[-1]}" if resolved.servers else ""
         return f"No actors: only the evaluator drives{place}"
-    actors = f"{count} actors" if count > 1 else "1 actor"
+    actors = counted(count, "actor")
     if config.ray:
         actors += f" on the Ray cluster at {config.ray},"
     if resolved.servers:
@@ -71,8 +72,8 @@ def describe_end(coordinator: Coordinator, paths: RunPaths) -> str:
     of_steps = "" if shared.is_offline else f"{steps:,} steps and "
     lines = [
         f"Finished {of_steps}{shared.updates:,} updates in {duration}{reason}.",
-        f"The best policy ({shared.step_name} {best['step']:,}) over {best['episodes']} validation "
-        f"episodes{describe_place(best)}:",
+        f"The best policy ({shared.step_name} {best['step']:,}) over "
+        f"{counted(best['episodes'], 'validation episode')}{describe_place(best)}:",
         f"  {describe_scores(best)}",
     ]
     if best["town"] and best["success_rate"] < RELIABLE_SUCCESS_RATE:

@@ -92,7 +92,8 @@ def test_evaluate_takes_the_policys_version_unless_a_task_is_named():
     policy = STORED / "dsac" / "policies" / "best.safetensors"
     assert in_process.scores(policy, "--episodes", 1)["task_version"] == 0
     assert in_process.scores(policy, "--episodes", 1, "--task", "Straight")["task_version"] == 1
-    assert "Straight-v0 in Grid" in in_process.output_of(evaluate, "expert", "--task", "Straight-v0", "--episodes", 1)
+    printed = in_process.output_of(evaluate, "expert", "--task", "Straight-v0", "--episodes", 1)
+    assert "Straight-v0 in Grid on the built-in simulator, 1 episode:" in printed
 
 
 @pytest.mark.parametrize(

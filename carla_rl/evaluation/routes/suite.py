@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import carla_rl
+from carla_rl.cli import counted
 from carla_rl.env.tasks.drive.config import DriveConfig
 from carla_rl.errors import CarlaRLError
 from carla_rl.evaluation import metrics
@@ -136,7 +137,7 @@ class RouteSuite:
             display.say(f"{len(journal.finished):,} of {len(drives):,} drives are already in {journal.folder.parent}.")
         if left:
             servers = self._servers_for(left)
-            workers = "1 worker" if len(servers) == 1 else f"{len(servers)} workers"
+            workers = counted(len(servers), "worker")
             display.say(f"Drives to go: {len(left):,}, with {workers} on the {SIMULATOR_LABELS[self._simulator()]}.")
             first_seed = SeedSet.TEST.first(self.seed)
             job = Job(

@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+from carla_rl.cli import counted
 from carla_rl.sim.labels import SIMULATOR_LABELS
 
 
 def describe(summary: Mapping[str, Any]) -> str:
     """Takes what `Dataset.summary` returns."""
     state = "" if summary["complete"] else ", unfinished"
-    counts = f"{_count(summary['steps'], 'step')} in {_count(summary['episodes'], 'episode')}"
+    counts = f"{counted(summary['steps'], 'step')} in {counted(summary['episodes'], 'episode')}"
     place = SIMULATOR_LABELS.get(summary.get("simulator", ""))
     shapes = [f"{name} {tuple(shape)}" for name, shape in summary["observation"].items()]
     size = f"{summary['bytes'] / 1e6:,.2f} MB, {summary['bytes'] / max(summary['steps'], 1):,.0f} bytes a step"
@@ -29,10 +30,6 @@ def describe(summary: Mapping[str, Any]) -> str:
     }
     lines = [f"  {name:15}{text}" for name, text in rows.items() if text]
     return "\n".join([f"{summary['path']}: {counts}{state}", *lines])
-
-
-def _count(number: int, noun: str) -> str:
-    return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"
 
 
 def _number(value: float | None, form: str) -> str:
