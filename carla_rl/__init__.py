@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from carla_rl.scenarios.registry import register_scenario
     from carla_rl.training.trainer import Run, Trainer
 
-__version__ = "0.2.0.dev0"
+__version__ = "0.2.0"
 __all__ = [
     "CarlaRLError",
     "Dataset",
