@@ -81,6 +81,7 @@ def faults_due(run: Path, total: int) -> float:
 
 
 def read_lines(path: Path) -> list[dict]:
+    """Not `read_rows`, which would skip a damaged line in silence."""
     return [json.loads(line) for line in path.read_text().splitlines()]
 
 

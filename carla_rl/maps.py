@@ -15,7 +15,6 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from carla_rl import carla_towns, cli
-from carla_rl.cli import counted
 from carla_rl.errors import CarlaRLError, unknown
 from carla_rl.files import (
     check_output,
@@ -125,7 +124,7 @@ def _show(args: argparse.Namespace) -> None:
 
 def _describe(facts: dict[str, Any]) -> str:
     def count(key: str, noun: str) -> str:
-        return counted(facts[key], noun)
+        return cli.counted(facts[key], noun)
 
     x0, y0, z0 = facts["low"]
     x1, y1, z1 = facts["high"]

@@ -15,7 +15,6 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from carla_rl import cli
-from carla_rl.cli import counted
 from carla_rl.errors import CarlaRLError
 from carla_rl.files import check_output, make_output_folder, message_stream, write_output
 
@@ -82,7 +81,7 @@ def _test_untested(folders: Sequence[Path], trust_code: bool, warn: _Warnings) -
             command.append("--sim=carla" if result.settings["sim"] in ("lite", "carla") else "--sim=builtin")
         if trust_code:
             command.append("--trust-code")
-        print(f"Scoring {result.path} on {counted(episodes, 'test episode')}.", file=sys.stderr)
+        print(f"Scoring {result.path} on {cli.counted(episodes, 'test episode')}.", file=sys.stderr)
         done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace")
         if done.returncode:
             reason = done.stderr.strip().rpartition("error: ")[2] or f"`evaluate` ended with status {done.returncode}."

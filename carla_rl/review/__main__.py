@@ -20,7 +20,6 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from carla_rl import cli
-from carla_rl.cli import counted
 from carla_rl.errors import CarlaRLError
 from carla_rl.runs.folder import RunPaths
 
@@ -82,7 +81,7 @@ def _has_display() -> bool:
 
 def _announce(port: int, num_runs: int, open_browser: bool) -> None:
     url = f"http://127.0.0.1:{port}/"
-    print(f"Reviewing {counted(num_runs, 'run')} at {url}  (Ctrl-C stops)")
+    print(f"Reviewing {cli.counted(num_runs, 'run')} at {url}  (Ctrl-C stops)")
     if not _has_display():
         print(f"From another machine, first run: ssh -L {port}:127.0.0.1:{port} THIS_MACHINE")
     elif open_browser:

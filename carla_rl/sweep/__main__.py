@@ -19,7 +19,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from carla_rl import cli
-from carla_rl.cli import counted
 from carla_rl.errors import CarlaRLError
 from carla_rl.sweep import axes
 from carla_rl.training.config.flags import add_train_flags
@@ -80,7 +79,7 @@ def _summarise(runs: Sequence[SweepRun], test_episodes: int, out: Path) -> bool:
     done = sum(scores is not None for scores in all_scores)
     failed = sum(bool(run.failure) for run in runs)
     failures = f", and {failed} failed" if failed else ""
-    episodes = counted(test_episodes, "test episode")
+    episodes = cli.counted(test_episodes, "test episode")
     lines = [f"\n{done} of {len(runs)} runs are done{failures}. Scores are from {episodes}."]
     width = max(len(run.label) for run in runs)
     for run, scores in zip(runs, all_scores, strict=True):
@@ -132,7 +131,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         _check_code(runs, unfinished)
         plan.record.write(held.path)
         if unfinished:
-            cores = counted(shares[0].cores, "core")
+            cores = cli.counted(shares[0].cores, "core")
             at_once = min(len(shares), len(unfinished))
             _say(f"{len(unfinished)} of {len(runs)} runs to do in {held.path}, {at_once} at a time with {cores} each.")
         signal = Scheduler(runs, shares, test_episodes, held.lock_file.fileno()).run()
